@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.25)
+project(narrowbit LANGUAGES CXX)
+
+set(NARROWBIT_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO if nvcc is found")
+option(NARROWBIT_XLA "Build the XLA FFI handlers that the Python package loads" ${SKBUILD})
+option(NARROWBIT_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# The formats are defined one rounded operation at a time, so no product may fuse into a sum.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off>")
+
+add_subdirectory(src/core)
+add_subdirectory(src/cpu)
+
+if(NARROWBIT_CUDA STREQUAL AUTO)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(NARROWBIT_CUDA OFF)
+  endif()
+endif()
+if(NARROWBIT_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90-real 100-real 120 CACHE STRING "GPU targets")
+  enable_language(CUDA)
+  add_subdirectory(src/cuda)
+endif()
+
+if(NARROWBIT_XLA)
+  add_subdirectory(src/xla)
+endif()
+
+if(NARROWBIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "narrowbit/executor.h"
+#include "narrowbit/status.h"
+#include "narrowbit/tensor.h"
+
+namespace narrowbit {
+
+/// The largest magnitude of each tensor, in one pass: NaN if there is one, 0 if it is empty.
+/// Each result holds one float per tensor, or is null if it is not wanted.
+struct AmaxArgs {
+  ConstView input;
+  float* plain = nullptr;
+  float* hadamard_rowwise = nullptr;     ///< After the Hadamard transform along rows.
+  float* hadamard_columnwise = nullptr;  ///< After the Hadamard transform along columns.
+};
+
+namespace cpu {
+Status amax(const AmaxArgs& args, const ParallelFor& parallel_for);
+}
+
+namespace cuda {
+Status amax(const AmaxArgs& args, Stream stream);
+}
+
+}  // namespace narrowbit

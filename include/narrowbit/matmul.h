@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+
+#include "narrowbit/executor.h"
+#include "narrowbit/status.h"
+#include "narrowbit/tensor.h"
+
+namespace narrowbit {
+
+/// How a GPU multiplies two quantized operands, and the buffers that this takes.
+struct MatmulPlan {
+  bool widen;   ///< The GPU has no unit for these formats: they become bfloat16 first, exactly.
+  DType dtype;  ///< Of the result: the one asked for where the kernel can write it, else float32.
+  bool fuses_bias;
+  int64_t rows;     ///< Of the result, with any padding that the kernel needs.
+  int64_t columns;  ///< Likewise.
+  int64_t workspace_bytes;
+};
+
+/// Reads only the operands' formats and shapes. `capability` is 90 for compute capability 9.0.
+MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype, int capability);
+
+/// out = lhs * rhs^T + bias, accumulated in float32.
+struct MatmulArgs {
+  ScaledView lhs;              ///< [tensors or 1, batch, m, k]
+  ScaledView rhs;              ///< [tensors or 1, batch, n, k]
+  View out;                    ///< [tensors, batch, plan.rows, plan.columns] of plan.dtype
+  const void* bias = nullptr;  ///< [plan.columns] of plan.dtype, if plan.fuses_bias.
+  /// Lets FP8 tensor cores keep the whole sum in their truncating accumulator.
+  bool fast_accumulation = false;
+  int capability = 0;  ///< As given to `plan_matmul`.
+  void* workspace = nullptr;
+  int64_t workspace_bytes = 0;
+};
+
+namespace cuda {
+
+/// Sets cuBLASLt up on the current device. `matmul` does so itself, but cannot while its stream
+/// is being captured into a graph.
+Status prepare_matmul();
+
+Status matmul(const MatmulArgs& args, Stream stream);
+
+}  // namespace cuda
+
+}  // namespace narrowbit

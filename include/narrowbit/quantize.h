@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "narrowbit/executor.h"
+#include "narrowbit/status.h"
+#include "narrowbit/tensor.h"
+
+namespace narrowbit {
+
+/// One quantized copy of the input.
+struct Cast {
+  ScaledView out;
+  /// What the tensor scale is derived from, one per tensor, if the format has one: the result of
+  /// `amax` for current scaling, or an earlier step's for delayed scaling.
+  const float* amax = nullptr;
+  /// Powers of two of headroom above `amax`, for Scaling::kTensor.
+  int32_t margin = 0;
+  /// Two words per tensor make rounding stochastic; null rounds to nearest.
+  const uint32_t* seed = nullptr;
+  /// Casts that share a seed draw independent bits if their streams differ.
+  uint32_t stream = 0;
+};
+
+/// The rows that one partial column sum covers.
+inline constexpr int kBandRows = 128;
+
+/// Everything that is wanted of the input, from one pass over it. Each result is optional.
+struct QuantizeArgs {
+  ConstView input;
+  std::optional<Cast> rowwise;     ///< Has the input's shape.
+  std::optional<Cast> columnwise;  ///< The rowwise cast of the transposed input.
+  float* amax = nullptr;           ///< The input's, one per tensor.
+  /// [matrices, ceil(rows / kBandRows), columns]. The bands add up to a bias gradient, which
+  /// thus needs no atomics and repeats bit for bit.
+  float* column_sums = nullptr;
+};
+
+namespace cpu {
+Status quantize(const QuantizeArgs& args, const ParallelFor& parallel_for);
+}
+
+namespace cuda {
+Status quantize(const QuantizeArgs& args, Stream stream);
+}
+
+}  // namespace narrowbit

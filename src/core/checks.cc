@@ -1,0 +1,165 @@
+#include "core/checks.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+
+namespace narrowbit {
+namespace {
+
+constexpr int kMaxMargin = 126;
+
+Status check_buffer(const char* name, const char* part, const void* data, int64_t size) {
+  if (size == 0) return {};
+  if (data == nullptr) return Status::invalid_argument(name, " has null ", part, "; pass a buffer");
+  if (reinterpret_cast<uintptr_t>(data) % kBufferAlignment != 0) {
+    return Status::invalid_argument(name, " has ", part, " at ", data, "; align the buffer to ",
+                                    kBufferAlignment, " bytes");
+  }
+  return {};
+}
+
+template <typename Void>
+Status check_view(const char* name, const BasicView<Void>& view) {
+  if (view.dtype < DType::kBfloat16 || view.dtype > DType::kFloat32) {
+    return Status::invalid_argument(name, " has dtype ", static_cast<int>(view.dtype),
+                                    "; use a member of DType");
+  }
+  NARROWBIT_RETURN_IF_ERROR(check(name, view.shape));
+  return check_buffer(name, "data", view.data, view.shape.size());
+}
+
+Status check_codes_and_blocks(const char* name, const ScaledView& view) {
+  NARROWBIT_RETURN_IF_ERROR(check(name, view.format));
+  NARROWBIT_RETURN_IF_ERROR(check(name, view.shape));
+  const int64_t matrices = view.shape.matrices();
+  NARROWBIT_RETURN_IF_ERROR(
+      check_buffer(name, "codes", view.codes, matrices * view.layout().code_bytes()));
+  return check_buffer(name, "scales", view.scales, matrices * view.layout().scale_bytes());
+}
+
+bool needs_tensor_scales(const ScaledView& view) {
+  return has_tensor_scale(view.format.scaling) && view.shape.tensors > 0;
+}
+
+Status check_scaled(const char* name, const ScaledView& view) {
+  NARROWBIT_RETURN_IF_ERROR(check_codes_and_blocks(name, view));
+  if (needs_tensor_scales(view) && view.tensor_scales == nullptr) {
+    return Status::invalid_argument(name, " has null tensor_scales; its format needs one a tensor");
+  }
+  return {};
+}
+
+Status check_cast(const char* name, const Cast& cast, const Shape& expected) {
+  NARROWBIT_RETURN_IF_ERROR(check_scaled(name, cast.out));
+  if (cast.out.shape != expected) {
+    return Status::invalid_argument(name, " has shape ", cast.out.shape, "; it must be ", expected);
+  }
+  if (needs_tensor_scales(cast.out) && cast.amax == nullptr) {
+    return Status::invalid_argument(name, " has a null amax; pass the result of amax()");
+  }
+  const int limit = cast.out.format.scaling == Scaling::kTensor ? kMaxMargin : 0;
+  if (cast.margin < -limit || cast.margin > limit) {
+    return Status::invalid_argument(name, " has margin ", cast.margin,
+                                    "; its format takes at most ", limit, " either way");
+  }
+  return {};
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  return out << '[' << shape.tensors << ", " << shape.batch << ", " << shape.rows << ", "
+             << shape.columns << ']';
+}
+
+Status check(const char* name, const Shape& shape) {
+  // Leaves room for padding and for four bytes an element in 64-bit offsets.
+  constexpr double kMaxSize = 0x1p48;
+  double size = 1;
+  for (const int64_t extent : {shape.tensors, shape.batch, shape.rows, shape.columns}) {
+    size *= static_cast<double>(std::max<int64_t>(extent, 1));
+    if (extent < 0 || extent > kMaxExtent || size > kMaxSize) {
+      return Status::invalid_argument(name, " has shape ", shape, "; keep each extent from 0 to ",
+                                      kMaxExtent, " and their product within 2^48");
+    }
+  }
+  return {};
+}
+
+Status check(const char* name, Format format) {
+  const bool known = format.element >= Element::kE4M3 && format.element <= Element::kE2M1 &&
+                     format.scaling >= Scaling::kTensor && format.scaling <= Scaling::kNv2d;
+  if (known && (format.element == Element::kE2M1) == is_nv(format.scaling)) return {};
+  return Status::invalid_argument(name, " has element ", static_cast<int>(format.element),
+                                  " with scaling ", static_cast<int>(format.scaling),
+                                  "; pair kE2M1 with kNv or kNv2d, and FP8 with the others");
+}
+
+Status check(const AmaxArgs& args) { return check_view("amax: input", args.input); }
+
+Status check(const QuantizeArgs& args) {
+  NARROWBIT_RETURN_IF_ERROR(check_view("quantize: input", args.input));
+  if (args.rowwise) {
+    NARROWBIT_RETURN_IF_ERROR(check_cast("quantize: rowwise", *args.rowwise, args.input.shape));
+  }
+  if (args.columnwise) {
+    return check_cast("quantize: columnwise", *args.columnwise, args.input.shape.transposed());
+  }
+  return {};
+}
+
+Status check(const DequantizeArgs& args) {
+  NARROWBIT_RETURN_IF_ERROR(check_codes_and_blocks("dequantize: input", args.input));
+  NARROWBIT_RETURN_IF_ERROR(check_view("dequantize: out", args.out));
+  if (args.out.dtype == DType::kFloat16) {
+    return Status::invalid_argument("dequantize: out is float16; use bfloat16 or float32");
+  }
+  const ScaledLayout layout = args.input.layout();
+  const Shape padded{args.input.shape.tensors, args.input.shape.batch, layout.rows, layout.columns};
+  const Shape& out = args.out.shape;
+  if (out.tensors != padded.tensors || out.batch != padded.batch || out.rows > padded.rows ||
+      out.columns > padded.columns || out.columns % 8 != 0) {
+    return Status::invalid_argument("dequantize: out has shape ", out, "; its matrices must fit ",
+                                    padded, " and be a multiple of 8 wide");
+  }
+  return {};
+}
+
+Status check(const MatmulArgs& args) {
+  NARROWBIT_RETURN_IF_ERROR(check_scaled("matmul: lhs", args.lhs));
+  NARROWBIT_RETURN_IF_ERROR(check_scaled("matmul: rhs", args.rhs));
+  NARROWBIT_RETURN_IF_ERROR(check_view("matmul: out", args.out));
+  const Shape& lhs = args.lhs.shape;
+  const Shape& rhs = args.rhs.shape;
+  if (lhs.columns != rhs.columns || lhs.batch != rhs.batch ||
+      (lhs.tensors != rhs.tensors && lhs.tensors != 1 && rhs.tensors != 1)) {
+    return Status::invalid_argument("matmul: lhs has shape ", lhs, " and rhs ", rhs,
+                                    "; they must agree in all but their rows");
+  }
+  if (args.lhs.hadamard != args.rhs.hadamard) {
+    return Status::invalid_argument("matmul: only ", args.lhs.hadamard ? "lhs" : "rhs",
+                                    " has the Hadamard transform; apply it to both or to neither");
+  }
+  const MatmulPlan plan = plan_matmul(args.lhs, args.rhs, args.out.dtype, args.capability);
+  const Shape expected{lhs.tensors == 1 ? rhs.tensors : lhs.tensors, lhs.batch, plan.rows,
+                       plan.columns};
+  if (args.out.shape != expected || args.out.dtype != plan.dtype) {
+    return Status::invalid_argument("matmul: out has shape ", args.out.shape, " and dtype ",
+                                    static_cast<int>(args.out.dtype), "; plan_matmul asks for ",
+                                    expected, " and dtype ", static_cast<int>(plan.dtype));
+  }
+  if (args.bias != nullptr) {
+    if (!plan.fuses_bias) {
+      return Status::invalid_argument("matmul: this plan takes no bias; add it to the result");
+    }
+    NARROWBIT_RETURN_IF_ERROR(check_buffer("matmul: bias", "data", args.bias, plan.columns));
+  }
+  if (args.workspace_bytes < plan.workspace_bytes) {
+    return Status::invalid_argument("matmul: workspace_bytes is ", args.workspace_bytes,
+                                    "; plan_matmul asks for ", plan.workspace_bytes);
+  }
+  return check_buffer("matmul: workspace", "data", args.workspace, plan.workspace_bytes);
+}
+
+}  // namespace narrowbit

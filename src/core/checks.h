@@ -1,0 +1,25 @@
+// Argument checks, shared by the back ends. A call that passes them touches only its own buffers.
+#pragma once
+
+#include <ostream>
+
+#include "narrowbit/amax.h"
+#include "narrowbit/dequantize.h"
+#include "narrowbit/matmul.h"
+#include "narrowbit/quantize.h"
+#include "narrowbit/status.h"
+
+namespace narrowbit {
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+
+/// `name` says whose shape or format it is, as in "quantize: input".
+Status check(const char* name, const Shape& shape);
+Status check(const char* name, Format format);
+
+Status check(const AmaxArgs& args);
+Status check(const QuantizeArgs& args);
+Status check(const DequantizeArgs& args);
+Status check(const MatmulArgs& args);
+
+}  // namespace narrowbit

@@ -1,0 +1,46 @@
+#include "core/matmul_plan.h"
+
+#include <algorithm>
+
+namespace narrowbit {
+namespace {
+
+/// Whether cuBLASLt multiplies this pair on FP8 tensor cores.
+bool has_fp8_kernel(Format lhs, Format rhs, int capability) {
+  if (lhs.element == Element::kE5M2 && rhs.element == Element::kE5M2) return false;
+  if (lhs.scaling == Scaling::kTensor && rhs.scaling == Scaling::kTensor) return capability >= 89;
+  const bool has_rows = lhs.scaling == Scaling::kBlock1x128 || rhs.scaling == Scaling::kBlock1x128;
+  return is_block128(lhs.scaling) && is_block128(rhs.scaling) && has_rows && capability == 90;
+}
+
+}  // namespace
+
+MatmulWorkspace widening_workspace(const ScaledView& lhs, const ScaledView& rhs) {
+  constexpr int64_t kAlignment = 1024;
+  const int64_t depth = std::min(lhs.layout().columns, rhs.layout().columns);
+  MatmulWorkspace parts{};
+  parts.lhs_shape = {lhs.shape.tensors, lhs.shape.batch, lhs.shape.rows, depth};
+  parts.rhs_shape = {rhs.shape.tensors, rhs.shape.batch, rhs.layout().rows, depth};
+  parts.lhs = MatmulWorkspace::kCublasBytes;
+  parts.rhs = parts.lhs + round_up(2 * parts.lhs_shape.size(), kAlignment);
+  parts.alphas = parts.rhs + round_up(2 * parts.rhs_shape.size(), kAlignment);
+  parts.end = parts.alphas + 4 * std::max(lhs.shape.tensors, rhs.shape.tensors);
+  return parts;
+}
+
+MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype, int capability) {
+  const bool widen = !has_fp8_kernel(lhs.format, rhs.format, capability);
+  const DType written = widen && dtype == DType::kFloat16 ? DType::kFloat32 : dtype;
+  const bool block_kernel = !widen && is_block128(lhs.format.scaling);
+  return {
+      .widen = widen,
+      .dtype = written,
+      // The FP8 kernels take only a 16-bit bias.
+      .fuses_bias = lhs.shape.columns > 0 && (widen || written != DType::kFloat32),
+      .rows = block_kernel ? lhs.layout().rows : lhs.shape.rows,
+      .columns = rhs.layout().rows,
+      .workspace_bytes = widen ? widening_workspace(lhs, rhs).end : MatmulWorkspace::kCublasBytes,
+  };
+}
+
+}  // namespace narrowbit

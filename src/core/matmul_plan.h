@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+#include "narrowbit/matmul.h"
+
+namespace narrowbit {
+
+/// The parts of a matmul's workspace, as byte offsets. cuBLASLt's own part comes first.
+struct MatmulWorkspace {
+  static constexpr int64_t kCublasBytes = int64_t{32} << 20;
+
+  Shape lhs_shape;  ///< Of the bfloat16 copy.
+  Shape rhs_shape;
+  int64_t lhs;
+  int64_t rhs;
+  int64_t alphas;  ///< The product of the tensor scales, one float per tensor of the result.
+  int64_t end;
+};
+
+/// The workspace of a plan that widens.
+MatmulWorkspace widening_workspace(const ScaledView& lhs, const ScaledView& rhs);
+
+}  // namespace narrowbit
