@@ -1,0 +1,61 @@
+#include "narrowbit/amax.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/checks.h"
+#include "cpu/dtypes.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+#include "cpu/tile.h"
+
+namespace narrowbit::cpu {
+namespace {
+
+/// Without a transform the shape does not matter, so each tensor is read as one long row.
+void find_plain_amax(const ConstView& input, float* amax, const ParallelFor& parallel_for) {
+  constexpr int kRegionLength = 1 << 16;
+  const Shape& shape = input.shape;
+  const Shape flat{shape.tensors, 1, 1, shape.batch * shape.rows * shape.columns};
+  for_each_region(flat, 1, kRegionLength, parallel_for, [&](const Region& region) {
+    const float largest = visit_data(input, [&](const auto* data) {
+      return vectorised([&] { return amax_of(data + region.offset(flat), region.columns); });
+    });
+    merge_amax(amax[region.tensor], largest);
+  });
+}
+
+void merge_transformed_amax(float& amax, Tile& tile) {
+  tile.apply_hadamard();
+  merge_amax(amax, tile.amax());
+}
+
+void merge_region(const AmaxArgs& args, const Region& region) {
+  Tile tile(args.input, region);
+  if (args.plain != nullptr) merge_amax(args.plain[region.tensor], tile.amax());
+  if (args.hadamard_rowwise != nullptr) {
+    Tile transposed = tile.transposed();
+    merge_transformed_amax(args.hadamard_rowwise[region.tensor], transposed);
+  }
+  if (args.hadamard_columnwise != nullptr) {
+    merge_transformed_amax(args.hadamard_columnwise[region.tensor], tile);
+  }
+}
+
+}  // namespace
+
+Status amax(const AmaxArgs& args, const ParallelFor& parallel_for) {
+  NARROWBIT_RETURN_IF_ERROR(check(args));
+  for (float* result : {args.plain, args.hadamard_rowwise, args.hadamard_columnwise}) {
+    if (result != nullptr) std::fill_n(result, args.input.shape.tensors, 0.0F);
+  }
+  if (args.hadamard_rowwise != nullptr || args.hadamard_columnwise != nullptr) {
+    for_each_region(args.input.shape, Tile::kSize, Tile::kSize, parallel_for,
+                    [&](const Region& region) { merge_region(args, region); });
+  } else if (args.plain != nullptr) {
+    find_plain_amax(args.input, args.plain, parallel_for);
+  }
+  return {};
+}
+
+}  // namespace narrowbit::cpu

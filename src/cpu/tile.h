@@ -1,0 +1,41 @@
+#pragma once
+
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+#include "narrowbit/tensor.h"
+
+namespace narrowbit::cpu {
+
+/// A region of the input as float32, in cache, and padded with zeros to whole vectors.
+///
+/// Runs and blocks go down the columns of a tile. Each vector lane thus has a column to itself and
+/// applies the scalar rules as they stand, with no shuffles. A tile as loaded feeds the columnwise
+/// copy, and its transpose the rowwise one.
+struct Tile {
+  static constexpr int kSize = 128;
+  /// An odd number of cache lines, so that a column spreads over all cache sets.
+  static constexpr int kPitch = kSize + kLanes;
+
+  Tile(const ConstView& input, const Region& region);
+
+  [[nodiscard]] Tile transposed() const;
+  [[nodiscard]] float amax() const;
+
+  /// Writes the sums of the first `count` columns.
+  void sum_columns(float* sums, int count) const;
+
+  /// Appends rows of zeros until there are `new_rows`.
+  void pad_rows(int new_rows);
+
+  /// Transforms each run down a column, and rounds it to bfloat16.
+  void apply_hadamard();
+
+  alignas(64) float values[kSize][kPitch];
+  int rows;
+  int columns;
+
+ private:
+  Tile(int rows, int columns) : rows(rows), columns(columns) {}
+};
+
+}  // namespace narrowbit::cpu
