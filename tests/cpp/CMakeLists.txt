@@ -1,0 +1,33 @@
+find_package(GTest REQUIRED)
+find_package(Threads REQUIRED)
+include(GoogleTest)
+
+add_executable(
+  narrowbit_tests
+  amax_test.cc
+  checks_test.cc
+  codes_test.cc
+  cpu_test.cc
+  dequantize_test.cc
+  hadamard_test.cc
+  layout_test.cc
+  matmul_plan_test.cc
+  quantize_test.cc
+  random_test.cc
+  scales_test.cc
+  support/array.cc
+  support/cpu_backend.cc
+  support/oracle.cc)
+target_include_directories(narrowbit_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(narrowbit_tests PRIVATE narrowbit_cpu GTest::gmock GTest::gtest_main
+                                              Threads::Threads)
+# Designated initializers leave members at their defaults on purpose.
+target_compile_options(narrowbit_tests PRIVATE -Wno-missing-field-initializers)
+
+if(TARGET narrowbit_cuda)
+  target_sources(narrowbit_tests PRIVATE matmul_test.cc support/cuda_backend.cc)
+  target_link_libraries(narrowbit_tests PRIVATE narrowbit_cuda)
+  target_compile_definitions(narrowbit_tests PRIVATE NARROWBIT_TEST_CUDA)
+endif()
+
+gtest_discover_tests(narrowbit_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
