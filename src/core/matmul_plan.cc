@@ -23,8 +23,9 @@ MatmulWorkspace widening_workspace(const ScaledView& lhs, const ScaledView& rhs)
   parts.rhs_shape = {rhs.shape.tensors, rhs.shape.batch, rhs.layout().rows, depth};
   parts.lhs = MatmulWorkspace::kCublasBytes;
   parts.rhs = parts.lhs + round_up(2 * parts.lhs_shape.size(), kAlignment);
-  parts.alphas = parts.rhs + round_up(2 * parts.rhs_shape.size(), kAlignment);
-  parts.end = parts.alphas + 4 * std::max(lhs.shape.tensors, rhs.shape.tensors);
+  parts.factors = parts.rhs + round_up(2 * parts.rhs_shape.size(), kAlignment);
+  parts.end = parts.factors + int64_t{sizeof(MatmulWorkspace::Factors)} *
+                                  std::max(lhs.shape.tensors, rhs.shape.tensors);
   return parts;
 }
 

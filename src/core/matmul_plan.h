@@ -10,11 +10,17 @@ namespace narrowbit {
 struct MatmulWorkspace {
   static constexpr int64_t kCublasBytes = int64_t{32} << 20;
 
+  /// cuBLASLt's scalars for one tensor of the result: the product of the tensor scales, and zero.
+  struct Factors {
+    alignas(kBufferAlignment) float alpha;
+    alignas(kBufferAlignment) float beta;
+  };
+
   Shape lhs_shape;  ///< Of the bfloat16 copy.
   Shape rhs_shape;
   int64_t lhs;
   int64_t rhs;
-  int64_t alphas;  ///< The product of the tensor scales, one float per tensor of the result.
+  int64_t factors;
   int64_t end;
 };
 

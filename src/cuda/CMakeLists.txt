@@ -1,0 +1,12 @@
+find_package(CUDAToolkit 13 REQUIRED)
+
+# Debian 12's CMake does not know yet that nvcc speaks C++20.
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+
+add_library(narrowbit_cuda STATIC gemm/cublaslt.cc gemm/matmul.cu quantize/amax.cu
+                                  quantize/dequantize.cu quantize/quantize.cu)
+target_link_libraries(narrowbit_cuda PUBLIC narrowbit_core CUDA::cudart_static CUDA::cublasLt)
+set_target_properties(narrowbit_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+target_compile_options(narrowbit_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")

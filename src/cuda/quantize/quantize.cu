@@ -1,0 +1,252 @@
+// One pass over the input writes both quantized copies, the amax and the column sums.
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include "core/checks.h"
+#include "core/dispatch.h"
+#include "core/scales.h"
+#include "cuda/quantize/encode.cuh"
+#include "cuda/quantize/tile.cuh"
+#include "narrowbit/quantize.h"
+
+namespace narrowbit::cuda {
+namespace {
+
+constexpr const char* kOp = "quantize";
+static_assert(kBandRows == kTileSide);
+
+struct Copy {
+  bool wanted;
+  Cast cast;
+  ScaledLayout layout;
+  int64_t code_bytes;
+  int64_t scale_count;
+
+  explicit Copy(const std::optional<Cast>& request)
+      : wanted(request.has_value()),
+        cast(request.value_or(Cast{})),
+        layout(cast.out.layout()),
+        code_bytes(layout.code_bytes()),
+        scale_count(layout.scale_count()) {}
+};
+
+struct Params {
+  ConstView input;
+  Copy rowwise;
+  Copy columnwise;
+  float* amax;
+  float* column_sums;
+};
+
+/// Casts a thread's share of a tile in one direction.
+template <Direction kDirection, Element kElement, Scaling kScaling>
+class Caster {
+ public:
+  /// Reads what the cast needs from global memory, which overlaps with the tile's load.
+  __device__ __forceinline__ Caster(const Copy& copy, const TilePlace& place)
+      : copy_(copy),
+        place_(place),
+        first_row_(kDirection == Direction::kRowwise ? place.row : place.column),
+        first_column_(kDirection == Direction::kRowwise ? place.column : place.row) {
+    if (!copy.wanted) return;
+    if constexpr (has_tensor_scale(kScaling)) amax_ = copy.cast.amax[place.tensor];
+    if (copy.cast.seed != nullptr) {
+      noise_ = {{copy.cast.seed[2 * place.tensor], copy.cast.seed[2 * place.tensor + 1]},
+                copy.cast.stream,
+                static_cast<uint32_t>(place.matrix - place.tensor * copy.cast.out.shape.batch)};
+    }
+  }
+
+  template <DType kDType>
+  __device__ __forceinline__ void cast(const Tile<kDType>& tile) {
+    if (!copy_.wanted) return;
+    derive_shared_scales(tile);
+    const ScaledLayout& layout = copy_.layout;
+    const uint32_t column = first_column_ + tile.run_start();
+    const auto row_bytes = static_cast<uint32_t>(layout.columns) / codes_per_byte(kElement);
+    uint8_t* const codes =
+        copy_.cast.out.codes + place_.matrix * copy_.code_bytes + column / codes_per_byte(kElement);
+    const uint32_t code_rows = column < layout.columns ? layout.rows : 0;
+
+    tile.template for_each_run<kDirection>([&](int line, Run& run) {
+      const uint32_t row = first_row_ + line;
+      if (copy_.cast.out.hadamard) transform_and_round(run);
+      const float multiplier = scale_run(run, row, column);
+      const auto packed = copy_.cast.seed != nullptr
+                              ? encode_run<kElement>(run, multiplier, noise_.run(row, column))
+                              : encode_run<kElement>(run, multiplier);
+      if (row < code_rows) {
+        *reinterpret_cast<std::remove_const_t<decltype(packed)>*>(codes + uint64_t{row} *
+                                                                              row_bytes) = packed;
+      }
+    });
+  }
+
+ private:
+  using Stored = std::conditional_t<is_block128(kScaling), float, uint8_t>;
+
+  __device__ __forceinline__ Stored* scales() const {
+    return static_cast<Stored*>(copy_.cast.out.scales) + place_.matrix * copy_.scale_count;
+  }
+
+  /// Derives, and where due stores, the scales that all of this thread's runs have in common.
+  template <DType kDType>
+  __device__ __forceinline__ void derive_shared_scales(const Tile<kDType>& tile) {
+    const bool hadamard = copy_.cast.out.hadamard;
+    if constexpr (kScaling == Scaling::kTensor) {
+      const Scale<float> scale = per_tensor_scale(amax_, kElement, copy_.cast.margin);
+      store_tensor_scale(scale.stored);
+      shared_.multiplier = scale.multiplier;
+    } else if constexpr (kScaling == Scaling::kBlock128x128) {
+      shared_ = block128_scale(block_amax(thread_amax<kDirection>(tile, hadamard)), kElement);
+      store_tile_scale();
+    } else if constexpr (is_nv(kScaling)) {
+      nv_ = nv_tensor_scale(amax_);
+      store_tensor_scale(nv_.stored);
+      if constexpr (kScaling == Scaling::kNv2d) {
+        shared_ = nv_block_scale(lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, hadamard)));
+      }
+    }
+  }
+
+  /// Returns the run's multiplier, and stores its block's scale if the run is the block's first.
+  __device__ __forceinline__ float scale_run(const Run& run, uint32_t row, uint32_t column) const {
+    Scale<Stored> scale = shared_;
+    if constexpr (kScaling == Scaling::kBlock1x128) {
+      scale = block128_scale(lanes_amax<kRunLanes>(run_amax(run)), kElement);
+    } else if constexpr (kScaling == Scaling::kMx) {
+      scale = mx_scale<kElement>(lanes_amax<1>(run_amax(run)));
+    } else if constexpr (kScaling == Scaling::kNv) {
+      scale = nv_block_scale(run_amax(run));
+    }
+    if constexpr (kScaling != Scaling::kTensor && kScaling != Scaling::kBlock128x128) {
+      if (row < static_cast<uint32_t>(copy_.layout.rows) && column % block_length(kScaling) == 0) {
+        scales()[copy_.layout.template scale_index<kScaling>(row, column)] = scale.stored;
+      }
+    }
+    return scale.multiplier;
+  }
+
+  /// `NvTensorScale::block`, with the hardware's conversions.
+  __device__ __forceinline__ Scale<uint8_t> nv_block_scale(float amax) const {
+    const uint32_t code = ptx::to_fp8x2<Element::kE4M3>(multiply(amax, nv_.to_block_scale), 0.0F);
+    return {nv_.multiplier(ptx::from_fp8x2<Element::kE4M3>(code).x), static_cast<uint8_t>(code)};
+  }
+
+  __device__ __forceinline__ void store_tensor_scale(float scale) const {
+    const bool first_matrix = place_.matrix == place_.tensor * copy_.cast.out.shape.batch;
+    if (threadIdx.x == 0 && first_matrix && place_.row == 0 && place_.column == 0) {
+      copy_.cast.out.tensor_scales[place_.tensor] = scale;
+    }
+  }
+
+  /// The last tile of a row of tiles also fills the slots that pad it.
+  __device__ __forceinline__ void store_tile_scale() const {
+    const ScaledLayout& layout = copy_.layout;
+    const bool is_last = first_column_ + kTileSide == layout.columns;
+    const int slots = is_last ? layout.tile_scale_pitch() - first_column_ / kTileSide : 1;
+    if (static_cast<int>(threadIdx.x) < slots) {
+      scales()[layout.scale_index<kScaling>(first_row_, first_column_) + threadIdx.x] =
+          threadIdx.x == 0 ? shared_.stored : 1.0F;
+    }
+  }
+
+  const Copy& copy_;
+  const TilePlace& place_;
+  uint32_t first_row_;  ///< Of the tile, in the copy's orientation.
+  uint32_t first_column_;
+  float amax_ = 0.0F;
+  RoundingNoise noise_{};
+  NvTensorScale nv_{};
+  Scale<Stored> shared_{};
+};
+
+template <DType kDType>
+__device__ __forceinline__ void sum_columns(const Tile<kDType>& tile, const Shape& shape,
+                                            const TilePlace& place, float* column_sums) {
+  const int64_t band = place.matrix * ceil_div(shape.rows, kBandRows) + place.row / kBandRows;
+  float* const sums = column_sums + band * shape.columns;
+  tile.template for_each_run<Direction::kColumnwise>([&](int line, const Run& run) {
+    float sum = run[0];
+#pragma unroll
+    for (int i = 1; i < kRunLength; ++i) sum += run[i];
+#pragma unroll
+    for (int bit = 1; bit < kRunsPerLine; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
+    const uint32_t column = place.column + line;
+    if (tile.run_start() == 0 && column < shape.columns) sums[column] = sum;
+  });
+}
+
+template <DType kDType, Element kElement, Scaling kScaling>
+__global__ void __launch_bounds__(kThreads, kDType == DType::kFloat32 ? 3 : 4)
+    quantize_kernel(const __grid_constant__ Params params, GridOrigin origin) {
+  const Shape& shape = params.input.shape;
+  const TilePlace place(shape, origin.z + blockIdx.z, origin.y + blockIdx.y, blockIdx.x);
+  const Tile<kDType> tile;
+  tile.fetch(params.input, place);
+  Caster<Direction::kRowwise, kElement, kScaling> rowwise(params.rowwise, place);
+  Caster<Direction::kColumnwise, kElement, kScaling> columnwise(params.columnwise, place);
+  tile.wait();
+
+  if (params.amax != nullptr) {
+    publish_amax(thread_amax<Direction::kRowwise>(tile, false), params.amax + place.tensor);
+  }
+  rowwise.cast(tile);
+  columnwise.cast(tile);
+  if (params.column_sums != nullptr) sum_columns(tile, shape, place, params.column_sums);
+}
+
+/// An empty tensor has no codes, but still a tensor scale.
+__global__ void empty_tensor_scales_kernel(Cast cast) {
+  const int64_t tensor = blockIdx.x;
+  const Format format = cast.out.format;
+  cast.out.tensor_scales[tensor] =
+      is_nv(format.scaling)
+          ? nv_tensor_scale(cast.amax[tensor]).stored
+          : per_tensor_scale(cast.amax[tensor], format.element, cast.margin).stored;
+}
+
+Status quantize_empty(const std::optional<Cast>& cast, cudaStream_t stream) {
+  if (!cast || !has_tensor_scale(cast->out.format.scaling)) return {};
+  return launch_grid(kOp, cast->out.shape.tensors, 1, 1, [&](dim3 grid, GridOrigin) {
+    empty_tensor_scales_kernel<<<grid, 1, 0, stream>>>(*cast);
+  });
+}
+
+/// The casts that `args` asks for share a format.
+Status launch(const QuantizeArgs& args, cudaStream_t stream) {
+  const Params params{args.input, Copy(args.rowwise), Copy(args.columnwise), args.amax,
+                      args.column_sums};
+  const Format format = (args.rowwise ? params.rowwise : params.columnwise).layout.format;
+  return dispatch(args.input.dtype, [&]<DType kDType>() {
+    return dispatch(format, [&]<Element kElement, Scaling kScaling>() {
+      auto* const kernel = quantize_kernel<kDType, kElement, kScaling>;
+      NARROWBIT_RETURN_IF_ERROR(allow_shared_memory(kOp, kernel, Tile<kDType>::kBytes));
+      return launch_tiles(kOp, args.input.shape, [&](dim3 grid, GridOrigin origin) {
+        kernel<<<grid, kThreads, Tile<kDType>::kBytes, stream>>>(params, origin);
+      });
+    });
+  });
+}
+
+}  // namespace
+
+Status quantize(const QuantizeArgs& args, Stream stream) {
+  NARROWBIT_RETURN_IF_ERROR(check(args));
+  NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, args.amax, args.input.shape.tensors, stream));
+  if (args.input.shape.size() == 0) {
+    NARROWBIT_RETURN_IF_ERROR(quantize_empty(args.rowwise, stream));
+    return quantize_empty(args.columnwise, stream);
+  }
+  if (args.rowwise && args.columnwise && args.rowwise->out.format != args.columnwise->out.format) {
+    // No preset asks for this, and a kernel for every pair of formats would be 100 kernels.
+    QuantizeArgs all_but_columnwise = args;
+    all_but_columnwise.columnwise.reset();
+    NARROWBIT_RETURN_IF_ERROR(launch(all_but_columnwise, stream));
+    return launch({.input = args.input, .columnwise = args.columnwise}, stream);
+  }
+  return launch(args, stream);
+}
+
+}  // namespace narrowbit::cuda

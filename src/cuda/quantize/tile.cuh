@@ -1,0 +1,206 @@
+// A 128x128 tile of the input in shared memory, which reads as fast by columns as by rows.
+//
+// A "line" is a row or a column of the tile, and so a row of the quantized copy. Eight adjacent
+// lanes share a line, a run of 16 elements each, so that their codes leave as one contiguous
+// store. A warp covers 16 lines. One body of code thus serves both copies.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/launch.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/quantize/values.cuh"
+#include "narrowbit/tensor.h"
+
+namespace narrowbit::cuda {
+
+inline constexpr int kTileSide = 128;
+inline constexpr int kRunsPerLine = kTileSide / kRunLength;
+
+/// The bits of a lane's number that choose its run in a line, and its line in the warp.
+inline constexpr int kRunLanes = kRunsPerLine - 1;
+inline constexpr int kLineLanes = kWarpSize - kRunsPerLine;
+
+enum class Direction { kRowwise, kColumnwise };
+
+/// Which tile a thread block works on.
+struct TilePlace {
+  int64_t matrix;
+  int64_t tensor;
+  uint32_t row;  ///< Of its first element.
+  uint32_t column;
+
+  __device__ TilePlace(const Shape& shape, int64_t matrix, uint32_t tile_row, uint32_t tile_column)
+      : matrix(matrix),
+        tensor(shape.tensors == 1 ? 0 : matrix / shape.batch),
+        row(tile_row * kTileSide),
+        column(tile_column * kTileSide) {}
+};
+
+/// Tiles run along the rows, so that the tiles in flight cover a few whole bands.
+template <typename Launch>
+Status launch_tiles(const char* op, const Shape& shape, const Launch& launch) {
+  return launch_grid(op, ceil_div(shape.columns, kTileSide), ceil_div(shape.rows, kTileSide),
+                     shape.matrices(), launch);
+}
+
+template <DType kDType>
+class Tile {
+ public:
+  static constexpr int kElementBytes = size_of(kDType);
+  static constexpr int kRowBytes = kTileSide * kElementBytes;
+  static constexpr int kBytes = kTileSide * kRowBytes;
+
+  /// Takes `kBytes` of the kernel's dynamic shared memory.
+  __device__ Tile() {
+    extern __shared__ uint4 dynamic_shared[];
+    bytes_ = reinterpret_cast<char*>(dynamic_shared);
+  }
+
+  /// Starts to load the tile, with zeros beyond the matrix's edges.
+  __device__ __forceinline__ void fetch(const ConstView& input, const TilePlace& place) const {
+    const Shape& shape = input.shape;
+    const auto* corner = static_cast<const Word*>(input.data) +
+                         (place.matrix * shape.rows + place.row) * shape.columns + place.column;
+    const int rows = static_cast<int>(shape.rows) - place.row;
+    const int columns = static_cast<int>(shape.columns) - place.column;
+    if (shape.columns % kChunkLength == 0) {
+      fetch_chunks(corner, shape.columns, rows, columns);
+    } else {
+      fetch_elements(corner, shape.columns, rows, columns);
+    }
+  }
+
+  /// Returns when the whole thread block may read the tile.
+  __device__ __forceinline__ void wait() const {
+    ptx::wait_for_copies();
+    __syncthreads();
+  }
+
+  /// Where in its lines this thread's runs start.
+  static __device__ __forceinline__ int run_start() {
+    return threadIdx.x % kRunsPerLine * kRunLength;
+  }
+
+  /// Calls `visit(line, run)` for each of this thread's four runs, with the warp converged.
+  template <Direction kDirection, typename Visit>
+  __device__ __forceinline__ void for_each_run(const Visit& visit) const {
+    const int first_line =
+        threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / kRunsPerLine * 2;
+    // Rolled, to keep the longest casts within the instruction cache.
+#pragma unroll 1
+    for (int line = first_line; line < first_line + 16; line += 8) {
+      // Lines go in pairs because one word holds two columns.
+      uint32_t words[2 * kRunLength * kElementBytes / 4];
+      read_pair<kDirection>(line, words);
+#pragma unroll
+      for (int which = 0; which < 2; ++which) {
+        Run run;
+#pragma unroll
+        for (int i = 0; i < kRunLength; ++i) {
+          run[i] = widen<kDType>(
+              words, kDirection == Direction::kRowwise ? which * kRunLength + i : 2 * i + which);
+        }
+        visit(line + which, run);
+      }
+    }
+  }
+
+ private:
+  using Word = Bits<kDType>;
+  static constexpr int kChunkLength = kChunkBytes / kElementBytes;
+
+  /// Swizzles the chunks of a row so that the eight runs of any line lie in different banks.
+  __device__ __forceinline__ char* address(uint32_t row, uint32_t column) const {
+    const uint32_t chunk = column / kChunkLength;
+    const uint32_t swizzled = chunk ^ (chunk / 8) ^ (row / kRunLength);
+    return bytes_ + row * kRowBytes + swizzled * kChunkBytes +
+           column % kChunkLength * kElementBytes;
+  }
+
+  __device__ __forceinline__ void fetch_chunks(const Word* corner, int64_t pitch, int rows,
+                                               int columns) const {
+    constexpr int kChunksPerRow = kTileSide / kChunkLength;
+    constexpr int kRowsPerStep = kThreads / kChunksPerRow;
+    const int column = threadIdx.x % kChunksPerRow * kChunkLength;
+    const int first_row = threadIdx.x / kChunksPerRow;
+    const Word* source = corner + first_row * pitch + column;
+    if (column >= columns) rows = 0;
+#pragma unroll
+    for (int step = 0; step < kTileSide; step += kRowsPerStep) {
+      ptx::copy_async(address(step, column) + first_row * kRowBytes, source,
+                      first_row + step < rows);
+      source += kRowsPerStep * pitch;
+    }
+  }
+
+  /// For rows that do not start on a chunk's boundary.
+  __device__ __forceinline__ void fetch_elements(const Word* corner, int64_t pitch, int rows,
+                                                 int columns) const {
+    constexpr int kRowsPerStep = kThreads / kTileSide;
+    constexpr int kInFlight = 32;
+    const int column = threadIdx.x % kTileSide;
+    const int first_row = threadIdx.x / kTileSide;
+    const Word* source = corner + first_row * pitch + column;
+    if (column >= columns) rows = 0;
+#pragma unroll 1
+    for (int band = 0; band < kTileSide; band += kInFlight * kRowsPerStep) {
+      Word values[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        values[i] = i * kRowsPerStep < rows - band - first_row ? __ldg(source) : 0;
+        source += kRowsPerStep * pitch;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        char* target = address(band + i * kRowsPerStep, column) + first_row * kRowBytes;
+        *reinterpret_cast<Word*>(target) = values[i];
+      }
+    }
+  }
+
+  /// Rowwise, one run follows the other in `words`; columnwise, their elements alternate.
+  template <Direction kDirection>
+  __device__ __forceinline__ void read_pair(int line, uint32_t* words) const {
+    if constexpr (kDirection == Direction::kRowwise) {
+      constexpr int kChunksPerRun = kRunLength / kChunkLength;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunksPerRun; ++chunk) {
+        const char* source = address(line, run_start() + chunk * kChunkLength);
+#pragma unroll
+        for (int which = 0; which < 2; ++which) {
+          unpack(*reinterpret_cast<const uint4*>(source + which * kRowBytes),
+                 words + 4 * (which * kChunksPerRun + chunk));
+        }
+      }
+    } else {
+      const char* source = address(run_start(), line);
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i) {
+        if constexpr (kElementBytes == 2) {
+          words[i] = *reinterpret_cast<const uint32_t*>(source + i * kRowBytes);
+        } else {
+          const uint2 pair = *reinterpret_cast<const uint2*>(source + i * kRowBytes);
+          words[2 * i] = pair.x;
+          words[2 * i + 1] = pair.y;
+        }
+      }
+    }
+  }
+
+  char* bytes_;
+};
+
+/// The amax of this thread's runs, as a cast would see them.
+template <Direction kDirection, DType kDType>
+__device__ __forceinline__ float thread_amax(const Tile<kDType>& tile, bool hadamard) {
+  float amax = 0.0F;
+  tile.template for_each_run<kDirection>([&](int, Run& run) {
+    if (hadamard) hadamard_transform(run);
+    amax = fold_amax(amax, run_amax(run));
+  });
+  // Rounding keeps the order, so the maximum alone needs it.
+  return hadamard ? ptx::round_to_bfloat16(amax) : amax;
+}
+
+}  // namespace narrowbit::cuda

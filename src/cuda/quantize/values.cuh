@@ -1,0 +1,90 @@
+// Unquantized values in registers: widening them, and reducing their magnitudes.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/hadamard.h"
+#include "core/scalar.h"
+#include "cuda/ptx/convert.cuh"
+
+namespace narrowbit::cuda {
+
+inline constexpr int kThreads = 256;
+inline constexpr int kWarpSize = 32;
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+/// The widest access of a thread.
+inline constexpr int kChunkBytes = 16;
+
+using Run = float[kRunLength];
+
+template <DType kDType>
+using Bits = std::conditional_t<kDType == DType::kFloat32, uint32_t, uint16_t>;
+
+/// Element `index` of those that are packed into `words`.
+template <DType kDType>
+__device__ __forceinline__ float widen(const uint32_t* words, int index) {
+  if constexpr (kDType == DType::kFloat32) {
+    return float_of(words[index]);
+  } else if constexpr (kDType == DType::kBfloat16) {
+    return float_of(index % 2 == 0 ? words[index / 2] << 16 : words[index / 2] & 0xFFFF0000);
+  } else {
+    const float2 pair = ptx::from_float16x2(words[index / 2]);
+    return index % 2 == 0 ? pair.x : pair.y;
+  }
+}
+
+__device__ __forceinline__ void unpack(uint4 chunk, uint32_t* words) {
+  words[0] = chunk.x;
+  words[1] = chunk.y;
+  words[2] = chunk.z;
+  words[3] = chunk.w;
+}
+
+__device__ __forceinline__ void transform_and_round(Run& run) {
+  hadamard_transform(run);
+#pragma unroll
+  for (float& value : run) value = ptx::round_to_bfloat16(value);
+}
+
+__device__ __forceinline__ float run_amax(const Run& run) {
+  // Two chains, to halve the latency.
+  float even = fabsf(run[0]);
+  float odd = fabsf(run[1]);
+#pragma unroll
+  for (int i = 2; i < kRunLength; i += 2) {
+    even = fold_amax(even, run[i]);
+    odd = fold_amax(odd, run[i + 1]);
+  }
+  return fold_amax(even, odd);
+}
+
+/// The amax over the lanes whose numbers differ only in the bits of `kLaneBits`.
+template <int kLaneBits>
+__device__ __forceinline__ float lanes_amax(float amax) {
+#pragma unroll
+  for (int bit = 1; bit < kWarpSize; bit *= 2) {
+    if ((kLaneBits & bit) != 0) amax = fold_amax(amax, __shfl_xor_sync(kAllLanes, amax, bit));
+  }
+  return amax;
+}
+
+/// The amax over the thread block. Magnitudes order like their bits, with NaN on top.
+__device__ __forceinline__ float block_amax(float amax) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  __shared__ uint32_t of_warp[kWarps];
+  const uint32_t bits = __reduce_max_sync(kAllLanes, bits_of(amax));
+  __syncthreads();  // An earlier call may still be reading.
+  if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = bits;
+  __syncthreads();
+  return float_of(__reduce_max_sync(kAllLanes, of_warp[threadIdx.x % kWarps]));
+}
+
+/// Raises `result`, which `clear_maxima` has readied, to the amax of the thread block.
+__device__ __forceinline__ void publish_amax(float amax, float* result) {
+  amax = block_amax(amax);
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(result), bits_of(amax));
+}
+
+}  // namespace narrowbit::cuda
