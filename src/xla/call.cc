@@ -1,0 +1,103 @@
+#include "xla/call.h"
+
+#include "core/checks.h"
+
+namespace narrowbit::ffi {
+
+int32_t Call::integer(const std::string& attribute) {
+  const auto value = attributes_.get<int32_t>(attribute);
+  if (value.has_value()) return *value;
+  accept(Status::invalid_argument(op_, ": attribute ", attribute, " is missing or not an int32"));
+  return 0;
+}
+
+View Call::view(Side side, const std::string& name) {
+  const auto buffer = next(side, name);
+  if (!buffer) return {};
+  const auto extents = buffer->dimensions();
+  for (const DType dtype : {DType::kBfloat16, DType::kFloat16, DType::kFloat32}) {
+    if (extents.size() != 4 || buffer->element_type() != data_type(dtype)) continue;
+    const Shape shape{extents[0], extents[1], extents[2], extents[3]};
+    if (!accept(check(op_, shape))) return {};
+    return {buffer->untyped_data(), dtype, shape};
+  }
+  accept(Status::invalid_argument(op_, ": ", name, " has rank ", extents.size(), " and type ",
+                                  buffer->element_type(), "; pass rank 4 and BF16, F16 or F32"));
+  return {};
+}
+
+ScaledView Call::scaled(Side side, const std::string& name, const Shape& shape) {
+  ScaledView view{.format = {static_cast<Element>(integer(name + "_element")),
+                             static_cast<Scaling>(integer(name + "_scaling"))},
+                  .hadamard = flag(name + "_hadamard"),
+                  .shape = shape};
+  if (!accept(check(op_, view.format))) return {};
+  const Scaling scaling = view.format.scaling;
+  view.codes = static_cast<uint8_t*>(
+      array(side, name + " codes", DataType::U8, shape.matrices() * view.layout().code_bytes()));
+  if (scaling != Scaling::kTensor) {
+    view.scales = array(side, name + " scales", is_block128(scaling) ? DataType::F32 : DataType::U8,
+                        shape.matrices() * view.layout().scale_count());
+  }
+  if (has_tensor_scale(scaling)) {
+    view.tensor_scales = floats(side, name + " tensor scales", shape.tensors);
+  }
+  return view;
+}
+
+Shape Call::shape(const std::string& name) {
+  const Shape shape{integer(name + "_tensors"), integer(name + "_batch"), integer(name + "_rows"),
+                    integer(name + "_columns")};
+  return accept(check(op_, shape)) ? shape : Shape{};
+}
+
+void* Call::array(Side side, const std::string& name, DataType type, int64_t count) {
+  const auto buffer = next(side, name);
+  if (!buffer) return nullptr;
+  if (buffer->element_type() == type && static_cast<int64_t>(buffer->element_count()) == count) {
+    return buffer->untyped_data();
+  }
+  accept(Status::invalid_argument(op_, ": ", name, " has ", buffer->element_count(), " of ",
+                                  buffer->element_type(), "; pass ", count, " of ", type));
+  return nullptr;
+}
+
+Status Call::finish() {
+  if (operands_taken_ != operands_.size() || results_taken_ != results_.size()) {
+    accept(Status::invalid_argument(op_, ": got ", operands_.size(), " operands and ",
+                                    results_.size(), " results; its attributes ask for ",
+                                    operands_taken_, " and ", results_taken_));
+  }
+  return status_;
+}
+
+std::optional<xla::ffi::AnyBuffer> Call::next(Side side, const std::string& name) {
+  if (side == Side::kOperand) {
+    const auto buffer = operands_.get<xla::ffi::AnyBuffer>(operands_taken_++);
+    if (buffer.has_value()) return *buffer;
+  } else {
+    auto buffer = results_.get<xla::ffi::AnyBuffer>(results_taken_++);
+    if (buffer.has_value()) return **buffer;
+  }
+  accept(Status::invalid_argument(op_, ": the buffer for ", name, " is missing"));
+  return std::nullopt;
+}
+
+bool Call::accept(const Status& status) {
+  if (status_.ok()) status_ = status;
+  return status.ok();
+}
+
+DataType data_type(DType dtype) {
+  if (dtype == DType::kFloat32) return DataType::F32;
+  return dtype == DType::kFloat16 ? DataType::F16 : DataType::BF16;
+}
+
+xla::ffi::Error to_error(const Status& status) {
+  if (status.ok()) return xla::ffi::Error::Success();
+  return status.code() == Status::Code::kInvalidArgument
+             ? xla::ffi::Error::InvalidArgument("narrowbit " + status.message())
+             : xla::ffi::Error::Internal("narrowbit " + status.message());
+}
+
+}  // namespace narrowbit::ffi

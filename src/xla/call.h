@@ -1,0 +1,70 @@
+// Checked access to the buffers and attributes of one XLA custom call.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "narrowbit/status.h"
+#include "narrowbit/tensor.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace narrowbit::ffi {
+
+using xla::ffi::DataType;
+
+/// Hands out operands and results in their order. After a failure it hands out empty ones and
+/// keeps the first error for `finish`, so that a decoder reads as a plain list of what it takes.
+class Call {
+ public:
+  enum class Side { kOperand, kResult };
+
+  Call(const char* op, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+       xla::ffi::Dictionary attributes)
+      : op_(op), operands_(operands), results_(results), attributes_(attributes) {}
+
+  [[nodiscard]] bool has(const std::string& attribute) const {
+    return attributes_.contains(attribute);
+  }
+  int32_t integer(const std::string& attribute);
+  bool flag(const std::string& attribute) { return integer(attribute) != 0; }
+
+  /// The next buffer, which has rank 4 and a floating-point type.
+  View view(Side side, const std::string& name);
+
+  /// The next buffers: codes, then the scales that the format has. The format is read from the
+  /// attributes `<name>_element`, `<name>_scaling` and `<name>_hadamard`.
+  ScaledView scaled(Side side, const std::string& name, const Shape& shape);
+
+  /// From the attributes `<name>_tensors`, `<name>_batch`, `<name>_rows` and `<name>_columns`.
+  Shape shape(const std::string& name);
+
+  /// The next buffer, which has `count` elements of `type`.
+  void* array(Side side, const std::string& name, DataType type, int64_t count);
+
+  float* floats(Side side, const std::string& name, int64_t count) {
+    return static_cast<float*>(array(side, name, DataType::F32, count));
+  }
+
+  /// The first failure, or one about buffers that were not taken.
+  Status finish();
+
+ private:
+  std::optional<xla::ffi::AnyBuffer> next(Side side, const std::string& name);
+  bool accept(const Status& status);
+
+  const char* op_;
+  xla::ffi::RemainingArgs operands_;
+  xla::ffi::RemainingRets results_;
+  xla::ffi::Dictionary attributes_;
+  size_t operands_taken_ = 0;
+  size_t results_taken_ = 0;
+  Status status_;
+};
+
+DataType data_type(DType dtype);
+
+xla::ffi::Error to_error(const Status& status);
+
+}  // namespace narrowbit::ffi

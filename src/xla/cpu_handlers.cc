@@ -1,0 +1,61 @@
+// The symbols of libnarrowbit_xla_cpu.so: the CPU back end on XLA's thread pool.
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <latch>
+#include <memory>
+
+#include "xla/decode.h"
+
+namespace narrowbit::ffi {
+namespace {
+
+using Task = std::function<void(int64_t)>;
+
+/// The caller takes tasks too, and waits only for those that have started. So a pool whose
+/// threads are all busy, perhaps in this very handler, cannot deadlock it.
+void run_on_pool(xla::ffi::ThreadPool& pool, int64_t count, const Task& task) {
+  struct Progress {
+    explicit Progress(int64_t count) : unfinished(count) {}
+    std::atomic<int64_t> next = 0;
+    std::latch unfinished;
+  };
+  // A helper may start after the caller has returned; it then finds no task and touches no other.
+  const auto progress = std::make_shared<Progress>(count);
+  const auto work = [progress, count, &task] {
+    for (int64_t index = progress->next++; index < count; index = progress->next++) {
+      task(index);
+      progress->unfinished.count_down();
+    }
+  };
+  for (int64_t helper = 1; helper < std::min(count, pool.num_threads()); ++helper) {
+    pool.Schedule([work] { work(); });
+  }
+  work();
+  progress->unfinished.wait();
+}
+
+template <const auto& kDecoder, auto kEntryPoint>
+xla::ffi::Error handle(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs operands,
+                       xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
+  return kDecoder.run(operands, results, attributes, [&](const auto& args) {
+    return kEntryPoint(args,
+                       [&](int64_t count, const Task& task) { run_on_pool(pool, count, task); });
+  });
+}
+
+auto binding() {
+  return xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_amax, (handle<kAmax, cpu::amax>), binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_quantize, (handle<kQuantize, cpu::quantize>), binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_dequantize, (handle<kDequantize, cpu::dequantize>),
+                              binding());
+#pragma GCC visibility pop
+
+}  // namespace narrowbit::ffi

@@ -1,0 +1,47 @@
+// The symbols of libnarrowbit_xla_cuda.so: the CUDA back end on XLA's stream.
+#include "xla/decode.h"
+
+namespace narrowbit::ffi {
+namespace {
+
+template <const auto& kDecoder, auto kEntryPoint>
+xla::ffi::Error handle(cuda::Stream stream, xla::ffi::RemainingArgs operands,
+                       xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
+  return kDecoder.run(operands, results, attributes,
+                      [&](const auto& args) { return kEntryPoint(args, stream); });
+}
+
+auto binding() {
+  return xla::ffi::Ffi::Bind()
+      .Ctx<xla::ffi::PlatformStream<cuda::Stream>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs();
+}
+
+/// XLA runs this stage outside any graph capture.
+xla::ffi::Error initialize_matmul(xla::ffi::RemainingArgs /*operands*/,
+                                  xla::ffi::RemainingRets /*results*/,
+                                  xla::ffi::Dictionary /*attributes*/) {
+  return to_error(cuda::prepare_matmul());
+}
+
+constexpr auto kCapturable = xla::ffi::Traits::kCmdBufferCompatible;
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_amax, (handle<kAmax, cuda::amax>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_quantize, (handle<kQuantize, cuda::quantize>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_dequantize, (handle<kDequantize, cuda::dequantize>),
+                              binding(), {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_matmul, (handle<kMatmul, cuda::matmul>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    narrowbit_matmul_initialize, initialize_matmul,
+    xla::ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs());
+#pragma GCC visibility pop
+
+}  // namespace narrowbit::ffi

@@ -1,0 +1,33 @@
+// From an XLA custom call to the arguments of the C++ API, for every back end.
+#pragma once
+
+#include "narrowbit/amax.h"
+#include "narrowbit/dequantize.h"
+#include "narrowbit/matmul.h"
+#include "narrowbit/quantize.h"
+#include "xla/call.h"
+
+namespace narrowbit::ffi {
+
+template <typename Args>
+struct Decoder {
+  const char* op;
+  Args (*decode)(Call&);
+
+  /// Decodes a call and, if it is sound, passes it to `entry_point`.
+  template <typename EntryPoint>
+  xla::ffi::Error run(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+                      xla::ffi::Dictionary attributes, const EntryPoint& entry_point) const {
+    Call call(op, operands, results, attributes);
+    const Args args = decode(call);
+    const Status status = call.finish();
+    return to_error(status.ok() ? entry_point(args) : status);
+  }
+};
+
+extern const Decoder<AmaxArgs> kAmax;
+extern const Decoder<QuantizeArgs> kQuantize;
+extern const Decoder<DequantizeArgs> kDequantize;
+extern const Decoder<MatmulArgs> kMatmul;
+
+}  // namespace narrowbit::ffi
