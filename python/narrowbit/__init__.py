@@ -1,0 +1,42 @@
+"""Fast FP8, MXFP8 and NVFP4 training for JAX. Everything public is listed here."""
+
+from narrowbit import checkpoint_policies, linen
+from narrowbit._dot import dense, dot_general
+from narrowbit._einsum import einsum
+from narrowbit._explain import explain
+from narrowbit._quantize import ScaledTensor, quantize
+from narrowbit._recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    Quantizer,
+    Recipe,
+)
+from narrowbit._state import init_state, merge_states, share_state
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
+    "Quantizer",
+    "Recipe",
+    "ScaledTensor",
+    "checkpoint_policies",
+    "dense",
+    "dot_general",
+    "einsum",
+    "explain",
+    "init_state",
+    "linen",
+    "merge_states",
+    "quantize",
+    "share_state",
+]

@@ -1,0 +1,141 @@
+"""`dense` and `dot_general`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from narrowbit import _arguments
+from narrowbit._contraction import Options, Tensor, contract, promoted_dtype
+from narrowbit._matrices import Axes
+from narrowbit._quantize import ScaledTensor
+from narrowbit._recipe import Recipe
+
+
+def dense(
+    x: ArrayLike | ScaledTensor,
+    kernel: ArrayLike | ScaledTensor,
+    bias: ArrayLike | None = None,
+    *,
+    recipe: Recipe | None,
+    state: Any = None,
+    key: jax.Array | None = None,
+    amax_axes: str | Sequence[str] | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """x @ kernel + bias, with the forward and both gradient matmuls quantized.
+
+    Only quantized operands are kept for the backward pass. The result has the dtype of `x`, and
+    each gradient that of its argument.
+
+    Args:
+        x: [..., in], in bfloat16, float16 or float32. A ScaledTensor is used as it is.
+        kernel: [in, *out], likewise.
+        bias: [*out].
+        recipe: How to quantize; None does not.
+        state: `init_state(recipe)`, for delayed scaling. Its gradient is the next state.
+        key: A fresh PRNG key each step, for recipes that round stochastically.
+        amax_axes: Inside `shard_map`, the mesh axes over which a tensor's amax is reduced.
+        implementation: "reference", "cpu" or "cuda"; None picks the fastest.
+    """
+    options = Options(
+        op="dense",
+        recipe=recipe,
+        state=state,
+        key=key,
+        amax_axes=amax_axes,
+        implementation=implementation,
+    )
+    x, kernel = options.tensor("x", x), options.tensor("kernel", kernel)
+    if not x.shape or x.shape[-1:] != kernel.shape[:1]:
+        raise ValueError(
+            f"dense: x has shape {x.shape} and kernel has shape {kernel.shape}; the last "
+            "dimension of x must equal the first of kernel."
+        )
+    if bias is not None:
+        bias = _arguments.float_array("dense", "bias", bias)
+        if bias.shape != kernel.shape[1:]:
+            raise ValueError(
+                f"dense: bias has shape {bias.shape}; with a kernel of shape {kernel.shape}, "
+                f"pass one of shape {kernel.shape[1:]}."
+            )
+    is_float = not isinstance(x, ScaledTensor) and jnp.issubdtype(x.dtype, jnp.floating)
+    dtype = promoted_dtype(x) if is_float else promoted_dtype(x, kernel)
+    x_axes, kernel_axes = Axes(x.shape, (len(x.shape) - 1,)), Axes(kernel.shape, (0,))
+    return contract(
+        options, x, x_axes, kernel, kernel_axes, dtype=dtype, unquantized_dtype=dtype, bias=bias
+    )
+
+
+def dot_general(
+    lhs: ArrayLike | ScaledTensor,
+    rhs: ArrayLike | ScaledTensor,
+    dimension_numbers: jax.lax.DotDimensionNumbers,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    recipe: Recipe | None,
+    state: Any = None,
+    key: jax.Array | None = None,
+    out_sharding: Any = None,
+    amax_axes: str | Sequence[str] | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`jax.lax.dot_general`, quantized like `dense`: `lhs` plays x, and `rhs` the kernel.
+
+    Blocks run along the contracting dimensions, flattened in the order given. A tensor scale
+    covers a whole operand, batch dimensions included. A `precision` above the default turns fast
+    accumulation off, and reaches the matmuls that the recipe leaves unquantized.
+    """
+    options = Options(
+        op="dot_general",
+        recipe=recipe,
+        state=state,
+        key=key,
+        amax_axes=amax_axes,
+        implementation=implementation,
+        precision=precision,
+        out_sharding=out_sharding,
+    )
+    lhs, rhs = options.tensor("lhs", lhs), options.tensor("rhs", rhs)
+    return general_product(options, lhs, rhs, dimension_numbers, preferred_element_type)
+
+
+def general_product(
+    options: Options, lhs: Tensor, rhs: Tensor, dimension_numbers: Any, dtype: DTypeLike | None
+) -> jax.Array:
+    lhs_axes, rhs_axes = _checked_axes(options.op, lhs.shape, rhs.shape, dimension_numbers)
+    common = promoted_dtype(lhs, rhs)
+    result = common if dtype is None else np.dtype(dtype)
+    return contract(options, lhs, lhs_axes, rhs, rhs_axes, dtype=result, unquantized_dtype=common)
+
+
+def _checked_axes(
+    op: str, lhs_shape: tuple[int, ...], rhs_shape: tuple[int, ...], dimension_numbers: Any
+) -> tuple[Axes, Axes]:
+    def error(cure: str) -> ValueError:
+        return ValueError(
+            f"{op}: dimension_numbers is {dimension_numbers}, for lhs of shape {lhs_shape} and "
+            f"rhs of shape {rhs_shape}; {cure}."
+        )
+
+    try:
+        contracting, batch = dimension_numbers
+        lhs, rhs = (
+            Axes(shape, tuple(map(int, own_contracting)), tuple(map(int, own_batch)))
+            for shape, own_contracting, own_batch in zip(
+                (lhs_shape, rhs_shape), contracting, batch, strict=True
+            )
+        )
+    except (TypeError, ValueError) as cause:
+        raise error("pass ((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))") from cause
+    for axes in (lhs, rhs):
+        if sorted(axes.contracting + axes.batch + axes.free) != list(range(len(axes.shape))):
+            raise error("name each dimension at most once, by a number from 0 to below the rank")
+    for kind in ("contracting", "batch"):
+        if lhs.extents(getattr(lhs, kind)) != rhs.extents(getattr(rhs, kind)):
+            raise error(f"pair {kind} dimensions of equal size")
+    return lhs, rhs

@@ -1,0 +1,51 @@
+"""`explain`: which kernels a function gets."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import partial_eval as pe
+
+from narrowbit import _device, _op
+
+
+def explain(fn: Callable[..., Any], *args: Any) -> str:
+    """Says which kernel each narrowbit op in `fn(*args)` gets, and why not a faster one.
+
+    `fn` is traced, not run, so `args` may be `jax.ShapeDtypeStruct`s. Pass `jax.grad(fn)` to see
+    the backward pass too. The device is that of the arrays in `args`, or else JAX's default.
+    """
+    traced = jax.make_jaxpr(fn)(*args).jaxpr
+    live, _ = pe.dce_jaxpr(traced, [True] * len(traced.outvars))
+    placed = [
+        x
+        for x in jax.tree.leaves(args)
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    ]
+    example = max(placed or [jnp.zeros(())], key=lambda x: x.committed)
+    device = _device.describe(next(iter(example.devices())))
+
+    counts = collections.Counter(_line(eqn, device) for eqn in _equations(live))
+    lines = [line if count == 1 else f"{line} [{count} times]" for line, count in counts.items()]
+    return "\n".join(lines) or "No narrowbit op runs: nothing in this function is quantized."
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is _op.primitive:
+            yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _line(eqn: core.JaxprEqn, device: _device.Device) -> str:
+    call: _op.Call = eqn.params["call"]
+    avals = [variable.aval for variable in eqn.invars]
+    kernel = call.kernel(device, avals)
+    lanes = f", mapped over {call.lanes(avals)}" if call.lane_rank else ""
+    reason = f" ({kernel.why_not_faster})" if kernel.why_not_faster else ""
+    summary = call.op.summary(**call.operands(avals))
+    return f"{call.op.caller}: {summary}{lanes} -> {kernel.description}{reason}"

@@ -1,0 +1,59 @@
+"""Views an array of any rank as a batch of matrices."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+
+from narrowbit._casts import Caster, Casts, Cell
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """The parts that an operand's axes play in a contraction."""
+
+    shape: tuple[int, ...]
+    contracting: tuple[int, ...]
+    batch: tuple[int, ...] = ()
+
+    @property
+    def free(self) -> tuple[int, ...]:
+        return tuple(a for a in range(len(self.shape)) if a not in self.contracting + self.batch)
+
+    @property
+    def depth_last(self) -> bool:
+        """Whether the matrices are [free, contracted], and not its transpose.
+
+        The casts read either, so this picks the one that XLA need not transpose the array for.
+        """
+        return len(self.shape) - 1 not in self.free
+
+    def extents(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in axes)
+
+    def size(self, axes: Sequence[int]) -> int:
+        return math.prod(self.extents(axes))
+
+    def matrices(self, x: jax.Array) -> jax.Array:
+        inner = (self.free, self.contracting) if self.depth_last else (self.contracting, self.free)
+        groups = (self.batch, *inner)
+        return x.transpose(sum(groups, ())).reshape([self.size(group) for group in groups])
+
+
+def cast_by_role(
+    caster: Caster,
+    x: jax.Array,
+    depth_last: bool,
+    along_depth: Cell,
+    along_free: Cell,
+    *,
+    delayed_amax: jax.Array | None = None,
+    seed: jax.Array | None = None,
+) -> Casts:
+    """The casts of `x` as if it were [batch, free, contracted], whichever way it lies."""
+    cells = (along_depth, along_free) if depth_last else (along_free, along_depth)
+    casts = caster.cast(x, *cells, delayed_amax=delayed_amax, seed=seed)
+    return (
+        casts if depth_last else casts._replace(rowwise=casts.columnwise, columnwise=casts.rowwise)
+    )

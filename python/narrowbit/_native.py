@@ -1,0 +1,83 @@
+"""Loads the compiled libraries and calls their XLA handlers."""
+
+import ctypes
+import functools
+import importlib.util
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from narrowbit._packed import Layout, Packed
+
+_HANDLERS = {
+    "cpu": ("amax", "quantize", "dequantize"),
+    "cuda": ("amax", "quantize", "dequantize", "matmul"),
+}
+_CURES = {
+    "cpu": "Install narrowbit with pip, or run `make build` in its source folder.",
+    "cuda": (
+        "Install narrowbit again with CUDA 13's nvcc on PATH, or run `make build` in its source "
+        "folder. To train on the CPU instead, set JAX_PLATFORMS=cpu."
+    ),
+}
+
+
+def _load_jax_cublas() -> None:
+    """Loads the cuBLASLt of JAX's wheels, if they are installed, so that we share that copy."""
+    wheels = importlib.util.find_spec("nvidia")
+    for folder in (wheels.submodule_search_locations or ()) if wheels else ():
+        if (path := Path(folder, "cu13", "lib", "libcublasLt.so.13")).exists():
+            ctypes.CDLL(str(path))
+            return
+
+
+@functools.cache
+def library(platform: str) -> ctypes.CDLL:
+    """The library for "cpu" or "cuda", with its handlers registered."""
+    name = f"libnarrowbit_xla_{platform}.so"
+    # An editable install keeps sources and libraries in separate folders of the package.
+    paths = [Path(folder, "lib", name) for folder in sys.modules["narrowbit"].__path__]
+    path = next(filter(Path.exists, paths), paths[0])
+    try:
+        if platform == "cuda":
+            _load_jax_cublas()
+        loaded = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise RuntimeError(
+            f"narrowbit cannot load its {platform.upper()} library ({error}). {_CURES[platform]}"
+        ) from error
+    for handler in _HANDLERS[platform]:
+        target = f"narrowbit_{handler}"
+        stages = {"execute": jax.ffi.pycapsule(getattr(loaded, target))}
+        if initialize := getattr(loaded, f"{target}_initialize", None):
+            stages["initialize"] = jax.ffi.pycapsule(initialize)
+        jax.ffi.register_ffi_target(target, stages, "CUDA" if platform == "cuda" else platform)
+    return loaded
+
+
+def call(handler: str, results: Any, operands: Sequence[Any], attributes: Mapping[str, int]) -> Any:
+    """Calls a handler on the leaves of `operands`, and returns arrays shaped like `results`."""
+    leaves, tree = jax.tree.flatten(results)
+    outputs = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves)(
+        *jax.tree.leaves(operands), **{name: np.int32(value) for name, value in attributes.items()}
+    )
+    return tree.unflatten(outputs)
+
+
+def format_attributes(name: str, layout: Layout) -> dict[str, int]:
+    return {
+        f"{name}_element": layout.format.element,
+        f"{name}_scaling": layout.format.scaling,
+        f"{name}_hadamard": layout.hadamard,
+    }
+
+
+def operand_attributes(name: str, operand: Packed) -> dict[str, int]:
+    extents = zip(("tensors", "batch", "rows", "columns"), operand.shape, strict=True)
+    return format_attributes(name, operand.layout) | {
+        f"{name}_{dimension}": extent for dimension, extent in extents
+    }

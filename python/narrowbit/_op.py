@@ -1,0 +1,219 @@
+"""Turns a kernel and a description of its results into a JAX op.
+
+Every op is the one primitive below, so each JAX rule is written once. An op describes a single
+call, and `vmap` adds *lanes*: leading dimensions whose entries are independent calls. The kernel
+is chosen when the program is lowered, since only then is its device known.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from narrowbit import _device
+from narrowbit._device import Device
+
+# Pytrees of arrays, or of their shapes and types, by name.
+Named = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One way to run an op."""
+
+    run: Callable[..., Named]
+    """Takes the operands by name. Operands and results have exactly one lane dimension."""
+    description: str
+    why_not_faster: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Op(abc.ABC):
+    """An op with its static settings. It has no derivative of its own."""
+
+    caller: str = dataclasses.field(repr=False)
+    """The public function that errors name."""
+    implementation: str | None
+
+    shares_operands: ClassVar[bool] = False
+    """Whether the kernels take an operand with a single lane as that of every lane."""
+
+    @abc.abstractmethod
+    def results(self, **operands: Any) -> Named:
+        """The shapes and types of one lane's results."""
+
+    @abc.abstractmethod
+    def kernel(self, back_end: str, device: Device, **operands: Any) -> Kernel:
+        """The kernel for operands shaped like these."""
+
+    @abc.abstractmethod
+    def summary(self, **operands: Any) -> str:
+        """What the call does, for `explain`."""
+
+    def only(self, results: Collection[str]) -> tuple["Op", Collection[str]]:
+        """The op that gives just `results`, and the operands that it no longer reads."""
+        return self, ()
+
+    def __call__(self, **operands: Any) -> Named:
+        leaves, tree = jax.tree.flatten(operands)
+        call = Call(self, tree, 0)
+        outputs = primitive.bind(*leaves, call=call)
+        return dict(call.results(leaves)[1].unflatten(outputs))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    """The primitive's parameter. An operand's lane dimension has the results' size, or 1."""
+
+    op: Op
+    tree: Any
+    lane_rank: int
+
+    def __repr__(self) -> str:
+        return repr(self.op)
+
+    def lanes(self, leaves: Sequence[Any]) -> tuple[int, ...]:
+        return np.broadcast_shapes(*(leaf.shape[: self.lane_rank] for leaf in leaves))
+
+    def operands(self, leaves: Sequence[Any]) -> Named:
+        """The shapes and types of one lane's operands."""
+        shapes = [jax.ShapeDtypeStruct(leaf.shape[self.lane_rank :], leaf.dtype) for leaf in leaves]
+        return dict(self.tree.unflatten(shapes))
+
+    def results(self, leaves: Sequence[Any]) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(self.op.results(**self.operands(leaves)))
+
+    def kernel(self, device: Device, leaves: Sequence[Any]) -> Kernel:
+        back_end = _device.back_end(self.op.caller, self.op.implementation, device)
+        return self.op.kernel(back_end, device, **self.operands(leaves))
+
+
+def with_lanes(lanes: int, results: Any) -> Any:
+    """Gives the shapes in `results` the lane dimension that a kernel must return."""
+    return jax.tree.map(lambda r: jax.ShapeDtypeStruct((lanes, *r.shape), r.dtype), results)
+
+
+def varying_axes(*trees: Any) -> frozenset[str]:
+    """The `shard_map` axes along which any leaf differs from shard to shard."""
+    types = map(jax.typeof, jax.tree.leaves(trees))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
+
+
+primitive = core.Primitive("narrowbit")
+primitive.multiple_results = True
+
+
+@functools.lru_cache(maxsize=4096)
+def _jitted(call: Call) -> Callable[..., Any]:
+    def narrowbit_op(*leaves: jax.Array) -> Any:
+        return primitive.bind(*leaves, call=call)
+
+    return jax.jit(narrowbit_op)
+
+
+def _run_eagerly(*leaves: jax.Array, call: Call) -> Any:
+    with jax.disable_jit(False):
+        return _jitted(call)(*leaves)
+
+
+def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+    lanes = call.lanes(avals)
+    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+    manual = avals[0].manual_axis_type.update(varying=varying)
+    sharding = avals[0].sharding.update(spec=jax.P())
+    return [
+        jax.core.ShapedArray(
+            (*lanes, *r.shape), r.dtype, sharding=sharding, manual_axis_type=manual
+        )
+        for r in call.results(avals)[0]
+    ]
+
+
+def _batch(
+    leaves: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
+) -> tuple[Any, list[int]]:
+    leaves = [
+        leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0)
+        for leaf, axis in zip(leaves, axes, strict=True)
+    ]
+    outputs = primitive.bind(*leaves, call=dataclasses.replace(call, lane_rank=call.lane_rank + 1))
+    return outputs, [0] * len(outputs)
+
+
+def _run_kernel(kernel: Kernel, call: Call, *leaves: jax.Array) -> list[jax.Array]:
+    lanes = call.lanes(leaves)
+
+    def flatten_lanes(operand: Any) -> Any:
+        own = call.lanes(jax.tree.leaves(operand))
+        kept = own if call.op.shares_operands and math.prod(own) == 1 else lanes
+
+        def flatten(leaf: jax.Array) -> jax.Array:
+            shape = leaf.shape[call.lane_rank :]
+            return jnp.broadcast_to(leaf, kept + shape).reshape(math.prod(kept), *shape)
+
+        return jax.tree.map(flatten, operand)
+
+    if math.prod(lanes) == 0:
+        return [jnp.zeros(lanes + r.shape, r.dtype) for r in call.results(leaves)[0]]
+    operands = call.tree.unflatten(leaves)
+    results = kernel.run(**{name: flatten_lanes(value) for name, value in operands.items()})
+    return [leaf.reshape(lanes + leaf.shape[1:]) for leaf in jax.tree.leaves(results)]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
+    (platform,) = ctx.platforms or ctx.module_context.platforms
+    kernel = call.kernel(_device.local_device(platform), ctx.avals_in)
+    # The reference computes in float64.
+    with jax.enable_x64(call.op.implementation == "reference"):
+        return mlir.lower_fun(functools.partial(_run_kernel, kernel, call))(ctx, *values)
+
+
+def _by_name(tree: Any, leaves: Sequence[Any]) -> Mapping[str, Any]:
+    """Splits `leaves`, which are those of a dict, by its keys."""
+    indices = tree.unflatten(range(len(leaves)))
+    return {name: [leaves[i] for i in jax.tree.leaves(part)] for name, part in indices.items()}
+
+
+def _drop_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+    """Spares the copies that nothing reads: a frozen layer's, or those that `checkpoint` redoes."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    call: Call = eqn.params["call"]
+    avals = [variable.aval for variable in eqn.invars]
+    result_tree = call.results(avals)[1]
+    wanted = [name for name, flags in _by_name(result_tree, used).items() if any(flags)]
+    op, unread = call.op.only(wanted)
+    inputs, outputs = _by_name(call.tree, eqn.invars), _by_name(result_tree, eqn.outvars)
+    kept = {name: value for name, value in call.operands(avals).items() if name not in unread}
+    invars = [variable for name in kept for variable in inputs[name]]
+    if op == call.op or call.lanes([v.aval for v in invars]) != call.lanes(avals):
+        return [True] * len(eqn.invars), eqn
+    return [name in kept for name, part in inputs.items() for _ in part], eqn.replace(
+        invars=invars,
+        outvars=[variable for name in wanted for variable in outputs[name]],
+        params={"call": Call(op, jax.tree.structure(kept), call.lane_rank)},
+    )
+
+
+def _refuse_derivative(*_: Any, call: Call) -> Any:
+    raise NotImplementedError(
+        f"{call.op.caller}: a quantized matmul has first derivatives in reverse mode only; "
+        "use recipe=None for higher ones."
+    )
+
+
+primitive.def_impl(_run_eagerly)
+primitive.def_abstract_eval(_abstract_eval)
+batching.primitive_batchers[primitive] = _batch
+mlir.register_lowering(primitive, _lower)
+pe.dce_rules[primitive] = _drop_unused
+ad.primitive_jvps[primitive] = _refuse_derivative

@@ -1,0 +1,1 @@
+"""The ops in plain JAX: slow, and the oracle for every native back end."""

@@ -1,0 +1,183 @@
+"""Delayed scaling's state. docs/state.md gives its stored format and the reasons for it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.linen.fp8_ops import fp32_max_grad
+from jax import lax
+
+from narrowbit._arguments import check_integer
+from narrowbit._op import varying_axes
+from narrowbit._recipe import Recipe, check_recipe, is_delayed
+
+State = Mapping[str, jax.Array]
+
+# The rows of a state.
+X, W, DY = range(3)
+
+
+def init_state(recipe: Recipe | None, groups: int | None = None) -> dict[str, jax.Array] | None:
+    """The state of one matmul under delayed scaling, or None for a recipe that has none.
+
+    The gradient with respect to a state is the next state: overwrite the state with it, and keep
+    it away from the optimizer. To use a state more than once in a step, see `share_state`.
+
+    Args:
+        recipe: The recipe that the state will be used with.
+        groups: The number of independent states to stack along a leading axis.
+    """
+    check_recipe("init_state", recipe)
+    if groups is not None:
+        check_integer("init_state", "groups", groups, 0, 2**31 - 1)
+    if recipe is None or not is_delayed(recipe):
+        return None
+    leading = () if groups is None else (groups,)
+    return {
+        name: jnp.zeros(leading + shape, jnp.float32) for name, shape in _shapes(recipe).items()
+    }
+
+
+def merge_states(a: Any, b: Any) -> Any:
+    """Merges two next states of one step, such as two micro-batches': the larger amax wins.
+
+    Both may be pytrees of states, such as a Flax collection. A state of zeros changes nothing.
+    """
+    shapes_a, shapes_b = (jax.tree.map(jnp.shape, tree) for tree in (a, b))
+    if shapes_a != shapes_b:
+        raise ValueError(
+            f"merge_states: a has shapes {shapes_a} and b has {shapes_b}; "
+            "pass two gradients with respect to the same state."
+        )
+    return jax.tree.map(jnp.maximum, *(_map_states("merge_states", _restored, t) for t in (a, b)))
+
+
+def share_state(states: Any) -> Any:
+    """Lets a state, or a pytree of states, serve any number of calls in one step.
+
+    Call it once, inside the function that is differentiated, and pass its result on. The gradient
+    then merges the calls' next states by maximum, where autodiff would add them; and it is the old
+    state if no call ran, as in a skipped branch of `cond`.
+    """
+
+    def share(state: State) -> State:
+        if state["uses"].dtype == fp32_max_grad:
+            return state
+        return _converted(_unchanged_if_unused(state), fp32_max_grad)
+
+    return _map_states("share_state", share, states)
+
+
+def checked_state(op: str, recipe: Recipe | None, state: Any) -> State | None:
+    """A call's `state` argument as float32 arrays."""
+    if recipe is None or not is_delayed(recipe):
+        if state is not None:
+            raise ValueError(
+                f"{op}: state is given, but recipe {recipe} has none; pass state=None, "
+                "which is what nb.init_state(recipe) returns for it."
+            )
+        return None
+    found = jax.tree.map(jnp.shape, dict(state)) if isinstance(state, Mapping) else state
+    if not isinstance(state, Mapping) or found != _shapes(recipe):
+        raise ValueError(
+            f"{op}: state is {found}, but {recipe} needs {_shapes(recipe)}; "
+            "pass state=nb.init_state(recipe), and replace it by its gradient each step."
+        )
+    return _converted(dict(state), jnp.float32)
+
+
+def amaxes_in_use(recipe: Recipe, state: State) -> jax.Array:
+    """The amax that each row's scale is derived from; 0, for a scale of 1, before any is known."""
+    state = _restored(state)
+    history = state["amax_history"]
+    amax = history.max(axis=-1) if recipe.amax_compute_algo == "max" else history[..., -1]
+    return jnp.where((amax > 0) & jnp.isfinite(amax), amax, state["last_amax"])
+
+
+def next_state(state: State, in_use: jax.Array, observed: Sequence[jax.Array | None]) -> State:
+    """The state after a step that used the amaxes `in_use` and saw `observed`, one per row."""
+    newest = jnp.stack([jnp.float32(0) if amax is None else amax for amax in observed])
+    newest = _max_over_lanes(jnp.where(jnp.isnan(newest), 0, newest), state["uses"])
+    if replicated := tuple(varying_axes(newest) - varying_axes(state)):
+        newest = lax.pmax(newest, replicated)
+    history = _restored(state)["amax_history"]
+    return {
+        "amax_history": jnp.concatenate([history[:, 1:], newest[:, None]], axis=1),
+        "last_amax": in_use,
+        "uses": jnp.ones_like(state["uses"]),
+    }
+
+
+def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
+    return {"amax_history": (3, recipe.amax_history_len), "last_amax": (3,), "uses": ()}
+
+
+def _map_states(op: str, function: Callable[[State], State], tree: Any) -> Any:
+    def is_state(node: Any) -> bool:
+        return isinstance(node, Mapping) and set(node) == {"amax_history", "last_amax", "uses"}
+
+    def apply(path: Any, node: Any) -> Any:
+        if not is_state(node):
+            raise TypeError(
+                f"{op}: the leaf at {jax.tree_util.keystr(path) or 'the root'} is not part of a "
+                "state; pass what nb.init_state returns, or a pytree of such states."
+            )
+        return type(node)(function(dict(node)))
+
+    return jax.tree.map_with_path(apply, tree, is_leaf=is_state)
+
+
+def _converted(state: State, dtype: Any) -> State:
+    return {name: lax.convert_element_type(leaf, dtype) for name, leaf in state.items()}
+
+
+def _restored(state: State) -> State:
+    """Undoes what summing or scaling gradients did to a next state, as its `uses` shows.
+
+    Only the newest amax cannot be told from a sum. It stays the sum, which is a safe bound.
+    """
+    factor = jnp.where(state["uses"] > 0, state["uses"], 1)[..., None]
+    history = state["amax_history"]
+    is_newest = jnp.arange(history.shape[-1]) == history.shape[-1] - 1
+    divisor = jnp.where(
+        jnp.broadcast_to(is_newest, history.shape),
+        jnp.minimum(factor, 1)[..., None],
+        factor[..., None],
+    )
+    return {
+        "amax_history": history / divisor,
+        "last_amax": state["last_amax"] / factor,
+        "uses": (state["uses"] > 0).astype(jnp.float32),
+    }
+
+
+@jax.custom_vjp
+def _unchanged_if_unused(state: State) -> State:
+    return state
+
+
+def _old_unless_used(old: State, new: State) -> tuple[State]:
+    def choose(old_leaf: jax.Array, new_leaf: jax.Array) -> jax.Array:
+        used = jnp.expand_dims(new["uses"] > 0, range(new["uses"].ndim, new_leaf.ndim))
+        return jnp.where(used, new_leaf, old_leaf)
+
+    return (jax.tree.map(choose, old, new),)
+
+
+_unchanged_if_unused.defvjp(lambda state: (state, state), _old_unless_used)
+
+
+@jax.custom_batching.custom_vmap
+def _max_over_lanes(amax: jax.Array, state_leaf: jax.Array) -> jax.Array:
+    """Under `vmap`, merges the lanes that share a state, whose next states autodiff would add."""
+    return amax
+
+
+@_max_over_lanes.def_vmap
+def _(
+    size: int, mapped: Sequence[bool], amax: jax.Array, leaf: jax.Array
+) -> tuple[jax.Array, bool]:
+    if not mapped[1]:
+        return _max_over_lanes(amax.max(axis=0, initial=0), leaf), False
+    return _max_over_lanes(amax, leaf), mapped[0]
