@@ -1,0 +1,72 @@
+"""Times narrowbit beside its peers, and prints the ratios as a table and as JSON."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import casts
+import dense
+import jax
+from measure import Result
+
+_GPU_WORKLOADS = ("casts", *dense.GPU_SHAPES, "residuals")
+_CPU_WORKLOADS = ("dense-cpu", "residuals")
+
+
+def _run(workload: str, rounds: int) -> Iterator[Result]:
+    on_gpu = jax.default_backend() == "gpu"
+    layer = dense.on_gpu if on_gpu else dense.on_cpu
+    kind, _, extents = workload.partition(":")
+    shape: Any = tuple(int(e) if e.isdigit() else 0 for e in extents.split("x"))
+    if workload in (_GPU_WORKLOADS if on_gpu else _CPU_WORKLOADS):
+        if workload == "residuals":
+            return dense.residuals(workload)
+        return (casts.run if workload == "casts" else layer)(workload, rounds)
+    if (kind, len(shape)) in (("dense", 3), ("casts", 2)) and all(shape):
+        return (casts.run if kind == "casts" else layer)(workload, rounds, shape)
+    raise SystemExit(f"There is no workload {workload!r} on this machine; see --help.")
+
+
+def _row(result: Result) -> str:
+    must, goal = (f"{bound:.2f}" if bound else "" for bound in (result.must, result.goal))
+    verdict = "below its must" if result.must and result.ratio < result.must else ""
+    return (
+        f"{result.workload:<14} {result.variant:<32} {result.ours_value:>8.3f} "
+        f"{result.peer_value:>8.3f} {result.unit:<4} {result.peer:<12} {result.ratio:>5.2f} "
+        f"{must:>5} {goal:>5}  {verdict}"
+    ).rstrip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        help=f"on a GPU {', '.join(_GPU_WORKLOADS)}; on a CPU {', '.join(_CPU_WORKLOADS)}; or a "
+        "shape, as dense:TOKENSxINxOUT or casts:ROWSxCOLUMNS (default: all for this machine)",
+    )
+    parser.add_argument("--rounds", type=int, default=15, help="timed rounds (default: 15)")
+    parser.add_argument(
+        "--json", type=Path, default=Path("benchmarks.json"), help="default: %(default)s"
+    )
+    args = parser.parse_args()
+
+    device = jax.devices()[0].device_kind
+    print(f"{device}, JAX {jax.__version__}; ratio = peer / ours")
+    print(f"{'workload':<14} {'variant':<32} {'ours':>8} {'peer':>8} {'':<17} ratio  must  goal")
+    records: list[dict[str, Any]] = []
+    defaults = _GPU_WORKLOADS if jax.default_backend() == "gpu" else _CPU_WORKLOADS
+    for workload in args.workloads or defaults:
+        for result in _run(workload, args.rounds):
+            print(_row(result), flush=True)
+            records.append(dataclasses.asdict(result) | {"ratio": result.ratio})
+        report = {"device": device, "jax": jax.__version__, "results": records}
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    print(f"Wrote {args.json}")
+
+
+if __name__ == "__main__":
+    main()
