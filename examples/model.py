@@ -1,0 +1,87 @@
+"""A byte-level GPT with float32 parameters and bfloat16 arithmetic.
+
+Only `Block.dense` knows of narrowbit. The embedding and the output head stay in bfloat16.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+import narrowbit as nb
+
+VOCABULARY = 256
+MLP_EXPANSION = 4
+DTYPE = jnp.bfloat16
+
+
+class GPT(nn.Module):
+    """Maps bytes [batch, sequence] to float32 logits for the byte after each."""
+
+    width: int
+    head_width: int
+    layers: int
+    recipe: nb.Recipe | None = None
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        # As a matmul, the embedding sums its gradient in float32 and in a fixed order.
+        one_hot = jax.nn.one_hot(tokens, VOCABULARY, dtype=DTYPE)
+        embedding = self.param("embedding", nn.initializers.normal(1.0), (VOCABULARY, self.width))
+        x = one_hot @ embedding.astype(DTYPE)
+        for _ in range(self.layers):
+            x = Block(self.head_width, branch_variance=0.5 / self.layers, recipe=self.recipe)(x)
+        head = nn.Dense(VOCABULARY, dtype=DTYPE, kernel_init=_normal(0.1), name="head")
+        return head(nn.RMSNorm(dtype=DTYPE)(x)).astype(jnp.float32)
+
+
+class Block(nn.Module):
+    """Causal attention, then an MLP, each on a pre-normalised residual branch."""
+
+    head_width: int
+    branch_variance: float
+    recipe: nb.Recipe | None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        width = x.shape[-1]
+        qkv = self.dense("qkv", 3 * width)(nn.RMSNorm(dtype=DTYPE)(x))
+        x += self.dense("out", width, self.branch_variance)(self.attend(qkv).reshape(x.shape))
+        hidden = self.dense("up", MLP_EXPANSION * width)(nn.RMSNorm(dtype=DTYPE)(x))
+        return x + self.dense("down", width, self.branch_variance)(jax.nn.gelu(hidden))
+
+    @nn.nowrap
+    def dense(self, name: str, features: int, variance: float = 1.0) -> nn.Dense:
+        return nn.Dense(
+            features,
+            use_bias=False,
+            dtype=DTYPE,
+            kernel_init=_normal(variance),
+            dot_general_cls=nb.linen.make_dot_general_cls(self.recipe) if self.recipe else None,
+            name=name,
+        )
+
+    @nn.nowrap
+    def attend(self, qkv: jax.Array) -> jax.Array:
+        heads = qkv.reshape(*qkv.shape[:2], -1, self.head_width)
+        query, key, value = jnp.split(heads, 3, axis=2)
+        # Normalised queries and keys bound the logits, which keeps training calm.
+        query, key = (_rotate(nn.RMSNorm(use_scale=False, dtype=DTYPE)(x)) for x in (query, key))
+        on_gpu = jax.default_backend() == "gpu"
+        return jax.nn.dot_product_attention(
+            query, key, value, is_causal=True, implementation="cudnn" if on_gpu else "xla"
+        )
+
+
+def _normal(variance: float) -> nn.initializers.Initializer:
+    """Weights that multiply the variance of their input by `variance`."""
+    return nn.initializers.variance_scaling(variance, "fan_in", "normal")
+
+
+def _rotate(x: jax.Array) -> jax.Array:
+    """Applies rotary positions to [batch, sequence, heads, head_width]."""
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    frequencies = jnp.geomspace(1, 1e-4, first.shape[-1])
+    angles = jnp.outer(jnp.arange(x.shape[1]), frequencies)[None, :, None, :]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    rotated = jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
+    return rotated.astype(x.dtype)

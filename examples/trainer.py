@@ -1,0 +1,129 @@
+"""The training loop, which is the same for every recipe."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from data import Dataset
+from model import GPT
+
+Tree = Any
+Collections = dict[str, Tree]
+
+WARMUP_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Result:
+    validation_loss: float  # nats a byte
+    step_seconds: float  # the median
+    training_losses: list[float]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Trains `model` with Adam. Equal trainers share their compiled functions."""
+
+    model: GPT
+    steps: int
+    learning_rate: float
+
+    def run(self, dataset: Dataset, seed: int, on_step: Callable[[float], None]) -> Result:
+        """Trains from the parameters, and on the batches, that `seed` gives in any recipe."""
+        params_key, init_key, training_key, validation_key = jax.random.split(
+            jax.random.key(seed), 4
+        )
+        tokens = dataset.validation[0, :, :-1]
+        params = _initial_params(self.model.clone(recipe=None), params_key, tokens)
+        state, optimizer_state = self._initial_states(params, init_key, tokens)
+
+        def dispatch_steps() -> Iterator[jax.Array]:
+            nonlocal params, state, optimizer_state
+            for step, batch in enumerate(
+                itertools.islice(dataset.training_batches(seed), self.steps)
+            ):
+                params, state, optimizer_state, loss = self._step(
+                    params, state, optimizer_state, batch, training_key, step
+                )
+                yield loss
+
+        losses, finish_times = [], []
+        for loss in _one_behind(dispatch_steps()):
+            losses.append(float(loss))
+            finish_times.append(time.perf_counter())
+            on_step(losses[-1])
+
+        validation_loss = self._validate(params, state, dataset.validation, validation_key)
+        intervals = (end - start for start, end in itertools.pairwise(finish_times))
+        return Result(float(validation_loss), statistics.median(intervals), losses)
+
+    @property
+    def _optimizer(self) -> optax.GradientTransformation:
+        schedule = optax.warmup_cosine_decay_schedule(
+            0.0, self.learning_rate, int(WARMUP_SHARE * self.steps), self.steps
+        )
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.95))
+
+    def _loss(
+        self, params: Tree, state: Collections, batch: jax.Array, key: jax.Array
+    ) -> jax.Array:
+        batch = batch.astype(jnp.int32)
+        logits = self.model.apply({"params": params, **state}, batch[:, :-1], rngs={"sr_rng": key})
+        return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]))
+
+    @partial(jax.jit, static_argnames="self")
+    def _initial_states(
+        self, params: Tree, key: jax.Array, tokens: jax.Array
+    ) -> tuple[Collections, optax.OptState]:
+        """The recipe's state, which only delayed scaling has, and the optimizer's."""
+        variables = self.model.init({"params": key, "sr_rng": key}, tokens)
+        state = {name: tree for name, tree in variables.items() if name != "params"}
+        return state, self._optimizer.init(params)
+
+    @partial(
+        jax.jit, static_argnames="self", donate_argnames=("params", "state", "optimizer_state")
+    )
+    def _step(
+        self,
+        params: Tree,
+        state: Collections,
+        optimizer_state: optax.OptState,
+        batch: jax.Array,
+        key: jax.Array,
+        step: jax.Array,
+    ) -> tuple[Tree, Collections, optax.OptState, jax.Array]:
+        # The gradient of "_overwrite_with_gradient" is its next value, so it skips the optimizer.
+        loss, (gradients, next_state) = jax.value_and_grad(self._loss, argnums=(0, 1))(
+            params, state, batch, jax.random.fold_in(key, step)
+        )
+        updates, optimizer_state = self._optimizer.update(gradients, optimizer_state)
+        return optax.apply_updates(params, updates), next_state, optimizer_state, loss
+
+    @partial(jax.jit, static_argnames="self")
+    def _validate(
+        self, params: Tree, state: Collections, batches: jax.Array, key: jax.Array
+    ) -> jax.Array:
+        keys = jax.random.split(key, len(batches))
+        return jnp.mean(jax.lax.map(lambda x: self._loss(params, state, *x), (batches, keys)))
+
+
+@partial(jax.jit, static_argnames="model")
+def _initial_params(model: GPT, key: jax.Array, tokens: jax.Array) -> Tree:
+    return model.init(key, tokens)["params"]
+
+
+def _one_behind(losses: Iterator[jax.Array]) -> Iterator[jax.Array]:
+    """Yields each loss once the next step is queued, so waiting for it leaves the device busy."""
+    pending = next(losses)
+    for loss in losses:
+        yield pending
+        pending = loss
+    yield pending
