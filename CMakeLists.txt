@@ -37,6 +37,15 @@ if(NARROWBIT_XLA)
 endif()
 
 if(NARROWBIT_TESTS)
+  find_package(GTest QUIET)
+  if(NOT GTest_FOUND)
+    message(NOTICE "Downloading GoogleTest. Offline, install it instead: "
+                   "on Debian and Ubuntu, the packages libgtest-dev and libgmock-dev.")
+    include(FetchContent)
+    FetchContent_Declare(GTest SYSTEM OVERRIDE_FIND_PACKAGE
+      URL https://github.com/google/googletest/releases/download/v1.17.0/googletest-1.17.0.tar.gz
+      URL_HASH SHA256=65fab701d9829d38cb77c14acdc431d2108bfdbf8979e40eb8ae567edf10b27c)
+  endif()
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()
