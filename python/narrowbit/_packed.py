@@ -71,7 +71,8 @@ class Layout:
         """One code a byte, with the padding."""
         if self.format.element != Element.E2M1:
             return codes
-        nibbles = codes[..., None] >> np.array([0, 4], np.uint8) & np.uint8(15)
+        shifts = np.array([0, 4], np.uint8, ndmin=codes.ndim + 1)
+        nibbles: AnyArray = codes[..., None] >> shifts & np.uint8(15)
         return nibbles.reshape(*codes.shape[:-2], *self.padded)
 
     def unpack_scales(self, scales: AnyArray) -> AnyArray:

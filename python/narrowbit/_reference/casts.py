@@ -16,7 +16,7 @@ _NV_RANGE = 6.0 * 448.0
 def _hadamard(x: jax.Array) -> jax.Array:
     """Adds in the kernels' order, so that inexact sums agree too."""
     runs = x.reshape(x.size // RUN_LENGTH, RUN_LENGTH)
-    runs = rounded(runs * HADAMARD[:, 0])
+    runs = rounded(runs * HADAMARD.T[:1])
     for stride in (1, 2, 4, 8):
         low, high = jnp.unstack(runs.reshape(x.size // (2 * stride), 2, stride), axis=1)
         runs = rounded(jnp.stack([low + high, low - high], axis=1))

@@ -1,0 +1,77 @@
+"""One suite for every back end. `-k cuda` selects exactly the tests that need a GPU."""
+
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+# Lets several workers share one GPU.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+pytest.register_assert_rewrite("support")
+
+# Every example is compiled, which makes shrinking too slow.
+settings.register_profile(
+    "narrowbit",
+    derandomize=True,
+    deadline=None,
+    max_examples=5,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("narrowbit")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--golden",
+        type=Path,
+        metavar="PATH",
+        help="the golden casts; by default ../shared/golden/quantize.npz, if it exists",
+    )
+
+
+@pytest.fixture(scope="session")
+def golden(request):
+    path = request.config.getoption("--golden")
+    if path is None:
+        path = Path(__file__).resolve().parents[2] / "shared" / "golden" / "quantize.npz"
+        if not path.exists():
+            pytest.skip(f"no golden data at {path}; name the file with --golden")
+    with np.load(path) as archive:
+        return dict(archive)
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    """Keeps a test that names no back end off the GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def _on_device_of(implementation):
+    if implementation == "cuda" and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    with jax.default_device(jax.devices("cpu" if implementation == "cpu" else None)[0]):
+        yield implementation
+
+
+@pytest.fixture(params=["reference", "cpu", "cuda"])
+def backend(request, on_cpu):
+    """Each implementation, with its device as the default."""
+    yield from _on_device_of(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def native(request, on_cpu):
+    """Like `backend`, without the slow reference."""
+    yield from _on_device_of(request.param)
+
+
+@pytest.fixture(params=["cuda"])
+def gpu(request, on_cpu):
+    yield from _on_device_of(request.param)

@@ -1,0 +1,110 @@
+"""Inputs, runners and assertions that the tests share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import narrowbit as nb
+import oracle
+
+BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
+
+# The presets, rounding to nearest so that the oracle can follow them.
+RECIPES = {
+    "delayed": nb.DelayedScaling(amax_history_len=4),
+    "current": nb.Float8CurrentScaling(),
+    "block": nb.Float8BlockScaling(),
+    "mxfp8": nb.MXFP8BlockScaling(),
+    "nvfp4": nb.NVFP4BlockScaling(disable_stochastic_rounding=True),
+}
+every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+every_format = pytest.mark.parametrize("format", oracle.FORMATS)
+
+# Rounding to bfloat16 alone costs 1.7e-3 in the norm, and up to 3.9e-3 in one element.
+NORM_BOUND = 4e-3
+ROW_BOUND = 2 * NORM_BOUND
+
+
+def normal(*shape, dtype=BF16, seed=0, scale=1.0):
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(dtype)
+
+
+def operands(tokens, depth, features, dtype=BF16):
+    """x, w and dy, of different magnitudes so that a mix-up of their scales shows."""
+    return (
+        normal(tokens, depth, dtype=dtype, seed=1, scale=3),
+        normal(depth, features, dtype=dtype, seed=2, scale=0.2),
+        normal(tokens, features, dtype=dtype, seed=3, scale=0.03),
+    )
+
+
+def raw_key(seed):
+    return np.array([0, seed], np.uint32)
+
+
+def primed_state(recipe, *tensors):
+    """The state under which delayed scaling scales x, w and dy by their own finite amaxes."""
+    state = jax.eval_shape(lambda: nb.init_state(recipe))
+    if state is None:
+        return None
+    magnitudes = (np.abs(np.asarray(x, np.float32)) for x in tensors)
+    amaxes = np.array([x.max(initial=0, where=np.isfinite(x)) for x in magnitudes])
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state) | {
+        "last_amax": amaxes
+    }
+
+
+def with_gradients(function):
+    """(dy, *args) -> (y, *gradients)"""
+
+    def both_passes(dy, *args):
+        y, pullback = jax.vjp(function, *args)
+        return y, *pullback(dy)
+
+    return both_passes
+
+
+def compiled_layer(recipe, implementation):
+    """(x, w, dy, key=None) -> (y, dx, dw) of `dense` in NumPy, compiled once per shape."""
+
+    @jax.jit
+    def step(x, w, dy, state, key):
+        options = {"recipe": recipe, "state": state, "key": key, "implementation": implementation}
+        return with_gradients(lambda x, w: nb.dense(x, w, **options))(dy, x, w)
+
+    def run(x, w, dy, key=None):
+        return jax.device_get(step(x, w, dy, primed_state(recipe, x, w, dy), key))
+
+    return run
+
+
+def assert_accurate(actual, expected):
+    """Bounds the relative error in the norm and in the worst row. Both may be pytrees."""
+
+    def check(path, actual, expected):
+        name = jax.tree_util.keystr(path)
+        assert actual.shape == expected.shape, name
+        actual, expected = (np.atleast_1d(np.asarray(x, np.float64)) for x in (actual, expected))
+        errors, norms = (np.linalg.norm(x, axis=-1) for x in (actual - expected, expected))
+        assert np.linalg.norm(errors) <= NORM_BOUND * np.linalg.norm(norms), name
+        assert np.max(errors - ROW_BOUND * norms, initial=0) <= 0, name
+
+    jax.tree.map_with_path(check, actual, expected)
+
+
+def assert_same_bits(actual, expected):
+    """Of two pytrees. All NaNs count as one value."""
+
+    def bits(x):
+        x = np.asarray(x)
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            x = np.where(x != x, x.dtype.type(np.nan), x)
+        return x.view(f"u{x.itemsize}")
+
+    def check(path, actual, expected):
+        name = jax.tree_util.keystr(path)
+        assert actual.dtype == expected.dtype, name
+        np.testing.assert_array_equal(bits(actual), bits(expected), name, strict=True)
+
+    jax.tree.map_with_path(check, actual, expected)
