@@ -7,10 +7,10 @@
 #include <type_traits>
 
 #include "core/codes.h"
+#include "core/dispatch.h"
 #include "core/random.h"
 #include "core/scales.h"
 #include "cpu/dtypes.h"
-#include "cpu/formats.h"
 #include "cpu/simd.h"
 #include "cpu/transpose.h"
 
@@ -22,12 +22,12 @@ static_assert(std::endian::native == std::endian::little, "Codes are packed as 3
 /// One value for each block of each row of a tile.
 template <typename Value>
 struct PerBlock {
-  alignas(64) Value at[Tile::kSize / kRunLength][Tile::kSize];
+  alignas(kCacheLine) Value at[Tile::kSize / kRunLength][Tile::kSize];
 };
 
 /// Blocks past the tile's last column count as zeros.
 template <Scaling kScaling>
-void find_block_amax(const Tile& tile, PerBlock<float>& amax) {
+NARROWBIT_INLINE void find_block_amax(const Tile& tile, PerBlock<float>& amax) {
   constexpr int kLength = block_length(kScaling);
   const int rows = tile.columns;
   for (int block = 0; block < Tile::kSize / kLength; ++block) {
@@ -125,9 +125,9 @@ void write_codes(const Cast& cast, const Region& region, const Tile& tile,
   const auto first_row = static_cast<uint32_t>(region.row);
   const auto first_column = static_cast<uint32_t>(region.column);
 
-  alignas(64) uint32_t words[Tile::kSize / kCodesPerWord][Tile::kPitch];
+  alignas(kCacheLine) uint32_t words[Tile::kSize / kCodesPerWord][Tile::kPitch];
   for (int column = 0; column < tile.rows; column += kRunLength) {
-    alignas(64) uint32_t random[4][Tile::kSize];
+    alignas(kCacheLine) uint32_t random[4][Tile::kSize];
     if constexpr (kStochastic) {
       for_lanes_below(tile.columns, [&](int row) {
         const RandomWords drawn = noise.run(first_row + row, first_column + column);
@@ -154,10 +154,8 @@ void write_codes(const Cast& cast, const Region& region, const Tile& tile,
   }
 
   const ScaledLayout layout = cast.out.layout();
-  uint8_t* const out = cast.out.codes + region.matrix * layout.code_bytes() +
-                       region.row * layout.row_bytes() + region.column / codes_per_byte(kElement);
-  transpose_words(words, sizeof(words[0]), out, layout.row_bytes(), tile.rows / kCodesPerWord,
-                  region.rows);
+  transpose_words(words, sizeof(words[0]), cast.out.codes + region.code_offset(layout),
+                  layout.row_bytes(), tile.rows / kCodesPerWord, region.rows);
 }
 
 template <Element kElement>
@@ -204,8 +202,8 @@ void cast_tile(const Cast& cast, const Region& region, Tile& tile) {
   padded.columns = static_cast<int>(std::min<int64_t>(Tile::kSize, layout.columns - region.column));
   if (cast.out.hadamard) tile.apply_hadamard();
   tile.pad_rows(padded.columns);
-  visit_format(cast.out.format, [&](auto element, auto scaling) {
-    scale_and_encode<element(), scaling()>(cast, padded, tile);
+  dispatch(cast.out.format, [&]<Element kElement, Scaling kScaling>() {
+    scale_and_encode<kElement, kScaling>(cast, padded, tile);
   });
 }
 

@@ -1,4 +1,4 @@
-// The unquantized types in memory, and their exact conversions to float32.
+// The unquantized types in memory, and their conversions to and from float32.
 #pragma once
 
 #include <algorithm>
@@ -29,8 +29,10 @@ NARROWBIT_INLINE float widen(Float16 value) {
   return float_of((exponent == 0 ? subnormal : normal) | (bits & 0x8000) << 16);
 }
 
-NARROWBIT_INLINE Bfloat16 to_bfloat16(float value) {
-  return static_cast<Bfloat16>(bfloat16_bits(value));
+NARROWBIT_INLINE void store(float value, float& out) { out = value; }
+
+NARROWBIT_INLINE void store(float value, Bfloat16& out) {
+  out = static_cast<Bfloat16>(bfloat16_bits(value));
 }
 
 /// `fold_amax` over an array. It stays in integers, the only form that vectorises as a reduction.

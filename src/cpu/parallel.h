@@ -24,6 +24,12 @@ struct Region {
   [[nodiscard]] int64_t offset(const Shape& shape) const {
     return (matrix * shape.rows + row) * shape.columns + column;
   }
+
+  /// The byte of the first code, in a quantized array of this layout.
+  [[nodiscard]] int64_t code_offset(const ScaledLayout& layout) const {
+    return (matrix * layout.rows + row) * layout.row_bytes() +
+           column / codes_per_byte(layout.format.element);
+  }
 };
 
 /// Runs `body` in the default floating-point environment, then restores the caller's. The formats

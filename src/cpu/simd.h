@@ -8,11 +8,13 @@ namespace narrowbit::cpu {
 /// The floats in the widest vector. Narrower units take several steps over them.
 inline constexpr int kLanes = 16;
 
-/// Calls `body(i)` for i from `first` to `first + kLanes`. The calls must be independent.
-template <typename Body>
+inline constexpr int kCacheLine = 64;
+
+/// Calls `body(i)` for i from `first` to `first + kCount`. The calls must be independent.
+template <int kCount = kLanes, typename Body>
 NARROWBIT_INLINE void for_each_lane(int first, const Body& body) {
 #pragma omp simd
-  for (int lane = 0; lane < kLanes; ++lane) body(first + lane);
+  for (int lane = 0; lane < kCount; ++lane) body(first + lane);
 }
 
 /// Calls `body(i)` for i below `count`, a multiple of kLanes. The calls must be independent.
@@ -43,6 +45,7 @@ template <typename Kernel>
 }  // namespace detail
 
 /// Compiles `kernel`, with all that it calls, once per vector unit, and runs the widest present.
+/// Clang follows only direct calls, so a large function further down needs NARROWBIT_INLINE.
 template <typename Kernel>
 auto vectorised(const Kernel& kernel) {
 #ifdef __x86_64__

@@ -30,7 +30,7 @@ struct Tile {
   /// Transforms each run down a column, and rounds it to bfloat16.
   void apply_hadamard();
 
-  alignas(64) float values[kSize][kPitch];
+  alignas(kCacheLine) float values[kSize][kPitch];
   int rows;
   int columns;
 
