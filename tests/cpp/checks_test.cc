@@ -77,7 +77,7 @@ TEST(Checks, AcceptExactlyTheKnownFormats) {
   for (int element = -1; element < 5; ++element) {
     for (int scaling = -1; scaling < 8; ++scaling) {
       const Format format{static_cast<Element>(element), static_cast<Scaling>(scaling)};
-      const bool known = std::find(kFormats.begin(), kFormats.end(), format) != kFormats.end();
+      const bool known = testing::Value(kFormats, testing::Contains(format));
       EXPECT_EQ(check("x", format).ok(), known) << element << ", " << scaling;
     }
   }

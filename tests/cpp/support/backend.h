@@ -46,7 +46,7 @@ class Backend {
 
   template <typename Value>
   Value* poisoned(int64_t count) {
-    return static_cast<Value*>(static_cast<void*>(upload(Bytes(count * sizeof(Value), kPoison))));
+    return reinterpret_cast<Value*>(upload(Bytes(count * sizeof(Value), kPoison)));
   }
 
   View poisoned(DType dtype, const Shape& shape) {

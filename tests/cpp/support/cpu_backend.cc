@@ -15,7 +15,7 @@ namespace {
 
 /// Makes this thread treat subnormal operands and results as zero, as XLA's threads do.
 void flush_subnormals() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   constexpr uint32_t kFlushResultsAndOperands = 0x8040;
   _mm_setcsr(_mm_getcsr() | kFlushResultsAndOperands);
 #elif defined(__aarch64__)
