@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(narrowbit LANGUAGES CXX)
 
 set(NARROWBIT_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO if nvcc is found")
-option(NARROWBIT_XLA "Build the XLA FFI handlers that the Python package loads" ${SKBUILD})
+option(NARROWBIT_XLA "Build the XLA FFI handlers that the Python package loads" OFF)
 option(NARROWBIT_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
