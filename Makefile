@@ -9,7 +9,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-BUILD ?= build/make
+# A folder for each toolkit, since CMake forgets its flags when a compiler changes.
+BUILD ?= build/make-$(if $(CUDA_ARCHS),$(notdir $(CUDA_ROOT)),cpu)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 # The compute capabilities of this machine's NVIDIA GPUs, such as 90.
