@@ -74,7 +74,7 @@ class Caster:
         )(x=x, **operands)
         return Casts(
             results.get("rowwise", x),
-            results["columnwise"] if "columnwise" in results else x.mT,
+            results["columnwise"] if columnwise.quantizer else x.mT,
             self._across_shards(results["amax"]) if "amax" in results else None,
             results["column_sums"].sum((0, 1)) if column_sums else None,
         )

@@ -1,8 +1,8 @@
 """Brings any contraction of two arrays into the form that `_layer` multiplies."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from narrowbit import _arguments, _layer, _state
 from narrowbit._casts import Caster, Operand
 from narrowbit._matrices import Axes
-from narrowbit._op import varying_axes
+from narrowbit._op import gathered, is_sharded, varying_axes
 from narrowbit._quantize import ScaledTensor
 from narrowbit._recipe import Recipe, check_recipe, is_stochastic, quantizers
 from narrowbit._relayout import relayout
@@ -37,6 +37,7 @@ class Options:
     implementation: str | None
     precision: Any = None
     out_sharding: Any = None
+    operand_names: tuple[str, str] = ("lhs", "rhs")
 
     def __post_init__(self) -> None:
         check_recipe(self.op, self.recipe)
@@ -44,12 +45,30 @@ class Options:
             self.op, "implementation", self.implementation, _arguments.IMPLEMENTATIONS
         )
 
-    def tensor(self, name: str, value: ArrayLike | ScaledTensor) -> Tensor:
-        if isinstance(value, ScaledTensor):
-            return value
-        if not quantizers(self.recipe):
-            return jnp.asarray(value)
-        return _arguments.float_array(self.op, name, value)
+    def is_quantized(self, *operands: object) -> bool:
+        return bool(quantizers(self.recipe)) or any(isinstance(x, ScaledTensor) for x in operands)
+
+    def array(self, name: str, value: ArrayLike, *operands: object) -> jax.Array:
+        """Any array will do for a product of `operands` that nothing quantizes."""
+        if self.is_quantized(*operands):
+            return _arguments.float_array(self.op, name, value)
+        return jnp.asarray(value)
+
+    def tensors(self, *operands: ArrayLike | ScaledTensor) -> Iterator[Tensor]:
+        for name, x in zip(self.operand_names, operands, strict=True):
+            yield x if isinstance(x, ScaledTensor) else self.array(name, x, *operands)
+
+    def caster(self, margin: int) -> Caster:
+        named = self.amax_axes or ()
+        axes = (named,) if isinstance(named, str) else tuple(named)
+        try:
+            lax.axis_size(axes)
+        except NameError as error:
+            raise ValueError(
+                f"{self.op}: amax_axes is {self.amax_axes!r}, which no enclosing shard_map has; "
+                "name its mesh axes, or pass None: outside it an amax covers the whole tensor."
+            ) from error
+        return Caster(self.op, self.implementation, margin, axes)
 
     def seed(self) -> jax.Array | None:
         if not is_stochastic(self.recipe):
@@ -79,22 +98,28 @@ def promoted_dtype(*tensors: Tensor) -> np.dtype:
     return jnp.result_type(*arrays) if arrays else np.dtype(jnp.float32)
 
 
-def _operand(options: Options, name: str, x: Tensor, axes: Axes) -> tuple[Operand, _layer.Side]:
+def _operand(op: str, name: str, x: Tensor, axes: Axes) -> tuple[Operand, _layer.Side]:
     if isinstance(x, ScaledTensor):
-        return relayout(options.op, name, x, axes), _layer.Side(depth_last=True, dtype=None)
-    _arguments.float_array(options.op, name, x)
+        return relayout(op, name, x, axes), _layer.Side(depth_last=True, dtype=None)
     return axes.matrices(x), _layer.Side(axes.depth_last, x.dtype)
 
 
-def _vary_alike(*trees: Any) -> Any:
-    """Inside `shard_map`, marks replicated arrays as varying, so that their gradients are summed."""
-    axes = varying_axes(trees)
+def _varying_along(axes: frozenset[str], tree: Any) -> Any:
+    """Inside `shard_map`, marks replicated arrays as varying, which sums their gradients."""
 
     def vary(x: jax.Array) -> jax.Array:
         missing = tuple(axes - varying_axes(x))
         return lax.pcast(x, missing, to="varying") if missing else x
 
-    return jax.tree.map(vary, trees)
+    return jax.tree.map(vary, tree)
+
+
+def _result_sharding(unquantized: Callable[..., jax.Array], *operands: Tensor) -> Any:
+    """On explicit mesh axes, that of the unquantized product; else None."""
+    if not any(isinstance(x, jax.Array) and is_sharded(x) for x in operands):
+        return None
+    arrays = (x if isinstance(x, jax.Array) else jax.eval_shape(x.dequantize) for x in operands)
+    return jax.eval_shape(unquantized, *arrays).sharding
 
 
 def contract(
@@ -111,8 +136,10 @@ def contract(
     """The batch axes, then lhs's free axes, then rhs's. `bias` has the shape of the last."""
     op, recipe = options.op, options.recipe or Recipe()
     state = _state.checked_state(op, options.recipe, options.state)
-    if not (quantizers(recipe) or isinstance(lhs, ScaledTensor) or isinstance(rhs, ScaledTensor)):
-        y = lax.dot_general(
+    caster = options.caster(recipe.margin)
+
+    def unquantized(lhs: Any, rhs: Any) -> jax.Array:
+        return lax.dot_general(
             lhs.astype(unquantized_dtype),
             rhs.astype(unquantized_dtype),
             ((lhs_axes.contracting, rhs_axes.contracting), (lhs_axes.batch, rhs_axes.batch)),
@@ -120,33 +147,34 @@ def contract(
             dtype,
             out_sharding=options.out_sharding,
         )
+
+    if not options.is_quantized(lhs, rhs):
+        y = unquantized(lhs, rhs)
         if bias is not None:
             y += lax.broadcast_to_rank(bias.astype(dtype), y.ndim)
-        return checkpoint_name(y, RESULT_NAME)
+        return cast(jax.Array, checkpoint_name(y, RESULT_NAME))
 
-    x, x_side = _operand(options, "lhs", lhs, lhs_axes)
-    w, w_side = _operand(options, "rhs", rhs, rhs_axes)
-    axes = options.amax_axes or ()
+    x, x_side = _operand(op, options.operand_names[0], lhs, lhs_axes)
+    w, w_side = _operand(op, options.operand_names[1], rhs, rhs_axes)
     layer = _layer.Layer(
         recipe=recipe,
-        caster=Caster(
-            op,
-            options.implementation,
-            recipe.margin,
-            (axes,) if isinstance(axes, str) else tuple(axes),
-        ),
+        caster=caster,
         x=x_side,
         w=w_side,
         bias_dtype=None if bias is None else bias.dtype,
-        dtype=_arguments.float_dtype(op, "the result's type", dtype),
+        dtype=_arguments.float_dtype(op, "preferred_element_type", dtype),
         unquantized_dtype=unquantized_dtype,
         precision=options.precision,
         fast_accumulation=not options.asks_for_precision() and recipe.fast_accumulation,
     )
-    x, w, bias, seed = _vary_alike(x, w, None if bias is None else bias.ravel(), options.seed())
+    inputs = x, w, None if bias is None else gathered(bias).ravel(), options.seed()
+    x, w, bias, seed = _varying_along(varying_axes(inputs, state), inputs)
     y = _layer.apply(layer, x, w, bias, state, seed).reshape(
         lhs_axes.extents(lhs_axes.batch + lhs_axes.free) + rhs_axes.extents(rhs_axes.free)
     )
-    if options.out_sharding is not None:
-        y = jax.sharding.reshard(y, options.out_sharding)
-    return checkpoint_name(y, RESULT_NAME)
+    sharding = options.out_sharding
+    if sharding is None:
+        sharding = _result_sharding(unquantized, lhs, rhs)
+    if sharding is not None:
+        y = jax.sharding.reshard(y, sharding)
+    return cast(jax.Array, checkpoint_name(y, RESULT_NAME))

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from narrowbit import _arguments
 from narrowbit._contraction import Options, Tensor, contract, promoted_dtype
 from narrowbit._matrices import Axes
 from narrowbit._quantize import ScaledTensor
@@ -48,15 +47,16 @@ def dense(
         key=key,
         amax_axes=amax_axes,
         implementation=implementation,
+        operand_names=("x", "kernel"),
     )
-    x, kernel = options.tensor("x", x), options.tensor("kernel", kernel)
+    x, kernel = options.tensors(x, kernel)
     if not x.shape or x.shape[-1:] != kernel.shape[:1]:
         raise ValueError(
             f"dense: x has shape {x.shape} and kernel has shape {kernel.shape}; the last "
             "dimension of x must equal the first of kernel."
         )
     if bias is not None:
-        bias = _arguments.float_array("dense", "bias", bias)
+        bias = options.array("bias", bias, x, kernel)
         if bias.shape != kernel.shape[1:]:
             raise ValueError(
                 f"dense: bias has shape {bias.shape}; with a kernel of shape {kernel.shape}, "
@@ -100,7 +100,7 @@ def dot_general(
         precision=precision,
         out_sharding=out_sharding,
     )
-    lhs, rhs = options.tensor("lhs", lhs), options.tensor("rhs", rhs)
+    lhs, rhs = options.tensors(lhs, rhs)
     return general_product(options, lhs, rhs, dimension_numbers, preferred_element_type)
 
 

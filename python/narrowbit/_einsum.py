@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
-from opt_einsum.parser import parse_einsum_input
+from opt_einsum.parser import parse_einsum_input  # type: ignore[import-untyped]
 
 from narrowbit._contraction import Options, Tensor
 from narrowbit._dot import general_product
@@ -42,14 +42,11 @@ def einsum(
         implementation=implementation,
         precision=precision,
     )
-    lhs, rhs = options.tensor("lhs", lhs), options.tensor("rhs", rhs)
+    lhs, rhs = options.tensors(lhs, rhs)
     left, right, out = _parse(subscripts, lhs.shape, rhs.shape)
-    left_sizes, right_sizes = (
-        dict(zip(left, lhs.shape, strict=True)),
-        dict(zip(right, rhs.shape, strict=True)),
-    )
+    left_sizes, right_sizes = _sizes(left, lhs), _sizes(right, rhs)
     lhs, left = _reduced("lhs", lhs, left, right_sizes, out)
-    rhs, right = _reduced("rhs", rhs, right, {label: left_sizes[label] for label in left}, out)
+    rhs, right = _reduced("rhs", rhs, right, left_sizes, out)
 
     shared = [label for label in left if label in right]
     contracting = [label for label in shared if label not in out]
@@ -81,15 +78,20 @@ def _parse(subscripts: str, lhs: tuple[int, ...], rhs: tuple[int, ...]) -> tuple
     return left, right, out
 
 
+def _sizes(labels: str, x: Tensor) -> dict[str, int]:
+    return dict(zip(labels, x.shape, strict=True))
+
+
 def _reduced(
     name: str, x: Tensor, labels: str, other: dict[str, int], out: str
 ) -> tuple[Tensor, str]:
     """Removes from `x` its repeated labels, those that it alone sums, and those it broadcasts."""
 
     def stays(label: str) -> bool:
-        if label not in other:
-            return label in out
-        return x.shape[labels.index(label)] != 1 or other[label] == 1
+        size = x.shape[labels.index(label)]
+        if label in other and other[label] != size:
+            return size != 1 and label in out
+        return label in other or label in out
 
     kept = "".join(filter(stays, dict.fromkeys(labels)))
     if kept == labels:

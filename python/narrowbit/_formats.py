@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+_ELEMENT_DTYPES = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn)))
 
 # The elements that are Hadamard-transformed, and draw random bits, together.
 RUN_LENGTH = 16
@@ -28,7 +29,7 @@ class Element(enum.IntEnum):
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype((jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn)[self])
+        return _ELEMENT_DTYPES[self]
 
 
 class Scaling(enum.IntEnum):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from narrowbit._casts import Caster, Casts, Cell
+from narrowbit._op import gathered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Axes:
     def matrices(self, x: jax.Array) -> jax.Array:
         inner = (self.free, self.contracting) if self.depth_last else (self.contracting, self.free)
         groups = (self.batch, *inner)
-        return x.transpose(sum(groups, ())).reshape([self.size(group) for group in groups])
+        return (
+            gathered(x).transpose(sum(groups, ())).reshape([self.size(group) for group in groups])
+        )
 
 
 def cast_by_role(

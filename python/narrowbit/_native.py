@@ -65,7 +65,7 @@ def call(handler: str, results: Any, operands: Sequence[Any], attributes: Mappin
     outputs = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves)(
         *jax.tree.leaves(operands), **{name: np.int32(value) for name, value in attributes.items()}
     )
-    return tree.unflatten(outputs)
+    return jax.tree.unflatten(tree, outputs)
 
 
 def format_attributes(name: str, layout: Layout) -> dict[str, int]:

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -108,6 +108,17 @@ def varying_axes(*trees: Any) -> frozenset[str]:
     return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
 
 
+def is_sharded(x: jax.Array) -> bool:
+    """Whether `x` is split along an explicit mesh axis."""
+    return any(jax.typeof(x).sharding.spec)
+
+
+def gathered(x: jax.Array) -> jax.Array:
+    """Ops have no sharding rules, so outside `shard_map` each device takes whole operands."""
+    whole = jax.typeof(x).sharding.update(spec=jax.P())
+    return cast(jax.Array, jax.sharding.reshard(x, whole)) if is_sharded(x) else x
+
+
 primitive = core.Primitive("narrowbit")
 primitive.multiple_results = True
 
@@ -172,8 +183,9 @@ def _run_kernel(kernel: Kernel, call: Call, *leaves: jax.Array) -> list[jax.Arra
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
     (platform,) = ctx.platforms or ctx.module_context.platforms
     kernel = call.kernel(_device.local_device(platform), ctx.avals_in)
-    # The reference computes in float64.
-    with jax.enable_x64(call.op.implementation == "reference"):
+    # Kernels are traced under the same flags whatever the user's. The reference needs float64.
+    is_reference = call.op.implementation == "reference"
+    with jax.enable_x64(is_reference), jax.numpy_dtype_promotion("standard"):
         return mlir.lower_fun(functools.partial(_run_kernel, kernel, call))(ctx, *values)
 
 

@@ -19,6 +19,9 @@ class Format(enum.Enum):
     HYBRID = "HYBRID"
     """E4M3 for inputs and weights, and E5M2, with its wider range, for gradients."""
 
+    def __repr__(self) -> str:
+        return f"nb.Format.{self.name}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Quantizer:
@@ -137,7 +140,7 @@ class _Preset(Recipe):
     def _fill_fp8(
         self, fp8_format: Format, x: Quantizer, w: Quantizer, hybrid_dy_format: str
     ) -> None:
-        check_choice(type(self).__name__, "fp8_format", fp8_format, Format)
+        check_choice(type(self).__name__, "fp8_format", fp8_format, list(Format))
         check_flag(type(self).__name__, "fast_accumulation", self.fast_accumulation)
         dy = dataclasses.replace(x, format=hybrid_dy_format) if fp8_format == Format.HYBRID else x
         self._fill((x, w), (dy, w), (x, dy))

@@ -1,4 +1,4 @@
-"""Rearranges a ScaledTensor's codes and scales, exactly, for a contraction that it was not cut for."""
+"""Rearranges a ScaledTensor, exactly, for a contraction that it was not cut for."""
 
 import dataclasses
 

@@ -1,7 +1,7 @@
 """Delayed scaling's state. docs/state.md gives its stored format and the reasons for it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from narrowbit._op import varying_axes
 from narrowbit._recipe import Recipe, check_recipe, is_delayed
 
 State = Mapping[str, jax.Array]
+_Tree = TypeVar("_Tree")
 
 # The rows of a state.
 X, W, DY = range(3)
@@ -50,23 +51,23 @@ def merge_states(a: Any, b: Any) -> Any:
             f"merge_states: a has shapes {shapes_a} and b has {shapes_b}; "
             "pass two gradients with respect to the same state."
         )
-    return jax.tree.map(jnp.maximum, *(_map_states("merge_states", _restored, t) for t in (a, b)))
+    (first, rebuild), (second, _) = (_flattened("merge_states", tree) for tree in (a, b))
+    return rebuild(jax.tree.map(jnp.maximum, *(list(map(_restored, s)) for s in (first, second))))
 
 
 def share_state(states: Any) -> Any:
     """Lets a state, or a pytree of states, serve any number of calls in one step.
 
     Call it once, inside the function that is differentiated, and pass its result on. The gradient
-    then merges the calls' next states by maximum, where autodiff would add them; and it is the old
-    state if no call ran, as in a skipped branch of `cond`.
+    then merges the calls' next states by maximum, where autodiff would add them. A state that no
+    call used, as in a skipped branch of `cond`, stays as it is, provided that the function's result
+    depends on any of `states` at all. JAX cannot broadcast a shared state, so under a `cond` whose
+    predicate `vmap` maps, pass it unshared.
     """
-
-    def share(state: State) -> State:
-        if state["uses"].dtype == fp32_max_grad:
-            return state
-        return _converted(_unchanged_if_unused(state), fp32_max_grad)
-
-    return _map_states("share_state", share, states)
+    each, rebuild = _flattened("share_state", states)
+    # All in one call, whose gradient then runs even for a state that nothing reads.
+    fresh = iter(_shared([state for state in each if not _is_shared(state)]))
+    return rebuild([state if _is_shared(state) else next(fresh) for state in each])
 
 
 def checked_state(op: str, recipe: Recipe | None, state: Any) -> State | None:
@@ -84,7 +85,9 @@ def checked_state(op: str, recipe: Recipe | None, state: Any) -> State | None:
             f"{op}: state is {found}, but {recipe} needs {_shapes(recipe)}; "
             "pass state=nb.init_state(recipe), and replace it by its gradient each step."
         )
-    return _converted(dict(state), jnp.float32)
+    if _is_shared(state):
+        return _unshared(dict(state))
+    return {name: jnp.asarray(leaf, jnp.float32) for name, leaf in state.items()}
 
 
 def amaxes_in_use(recipe: Recipe, state: State) -> jax.Array:
@@ -113,23 +116,25 @@ def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
     return {"amax_history": (3, recipe.amax_history_len), "last_amax": (3,), "uses": ()}
 
 
-def _map_states(op: str, function: Callable[[State], State], tree: Any) -> Any:
+def _flattened(op: str, tree: Any) -> tuple[list[State], Callable[[list[State]], Any]]:
+    """The states in a pytree, and a function that puts others in their places."""
+
     def is_state(node: Any) -> bool:
         return isinstance(node, Mapping) and set(node) == {"amax_history", "last_amax", "uses"}
 
-    def apply(path: Any, node: Any) -> Any:
+    found, structure = jax.tree.flatten_with_path(tree, is_state)
+    for path, node in found:
         if not is_state(node):
             raise TypeError(
                 f"{op}: the leaf at {jax.tree_util.keystr(path) or 'the root'} is not part of a "
                 "state; pass what nb.init_state returns, or a pytree of such states."
             )
-        return type(node)(function(dict(node)))
 
-    return jax.tree.map_with_path(apply, tree, is_leaf=is_state)
+    def rebuild(states: list[State]) -> Any:
+        pairs = zip(found, states, strict=True)
+        return jax.tree.unflatten(structure, [type(old)(new) for (_, old), new in pairs])
 
-
-def _converted(state: State, dtype: Any) -> State:
-    return {name: lax.convert_element_type(leaf, dtype) for name, leaf in state.items()}
+    return [dict(state) for _, state in found], rebuild
 
 
 def _restored(state: State) -> State:
@@ -152,20 +157,43 @@ def _restored(state: State) -> State:
     }
 
 
+def _is_shared(state: State) -> bool:
+    return bool(state["uses"].dtype == fp32_max_grad)
+
+
+def _converted(tree: _Tree, dtype: Any) -> _Tree:
+    return cast(_Tree, jax.tree.map(lambda leaf: lax.convert_element_type(leaf, dtype), tree))
+
+
 @jax.custom_vjp
-def _unchanged_if_unused(state: State) -> State:
-    return state
+def _shared(states: list[State]) -> list[State]:
+    """In a dtype whose gradients autodiff accumulates by maximum."""
+    return _converted(states, fp32_max_grad)
 
 
-def _old_unless_used(old: State, new: State) -> tuple[State]:
+def _old_unless_used(old: State, new: State) -> State:
     def choose(old_leaf: jax.Array, new_leaf: jax.Array) -> jax.Array:
         used = jnp.expand_dims(new["uses"] > 0, range(new["uses"].ndim, new_leaf.ndim))
         return jnp.where(used, new_leaf, old_leaf)
 
-    return (jax.tree.map(choose, old, new),)
+    return {name: choose(old[name], new[name]) for name in old}
 
 
-_unchanged_if_unused.defvjp(lambda state: (state, state), _old_unless_used)
+_shared.defvjp(
+    lambda states: (_shared(states), states),
+    lambda old, new: (list(map(_old_unless_used, old, _converted(new, jnp.float32))),),
+)
+
+
+@jax.custom_vjp
+def _unshared(state: State) -> State:
+    """Has a gradient of its own because JAX's, for this conversion, raises an AttributeError."""
+    return _converted(state, jnp.float32)
+
+
+_unshared.defvjp(
+    lambda state: (_unshared(state), None), lambda _, new: (_converted(new, fp32_max_grad),)
+)
 
 
 @jax.custom_batching.custom_vmap

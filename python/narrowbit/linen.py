@@ -24,10 +24,14 @@ def make_dot_general_cls(recipe: Recipe | None) -> type[nn.Module]:
     Use it as `nn.Dense(features, dot_general_cls=cls)` or `nn.Dense(features, dot_general=cls())`.
     A stochastic recipe draws from the RNG stream "sr_rng". Delayed scaling keeps its state in the
     collection "_overwrite_with_gradient": replace that by its gradient each step.
+
+    A layer may be called repeatedly. If its calls lie in separate lifted transforms, or in the
+    steps of an `nn.scan` that broadcasts the collection, pass the collection through `share_state`
+    before `apply`. Otherwise their amaxes are summed, which is safe but wastes range.
     """
     check_recipe("make_dot_general_cls", recipe)
 
-    def quantized(arguments: Callable[[], dict[str, Any]], *args: Any, **kwargs: Any) -> jax.Array:
+    def quantized(arguments: Callable[[], Any], *args: Any, **kwargs: Any) -> jax.Array:
         return dot_general(*args, **kwargs, **arguments())
 
     return wrap_function_in_state_module(quantized, recipe, name="QuantizedDotGeneral")
@@ -80,8 +84,8 @@ def _key(module: nn.Module, recipe: Recipe | None) -> jax.Array:
         return jax.random.key(0)
     raise ValueError(
         f"{_where(module)}: {recipe} rounds stochastically, but there is no RNG stream "
-        f"{_RNG_STREAM!r}. Pass rngs={{{_RNG_STREAM!r}: key}} to apply, with a fresh key each step; "
-        f"under nn.scan or nn.vmap, also add {_RNG_STREAM!r}: True to split_rngs."
+        f"{_RNG_STREAM!r}. Pass rngs={{{_RNG_STREAM!r}: key}} to apply, with a fresh key each "
+        f"step; under nn.scan or nn.vmap, also add {_RNG_STREAM!r}: True to split_rngs."
     )
 
 

@@ -110,7 +110,8 @@ def dequantize(x: Packed) -> jax.Array:
     layout, format = x.layout, x.layout.format
     values = floats.decode(layout.unpack_codes(x.codes), format.element.dtype)
     if x.scales is not None:
-        assert format.block is not None and format.scale_dtype is not None
+        assert format.block is not None
+        assert format.scale_dtype is not None
         stored = layout.unpack_scales(x.scales)
         scales = (
             floats.widen(stored)
