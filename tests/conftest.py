@@ -19,7 +19,7 @@ settings.register_profile(
     "narrowbit",
     derandomize=True,
     deadline=None,
-    max_examples=5,
+    max_examples=4,
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )

@@ -1,5 +1,13 @@
 """Inputs, runners and assertions that the tests share."""
 
+import collections
+import functools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +73,7 @@ def with_gradients(function):
     return both_passes
 
 
+@functools.cache
 def compiled_layer(recipe, implementation):
     """(x, w, dy, key=None) -> (y, dx, dw) of `dense` in NumPy, compiled once per shape."""
 
@@ -77,6 +86,29 @@ def compiled_layer(recipe, implementation):
         return jax.device_get(step(x, w, dy, primed_state(recipe, x, w, dy), key))
 
     return run
+
+
+def count_ops(function, *args):
+    """How often each op runs in the traced program: "amax", "quantize", "matmul" and so on."""
+    counts = collections.Counter()
+    for op, times in re.findall(
+        r"^\w+: (\w+) .*?(?:\[(\d+) times])?$", nb.explain(function, *args), re.M
+    ):
+        counts[op] += int(times or 1)
+    return counts
+
+
+def in_new_process(function):
+    """The text of what a test module's function returns in a fresh interpreter, on the CPU."""
+    code = f"import {function.__module__} as module; print(module.{function.__name__}())"
+    folders = Path(__file__).parent, Path(nb.__file__).parents[1]
+    environment = {
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONHASHSEED": "random",
+        "PYTHONPATH": os.pathsep.join(map(str, folders)),
+    }
+    command = [sys.executable, "-c", code]
+    return subprocess.check_output(command, env=os.environ | environment, text=True).strip()
 
 
 def assert_accurate(actual, expected):

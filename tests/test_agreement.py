@@ -16,6 +16,8 @@ from support import BF16, F16, F32, assert_same_bits, every_format
 EXTENTS = [1, 7, 16, 33, 100, 127, 128, 129, 256, 300]
 WIDE = 2049
 
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+
 
 def draw_values(rng, shape, dtype):
     """Rows of very different ranges, with zeros; or any bit patterns, some of them not finite."""
@@ -42,6 +44,12 @@ def draw_cell(rng, format):
     return Cell(quantizer, int(rng.integers(6)))
 
 
+def compiled_cast(caster, cells, options=None):
+    return jax.jit(
+        lambda x, **rest: caster.cast(x, *cells, column_sums=True, **rest), compiler_options=options
+    )
+
+
 def specified(packed):
     """Under a tensor scale of NaN every value is NaN, whatever NVFP4's codes and scales are."""
     if packed.layout.format.name.startswith("nvfp4") and np.isnan(packed.tensor_scale):
@@ -61,11 +69,8 @@ def test_both_copies_amax_and_column_sums(native, format):
         other = format if rng.random() < 0.7 else str(rng.choice(list(oracle.FORMATS)))
         cells = draw_cell(rng, format), draw_cell(rng, other)
 
-        def compiled(implementation):
-            caster = Caster("test", implementation, margin)
-            return jax.jit(lambda x, **rest: caster.cast(x, *cells, column_sums=True, **rest))
-
-        cast, reference = compiled(native), compiled("reference")
+        cast = compiled_cast(Caster("test", native, margin), cells)
+        reference = compiled_cast(Caster("test", "reference", margin), cells, QUICK_TO_COMPILE)
         for _ in range(4):
             x = draw_values(rng, shape, dtype)
             rest = {
