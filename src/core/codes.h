@@ -17,7 +17,8 @@ template <Element kElement>
 struct ElementTraits {
   static constexpr bool kIsFp4 = kElement == Element::kE2M1;
   static constexpr int kBits = kIsFp4 ? 4 : 8;
-  static constexpr int kMantissaBits = kIsFp4 ? 1 : (kElement == Element::kE4M3 ? 3 : 2);
+  static constexpr int kFp8MantissaBits = kElement == Element::kE4M3 ? 3 : 2;
+  static constexpr int kMantissaBits = kIsFp4 ? 1 : kFp8MantissaBits;
   static constexpr int kBias = (1 << (kBits - kMantissaBits - 2)) - 1;
   static constexpr uint32_t kSignBit = 1U << (kBits - 1);
   /// The smallest normal value, as float32 bits.
@@ -64,7 +65,8 @@ NARROWBIT_INLINE uint32_t encode(float value) {
 /// `noise` is a uniform random byte.
 template <Element kElement>
 NARROWBIT_INLINE uint32_t encode_stochastic(float value, uint32_t noise) {
-  const uint32_t position = code_position<kElement, kNoiseBits>(value);
+  // Setting the last bit sends ties up, as truncating hardware does at no cost.
+  const uint32_t position = code_position<kElement, kNoiseBits>(float_of(bits_of(value) | 1));
   return signed_code<kElement>((position + noise) >> kNoiseBits, value);
 }
 

@@ -15,18 +15,16 @@ bool has_fp8_kernel(Format lhs, Format rhs, int capability) {
 
 }  // namespace
 
-MatmulWorkspace widening_workspace(const ScaledView& lhs, const ScaledView& rhs) {
+MatmulWorkspace::MatmulWorkspace(const ScaledView& lhs, const ScaledView& rhs, bool widen) {
   constexpr int64_t kAlignment = 1024;
-  const int64_t depth = std::min(lhs.layout().columns, rhs.layout().columns);
-  MatmulWorkspace parts{};
-  parts.lhs_shape = {lhs.shape.tensors, lhs.shape.batch, lhs.shape.rows, depth};
-  parts.rhs_shape = {rhs.shape.tensors, rhs.shape.batch, rhs.layout().rows, depth};
-  parts.lhs = MatmulWorkspace::kCublasBytes;
-  parts.rhs = parts.lhs + round_up(2 * parts.lhs_shape.size(), kAlignment);
-  parts.factors = parts.rhs + round_up(2 * parts.rhs_shape.size(), kAlignment);
-  parts.end = parts.factors + int64_t{sizeof(MatmulWorkspace::Factors)} *
-                                  std::max(lhs.shape.tensors, rhs.shape.tensors);
-  return parts;
+  if (widen) {
+    const int64_t depth = std::min(lhs.layout().columns, rhs.layout().columns);
+    lhs_shape = {lhs.shape.tensors, lhs.shape.batch, lhs.shape.rows, depth};
+    rhs_shape = {rhs.shape.tensors, rhs.shape.batch, rhs.layout().rows, depth};
+  }
+  rhs_values = lhs_values + round_up(2 * lhs_shape.size(), kAlignment);
+  factors = rhs_values + round_up(2 * rhs_shape.size(), kAlignment);
+  end = factors + int64_t{sizeof(Factors)} * std::max(lhs.shape.tensors, rhs.shape.tensors);
 }
 
 MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype, int capability) {
@@ -40,7 +38,7 @@ MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype
       .fuses_bias = lhs.shape.columns > 0 && (widen || written != DType::kFloat32),
       .rows = block_kernel ? lhs.layout().rows : lhs.shape.rows,
       .columns = rhs.layout().rows,
-      .workspace_bytes = widen ? widening_workspace(lhs, rhs).end : MatmulWorkspace::kCublasBytes,
+      .workspace_bytes = MatmulWorkspace(lhs, rhs, widen).end,
   };
 }
 

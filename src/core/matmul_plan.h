@@ -16,15 +16,14 @@ struct MatmulWorkspace {
     alignas(kBufferAlignment) float beta;
   };
 
-  Shape lhs_shape;  ///< Of the bfloat16 copy.
-  Shape rhs_shape;
-  int64_t lhs;
-  int64_t rhs;
-  int64_t factors;
-  int64_t end;
-};
+  MatmulWorkspace(const ScaledView& lhs, const ScaledView& rhs, bool widen);
 
-/// The workspace of a plan that widens.
-MatmulWorkspace widening_workspace(const ScaledView& lhs, const ScaledView& rhs);
+  Shape lhs_shape;  ///< Of the bfloat16 copy; empty unless the plan widens.
+  Shape rhs_shape;
+  int64_t lhs_values = kCublasBytes;
+  int64_t rhs_values = 0;
+  int64_t factors = 0;
+  int64_t end = 0;
+};
 
 }  // namespace narrowbit

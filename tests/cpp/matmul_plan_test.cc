@@ -59,14 +59,14 @@ TEST(MatmulPlan, PadsColumnsAlwaysAndRowsForTheBlockKernel) {
 TEST(MatmulPlan, KeepsThePartsOfTheWorkspaceApart) {
   const ScaledView lhs{.format = kRowBlocks, .shape = {3, 2, 19, 40}};
   const ScaledView rhs{.format = kNvfp4, .shape = {1, 2, 27, 40}};
-  const MatmulWorkspace parts = widening_workspace(lhs, rhs);
+  const MatmulWorkspace parts(lhs, rhs, /*widen=*/true);
   EXPECT_EQ(parts.lhs_shape, (Shape{3, 2, 19, 64}));
   EXPECT_EQ(parts.rhs_shape, (Shape{1, 2, 32, 64}));
-  EXPECT_GE(parts.lhs, MatmulWorkspace::kCublasBytes);
-  EXPECT_GE(parts.rhs, parts.lhs + 2 * parts.lhs_shape.size());
-  EXPECT_GE(parts.factors, parts.rhs + 2 * parts.rhs_shape.size());
+  EXPECT_GE(parts.lhs_values, MatmulWorkspace::kCublasBytes);
+  EXPECT_GE(parts.rhs_values, parts.lhs_values + 2 * parts.lhs_shape.size());
+  EXPECT_GE(parts.factors, parts.rhs_values + 2 * parts.rhs_shape.size());
   EXPECT_GE(parts.end, parts.factors + 3 * int64_t{sizeof(MatmulWorkspace::Factors)});
-  EXPECT_EQ(parts.rhs % kBufferAlignment, 0);
+  EXPECT_EQ(parts.rhs_values % kBufferAlignment, 0);
   EXPECT_EQ(plan_matmul(lhs, rhs, DType::kBfloat16, 90).workspace_bytes, parts.end);
 }
 

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "core/checks.h"
+#include "core/hadamard.h"
 #include "support/backend.h"
 #include "support/formats.h"
 #include "support/minifloat.h"
@@ -142,6 +143,23 @@ TEST_P(QuantizeTest, WidensEveryFinite16BitValueExactly) {
     }
     expect_oracle_results(input, {{.rowwise = CastOptions{kMxfp8}, .column_sums = true}});
   }
+}
+
+TEST_P(QuantizeTest, RoundsFp4OnAndBesideEveryTie) {
+  // An amax of 2688, and a 6 in every other block, make those blocks' multiplier exactly 1.
+  Array input{DType::kFloat32, {1, 1, 1, kRunLength}, std::vector<float>(kRunLength, 2688.0F)};
+  for (int step = 1; step < 6 * 512; ++step) {
+    const float tie = static_cast<float>(step) / 512;
+    const float below = std::nextafter(tie, 0.0F);
+    const float above = std::nextafter(tie, 6.0F);
+    input.values.insert(
+        input.values.end(),
+        {6, tie, below, above, -6, -tie, -below, -above, 6, tie, std::nextafter(below, 0.0F),
+         std::nextafter(above, 6.0F), -0.0F, -tie, -1e-44F, 1e-44F});
+    ++input.shape.rows;
+  }
+  expect_oracle_results(input, {{.rowwise = CastOptions{kNvfp4}},
+                                {.rowwise = CastOptions{.format = kNvfp4, .stochastic = true}}});
 }
 
 TEST_P(QuantizeTest, MakesEitherCopyAlone) {

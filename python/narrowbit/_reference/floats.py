@@ -60,7 +60,7 @@ def encode(x: jax.Array, dtype: np.dtype, noise: jax.Array | None = None) -> jax
     info = jnp.finfo(dtype)
     magnitude = jnp.fmin(jnp.abs(x), float(info.max))
     steps = magnitude / spacing(magnitude, dtype)
-    steps = jnp.round(steps) if noise is None else jnp.floor((jnp.round(steps * 256) + noise) / 256)
+    steps = jnp.round(steps) if noise is None else jnp.floor(steps + (noise + 0.5) / 256)
     binade = jnp.maximum(exponent(magnitude), info.minexp) - info.minexp
     code = steps.astype(jnp.int64) + (binade << info.nmant) + (jnp.signbit(x) << (info.bits - 1))
     return (jnp.where(jnp.isnan(x), 0x7F, code) if info.bits == 8 else code).astype(jnp.uint8)

@@ -20,27 +20,13 @@ NARROWBIT_INLINE int64_t operand_tensor(const ScaledView& operand, int64_t tenso
   return operand.shape.tensors == 1 ? 0 : tensor;
 }
 
-__global__ void alphas_kernel(ScaledView lhs, ScaledView rhs, MatmulWorkspace::Factors* factors) {
+__global__ void factors_kernel(ScaledView lhs, ScaledView rhs, MatmulWorkspace::Factors* factors) {
   const auto scale = [](const ScaledView& operand) {
     return has_tensor_scale(operand.format.scaling)
                ? operand.tensor_scales[operand_tensor(operand, blockIdx.x)]
                : 1.0F;
   };
   factors[blockIdx.x] = {scale(lhs) * scale(rhs), 0.0F};
-}
-
-/// What the two routes have in common, for `batch` matrices of the result from `matrix` on.
-LtMatmul lt_matmul(const MatmulArgs& args, int64_t matrix, int64_t batch) {
-  constexpr cudaDataType kTypes[] = {CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
-  const View& out = args.out;
-  LtMatmul matmul{};
-  matmul.batch = batch;
-  matmul.out = offset(out.data, matrix * out.shape.rows * out.shape.columns * size_of(out.dtype));
-  matmul.out_type = kTypes[static_cast<int>(out.dtype)];
-  matmul.bias = args.bias;
-  matmul.workspace = args.workspace;
-  matmul.workspace_bytes = MatmulWorkspace::kCublasBytes;
-  return matmul;
 }
 
 LtMatrices fp8_matrices(const ScaledView& operand, int64_t tensor, int64_t index, int64_t rows) {
@@ -50,31 +36,13 @@ LtMatrices fp8_matrices(const ScaledView& operand, int64_t tensor, int64_t index
   LtMatrices matrices{operand.codes + matrix * layout.code_bytes(),
                       operand.format.element == Element::kE4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2,
                       rows, layout.columns, layout.code_bytes()};
-  if (operand.format.scaling == Scaling::kTensor) {
-    matrices.scales = operand.tensor_scales + tensor;
-  } else {
+  if (operand.format.scaling != Scaling::kTensor) {
     matrices.scales = offset(operand.scales, matrix * layout.scale_bytes());
     matrices.scale_mode = operand.format.scaling == Scaling::kBlock1x128
                               ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
                               : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
   }
   return matrices;
-}
-
-Status multiply_fp8(const MatmulArgs& args, cudaStream_t stream) {
-  const Shape& shape = args.out.shape;
-  const bool per_tensor = args.lhs.format.scaling == Scaling::kTensor;
-  // cuBLASLt has no batched kernels for block scales.
-  const int64_t batch = per_tensor ? shape.batch : 1;
-  for (int64_t matrix = 0; matrix < shape.matrices(); matrix += batch) {
-    LtMatmul matmul = lt_matmul(args, matrix, batch);
-    matmul.lhs = fp8_matrices(args.lhs, matrix / shape.batch, matrix % shape.batch, shape.rows);
-    matmul.rhs = fp8_matrices(args.rhs, matrix / shape.batch, matrix % shape.batch, shape.columns);
-    matmul.depth = matmul.lhs.pitch;
-    matmul.fast_accumulation = per_tensor && args.fast_accumulation;
-    NARROWBIT_RETURN_IF_ERROR(run(matmul, stream));
-  }
-  return {};
 }
 
 /// Leaves the tensor scales to the matmul's alpha, since with them the values would be rounded.
@@ -90,32 +58,66 @@ LtMatrices widened_matrices(const View& widened, int64_t tensor) {
           shape.rows, shape.columns, stride};
 }
 
-Status multiply_widened(const MatmulArgs& args, cudaStream_t stream) {
-  const Shape& shape = args.out.shape;
-  const MatmulWorkspace parts = widening_workspace(args.lhs, args.rhs);
-  const View lhs{offset(args.workspace, parts.lhs), DType::kBfloat16, parts.lhs_shape};
-  const View rhs{offset(args.workspace, parts.rhs), DType::kBfloat16, parts.rhs_shape};
-  NARROWBIT_RETURN_IF_ERROR(widen(args.lhs, lhs, stream));
-  NARROWBIT_RETURN_IF_ERROR(widen(args.rhs, rhs, stream));
+bool is_aligned(const float* scale) {
+  return reinterpret_cast<uintptr_t>(scale) % kBufferAlignment == 0;
+}
 
-  auto* const factors =
-      reinterpret_cast<MatmulWorkspace::Factors*>(offset(args.workspace, parts.factors));
-  const bool scaled =
-      has_tensor_scale(args.lhs.format.scaling) || has_tensor_scale(args.rhs.format.scaling);
-  if (scaled) {
+Status multiply(const MatmulArgs& args, cudaStream_t stream) {
+  const ScaledView& lhs = args.lhs;
+  const ScaledView& rhs = args.rhs;
+  const View& out = args.out;
+  const Shape& shape = out.shape;
+  const bool widens = plan_matmul(lhs, rhs, out.dtype, args.capability).widen;
+  const MatmulWorkspace parts(lhs, rhs, widens);
+  const View lhs_values{offset(args.workspace, parts.lhs_values), DType::kBfloat16,
+                        parts.lhs_shape};
+  const View rhs_values{offset(args.workspace, parts.rhs_values), DType::kBfloat16,
+                        parts.rhs_shape};
+  if (widens) {
+    NARROWBIT_RETURN_IF_ERROR(widen(lhs, lhs_values, stream));
+    NARROWBIT_RETURN_IF_ERROR(widen(rhs, rhs_values, stream));
+  }
+
+  // The FP8 kernels read tensor scales themselves, but only aligned ones; else they go into alpha.
+  const bool per_tensor_fp8 = !widens && lhs.format.scaling == Scaling::kTensor;
+  const bool reads_scales = per_tensor_fp8 && shape.tensors == 1 && is_aligned(lhs.tensor_scales) &&
+                            is_aligned(rhs.tensor_scales);
+  MatmulWorkspace::Factors* factors = nullptr;
+  if (!reads_scales &&
+      (has_tensor_scale(lhs.format.scaling) || has_tensor_scale(rhs.format.scaling))) {
+    factors = reinterpret_cast<MatmulWorkspace::Factors*>(offset(args.workspace, parts.factors));
     NARROWBIT_RETURN_IF_ERROR(launch_grid(kOp, shape.tensors, 1, 1, [&](dim3 grid, GridOrigin) {
-      alphas_kernel<<<grid, 1, 0, stream>>>(args.lhs, args.rhs, factors);
+      factors_kernel<<<grid, 1, 0, stream>>>(lhs, rhs, factors);
     }));
   }
-  for (int64_t tensor = 0; tensor < shape.tensors; ++tensor) {
-    LtMatmul matmul = lt_matmul(args, tensor * shape.batch, shape.batch);
-    matmul.lhs = widened_matrices(lhs, operand_tensor(args.lhs, tensor));
-    matmul.rhs = widened_matrices(rhs, operand_tensor(args.rhs, tensor));
-    matmul.depth = lhs.shape.columns;
-    if (scaled) {
+
+  constexpr cudaDataType kTypes[] = {CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+  LtMatmul matmul{};
+  // cuBLASLt has no batched kernels for block scales.
+  matmul.batch = widens || per_tensor_fp8 ? shape.batch : 1;
+  matmul.out_type = kTypes[static_cast<int>(out.dtype)];
+  matmul.bias = args.bias;
+  matmul.fast_accumulation = per_tensor_fp8 && args.fast_accumulation;
+  matmul.workspace = args.workspace;
+  matmul.workspace_bytes = MatmulWorkspace::kCublasBytes;
+  for (int64_t matrix = 0; matrix < shape.matrices(); matrix += matmul.batch) {
+    const int64_t tensor = matrix / shape.batch;
+    if (widens) {
+      matmul.lhs = widened_matrices(lhs_values, operand_tensor(lhs, tensor));
+      matmul.rhs = widened_matrices(rhs_values, operand_tensor(rhs, tensor));
+    } else {
+      matmul.lhs = fp8_matrices(lhs, tensor, matrix % shape.batch, shape.rows);
+      matmul.rhs = fp8_matrices(rhs, tensor, matrix % shape.batch, shape.columns);
+    }
+    if (reads_scales) {
+      matmul.lhs.scales = lhs.tensor_scales;
+      matmul.rhs.scales = rhs.tensor_scales;
+    } else if (factors != nullptr) {
       matmul.alpha = &factors[tensor].alpha;
       matmul.zero = &factors[tensor].beta;
     }
+    matmul.depth = matmul.lhs.pitch;
+    matmul.out = offset(out.data, matrix * shape.rows * shape.columns * size_of(out.dtype));
     NARROWBIT_RETURN_IF_ERROR(run(matmul, stream));
   }
   return {};
@@ -131,9 +133,7 @@ Status matmul(const MatmulArgs& args, Stream stream) {
     return checked(kOp,
                    cudaMemsetAsync(out.data, 0, out.shape.size() * size_of(out.dtype), stream));
   }
-  return plan_matmul(args.lhs, args.rhs, out.dtype, args.capability).widen
-             ? multiply_widened(args, stream)
-             : multiply_fp8(args, stream);
+  return multiply(args, stream);
 }
 
 }  // namespace narrowbit::cuda

@@ -24,6 +24,38 @@ __device__ __forceinline__ float2 from_float16x2(uint32_t pair) {
       __half2_raw{static_cast<uint16_t>(pair), static_cast<uint16_t>(pair >> 16)});
 }
 
+__device__ __forceinline__ uint32_t truncate_to_float16x2(float first, float second) {
+  uint32_t pair = 0;
+  asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+/// Limits the magnitudes of two float16 values, and keeps their signs.
+__device__ __forceinline__ uint32_t clamp_float16x2(uint32_t pair, uint32_t limits) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limits));
+#else
+  asm("min.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limits));
+  asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limits | 0x80008000));
+#endif
+  return pair;
+}
+
+/// `fold_amax` in both halves of a word of 16-bit values, but with any sign.
+template <DType kDType>
+__device__ __forceinline__ uint32_t fold_amax_x2(uint32_t amax, uint32_t pair) {
+#if __CUDA_ARCH__ >= 860
+  if constexpr (kDType == DType::kBfloat16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(amax) : "r"(pair));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(amax) : "r"(pair));
+  }
+  return amax;
+#else
+  return __vmaxu2(amax & 0x7FFF7FFF, pair & 0x7FFF7FFF);
+#endif
+}
+
 /// `encode` of two values, by the hardware where it can.
 template <Element kElement>
 __device__ __forceinline__ uint32_t to_fp8x2(float first, float second) {

@@ -34,11 +34,7 @@ __global__ void __launch_bounds__(kThreads)
     if (offset < chunks_end)
       unpack(__ldg(reinterpret_cast<const uint4*>(data + offset)), words + 4 * i);
   }
-  float amax = 0.0F;
-#pragma unroll
-  for (int i = 0; i < kChunksPerThread * kChunkBytes / kElementBytes; ++i) {
-    amax = fold_amax(amax, widen<kDType>(words, i));
-  }
+  float amax = packed_amax<kDType, 4 * kChunksPerThread>(words);
 
   if (blockIdx.x == 0) {
     const auto fold_loose_elements = [&](int64_t from, int64_t to) {
@@ -54,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 5))
     hadamard_amax_kernel(const __grid_constant__ AmaxArgs args, GridOrigin origin) {
   const TilePlace place(args.input.shape, origin.z + blockIdx.z,
                         origin.y + gridDim.y - 1 - blockIdx.y, blockIdx.x);

@@ -34,58 +34,52 @@ __device__ __forceinline__ uint4 encode_fp8(const Run& run, float multiplier,
   return {words[0], words[1], words[2], words[3]};
 }
 
-/// The float whose last place is 2^-kFractionBits.
-template <int kFractionBits>
-inline constexpr float kRounder = 1 << (23 - kFractionBits);
+// Hopper has no FP4 conversion, so E2M1 goes through float16, two values an instruction. Scaled by
+// 2^-14, the two types' subnormals line up, and a truncated float16 reads `s000 eemf ffff ffff`:
+// the sign, the code below the value, and nine bits of the way to the next code.
+inline constexpr float kFp4InFloat16 = 0x1p-14F;
 
-/// `code_position<kE2M1>` of value * multiplier, plus the bits of `kRounder`.
-///
-/// The position is a concave function of the magnitude m, min(2m, m + 2, m/2 + 4, 7), so it takes
-/// no comparison of exponents; and each piece is rounded just once, by the addition of `kRounder`.
-/// That moves the work from the integer unit, which is the bottleneck, to the faster float unit.
-template <int kFractionBits>
-__device__ __forceinline__ uint32_t fp4_position(float value, float multiplier) {
-  constexpr float kZero = kRounder<kFractionBits>;
-  const float magnitude = multiply(fabsf(value), multiplier);
-  const float below_two = fmaf(magnitude, 2.0F, kZero);
-  const float below_four = magnitude + (kZero + 2.0F);
-  const float above_four = __saturatef(fmaf(magnitude, 0.5F, -2.0F)) + (kZero + 6.0F);
-  return __vimin3_u32(bits_of(below_two), bits_of(below_four), bits_of(above_four));
+__device__ __forceinline__ uint32_t fp4_positions(float first, float second) {
+  constexpr uint32_t kLargestCodes = 0x0E000E00;
+  return ptx::clamp_float16x2(ptx::truncate_to_float16x2(first, second), kLargestCodes);
 }
 
-/// The sign bits of eight values, in their places among packed E2M1 codes.
-__device__ __forceinline__ uint32_t fp4_signs(const float* values) {
-  uint32_t top_bits = 0;
-#pragma unroll
-  for (int i = 7; i >= 0; --i) top_bits = __funnelshift_l(bits_of(values[i]), top_bits, 4);
-  return top_bits & 0x88888888;
-}
-
-__device__ __forceinline__ uint2 encode_fp4(const Run& run, float multiplier) {
-  const auto word = [&](int first) {
-    uint32_t sum = 0;
-#pragma unroll
-    for (int i = 7; i >= 0; --i) sum = sum * 16 + fp4_position<0>(run[first + i], multiplier);
-    return (sum - bits_of(kRounder<0>) * 0x11111111) | fp4_signs(run + first);
+/// Packs eight codes, from `pair(i)`, the positions of elements i and i + 2. `kHalfSteps` adds half
+/// a step to each on the way.
+template <bool kHalfSteps, typename Pair>
+__device__ __forceinline__ uint32_t pack_fp4(int first, const Pair& pair) {
+  const auto blend = [](uint32_t mask, uint32_t set, uint32_t clear) {
+    return (set & mask) | (clear & ~mask);
   };
-  return {word(0), word(8)};
+  const auto high_nibbles = [&](int i) {
+    const uint32_t bytes = __byte_perm(pair(i), pair(i + 4), 0x7531);
+    return blend(0x80808080, bytes, bytes * 8 + (kHalfSteps ? 0x08080808 : 0));
+  };
+  return blend(0xF0F0F0F0, high_nibbles(first + 1), high_nibbles(first) >> 4);
+}
+
+/// Adding half a step rounds ties up. That is right for the ties at 0.75, 1.75 and 3.5; those at
+/// 0.25, 1.25, 2.5 and 5 must go down, and are the ones whose significand is below 1.4. So every
+/// value loses its last place, after those with a larger significand have gained one.
+__device__ __forceinline__ uint2 encode_fp4(const Run& run, float multiplier) {
+  const auto nudged = [&](int i) {
+    const float value = multiply(run[i], multiplier);
+    return __fmul_rz(fmaf(value, 0x1p-24F / 1.4F, value), 0x1.FFFFFEp-1F * kFp4InFloat16);
+  };
+  const auto pair = [&](int i) { return fp4_positions(nudged(i), nudged(i + 2)); };
+  return {pack_fp4<true>(0, pair), pack_fp4<true>(8, pair)};
 }
 
 __device__ __forceinline__ uint2 encode_fp4(const Run& run, float multiplier,
                                             const RandomWords& noise) {
-  // Elements i and i + 2 take their noise in one addition, which leaves codes in bytes 1 and 3.
+  const auto scaled = [&](int i) { return multiply(run[i], multiplier) * kFp4InFloat16; };
   const auto pair = [&](int i) {
-    const uint32_t positions =
-        __byte_perm(fp4_position<kNoiseBits>(run[i], multiplier),
-                    fp4_position<kNoiseBits>(run[i + 2], multiplier), 0x5410);
-    return positions + __byte_perm(noise.word[i / 4], 0, i % 2 == 0 ? 0x4240 : 0x4341);
+    // Twice each byte plus one: the one rounds the nine fraction bits to eight.
+    const uint32_t addends =
+        __byte_perm(noise.word[i / 4], 0x80, i % 2 == 0 ? 0x2404 : 0x3414) >> 7;
+    return fp4_positions(scaled(i), scaled(i + 2)) + addends;
   };
-  const auto word = [&](int first) {
-    const uint32_t even = __byte_perm(pair(first), pair(first + 4), 0x7531);
-    const uint32_t odd = __byte_perm(pair(first + 1), pair(first + 5), 0x7531);
-    return (odd * 16 + even) | fp4_signs(run + first);
-  };
-  return {word(0), word(8)};
+  return {pack_fp4<false>(0, pair), pack_fp4<false>(8, pair)};
 }
 
 /// Rounds to nearest without `noise`, and stochastically with it.

@@ -1,7 +1,7 @@
 // One pass over the input writes both quantized copies, the amax and the column sums.
-#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <type_traits>
 
 #include "core/checks.h"
 #include "core/dispatch.h"
@@ -29,6 +29,8 @@ struct Copy {
         layout(cast.out.layout()),
         code_bytes(layout.code_bytes()),
         scale_count(layout.scale_count()) {}
+
+  [[nodiscard]] bool is_plain() const { return !cast.out.hadamard && cast.seed == nullptr; }
 };
 
 struct Params {
@@ -39,8 +41,17 @@ struct Params {
   float* column_sums;
 };
 
-/// Casts a thread's share of a tile in one direction.
-template <Direction kDirection, Element kElement, Scaling kScaling>
+__device__ __forceinline__ void store_tensor_scale(const Cast& cast, int64_t tensor) {
+  const Format format = cast.out.format;
+  const float amax = cast.amax[tensor];
+  cast.out.tensor_scales[tensor] = is_nv(format.scaling)
+                                       ? nv_tensor_scale(amax).stored
+                                       : per_tensor_scale(amax, format.element, cast.margin).stored;
+}
+
+/// Casts a thread's share of a tile in one direction. `kPlain` promises that there is no Hadamard
+/// transform and no stochastic rounding, which leaves the loop without branches.
+template <Direction kDirection, Element kElement, Scaling kScaling, bool kPlain>
 class Caster {
  public:
   /// Reads what the cast needs from global memory, which overlaps with the tile's load.
@@ -51,7 +62,7 @@ class Caster {
         first_column_(kDirection == Direction::kRowwise ? place.column : place.row) {
     if (!copy.wanted) return;
     if constexpr (has_tensor_scale(kScaling)) amax_ = copy.cast.amax[place.tensor];
-    if (copy.cast.seed != nullptr) {
+    if (stochastic()) {
       noise_ = {{copy.cast.seed[2 * place.tensor], copy.cast.seed[2 * place.tensor + 1]},
                 copy.cast.stream,
                 static_cast<uint32_t>(place.matrix - place.tensor * copy.cast.out.shape.batch)};
@@ -65,80 +76,89 @@ class Caster {
     const ScaledLayout& layout = copy_.layout;
     const uint32_t column = first_column_ + tile.run_start();
     const auto row_bytes = static_cast<uint32_t>(layout.columns) / codes_per_byte(kElement);
-    uint8_t* const codes =
-        copy_.cast.out.codes + place_.matrix * copy_.code_bytes + column / codes_per_byte(kElement);
-    const uint32_t code_rows = column < layout.columns ? layout.rows : 0;
+    const int lines = static_cast<int>(layout.rows) - first_row_;
 
-    tile.template for_each_run<kDirection>([&](int line, Run& run) {
-      const uint32_t row = first_row_ + line;
-      if (copy_.cast.out.hadamard) transform_and_round(run);
-      const float multiplier = scale_run(run, row, column);
-      const auto packed = copy_.cast.seed != nullptr
-                              ? encode_run<kElement>(run, multiplier, noise_.run(row, column))
-                              : encode_run<kElement>(run, multiplier);
-      if (row < code_rows) {
-        *reinterpret_cast<std::remove_const_t<decltype(packed)>*>(codes + uint64_t{row} *
-                                                                              row_bytes) = packed;
+    // Where this thread's codes and scales for line 0 go, and how many lines have any.
+    uint8_t* codes = copy_.cast.out.codes + place_.matrix * copy_.code_bytes +
+                     uint64_t{first_row_} * row_bytes + column / codes_per_byte(kElement);
+    Stored* line_scales = scales() + layout.scale_index<kScaling>(first_row_, column);
+    int code_lines = column < static_cast<uint32_t>(layout.columns) ? lines : 0;
+    int scale_lines = column % block_length(kScaling) == 0 ? lines : 0;
+    keep_in_register(codes);
+    keep_in_register(code_lines);
+    if constexpr (kHasLineScales) {
+      keep_in_register(line_scales);
+      keep_in_register(scale_lines);
+    }
+
+    const auto cast_run = [&](int line, const Run& run, float amax) {
+      const Scale<Stored> scale = scale_of(amax);
+      const auto packed = stochastic() ? encode_run<kElement>(run, scale.multiplier,
+                                                              noise_.run(first_row_ + line, column))
+                                       : encode_run<kElement>(run, scale.multiplier);
+      ptx::store_if(line < code_lines, codes + uint64_t{row_bytes} * static_cast<uint32_t>(line),
+                    packed);
+      if constexpr (kHasLineScales) {
+        ptx::store_if(line < scale_lines, line_scales + line * (kTileSide / block_length(kScaling)),
+                      scale.stored);
       }
-    });
+    };
+    if (hadamard()) {
+      tile.template for_each_run<kDirection>(
+          [&](int line, Run& run, float) { cast_run(line, run, transform_and_round(run)); });
+    } else {
+      tile.template for_each_run<kDirection>(cast_run);
+    }
   }
 
  private:
   using Stored = std::conditional_t<is_block128(kScaling), float, uint8_t>;
+  static constexpr bool kHasLineScales =
+      kScaling != Scaling::kTensor && kScaling != Scaling::kBlock128x128;
+
+  __device__ __forceinline__ bool hadamard() const { return !kPlain && copy_.cast.out.hadamard; }
+  __device__ __forceinline__ bool stochastic() const {
+    return !kPlain && copy_.cast.seed != nullptr;
+  }
 
   __device__ __forceinline__ Stored* scales() const {
     return static_cast<Stored*>(copy_.cast.out.scales) + place_.matrix * copy_.scale_count;
   }
 
-  /// Derives, and where due stores, the scales that all of this thread's runs have in common.
+  /// Derives the scales that all of this thread's runs have in common.
   template <DType kDType>
   __device__ __forceinline__ void derive_shared_scales(const Tile<kDType>& tile) {
-    const bool hadamard = copy_.cast.out.hadamard;
     if constexpr (kScaling == Scaling::kTensor) {
-      const Scale<float> scale = per_tensor_scale(amax_, kElement, copy_.cast.margin);
-      store_tensor_scale(scale.stored);
-      shared_.multiplier = scale.multiplier;
+      shared_.multiplier = per_tensor_scale(amax_, kElement, copy_.cast.margin).multiplier;
     } else if constexpr (kScaling == Scaling::kBlock128x128) {
-      shared_ = block128_scale(block_amax(thread_amax<kDirection>(tile, hadamard)), kElement);
+      const float amax = block_amax(thread_amax<kDirection>(tile, hadamard()));
+      shared_ = block128_scale(amax, kElement);
       store_tile_scale();
     } else if constexpr (is_nv(kScaling)) {
       nv_ = nv_tensor_scale(amax_);
-      store_tensor_scale(nv_.stored);
       if constexpr (kScaling == Scaling::kNv2d) {
-        shared_ = nv_block_scale(lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, hadamard)));
+        shared_ = nv_block_scale(lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, hadamard())));
       }
     }
   }
 
-  /// Returns the run's multiplier, and stores its block's scale if the run is the block's first.
-  __device__ __forceinline__ float scale_run(const Run& run, uint32_t row, uint32_t column) const {
-    Scale<Stored> scale = shared_;
+  /// The scale of the block that holds a run with this amax.
+  __device__ __forceinline__ Scale<Stored> scale_of(float amax) const {
     if constexpr (kScaling == Scaling::kBlock1x128) {
-      scale = block128_scale(lanes_amax<kRunLanes>(run_amax(run)), kElement);
+      return block128_scale(lanes_amax<kRunLanes>(amax), kElement);
     } else if constexpr (kScaling == Scaling::kMx) {
-      scale = mx_scale<kElement>(lanes_amax<1>(run_amax(run)));
+      return mx_scale<kElement>(lanes_amax<1>(amax));
     } else if constexpr (kScaling == Scaling::kNv) {
-      scale = nv_block_scale(run_amax(run));
+      return nv_block_scale(amax);
+    } else {
+      return shared_;
     }
-    if constexpr (kScaling != Scaling::kTensor && kScaling != Scaling::kBlock128x128) {
-      if (row < static_cast<uint32_t>(copy_.layout.rows) && column % block_length(kScaling) == 0) {
-        scales()[copy_.layout.template scale_index<kScaling>(row, column)] = scale.stored;
-      }
-    }
-    return scale.multiplier;
   }
 
   /// `NvTensorScale::block`, with the hardware's conversions.
   __device__ __forceinline__ Scale<uint8_t> nv_block_scale(float amax) const {
     const uint32_t code = ptx::to_fp8x2<Element::kE4M3>(multiply(amax, nv_.to_block_scale), 0.0F);
     return {nv_.multiplier(ptx::from_fp8x2<Element::kE4M3>(code).x), static_cast<uint8_t>(code)};
-  }
-
-  __device__ __forceinline__ void store_tensor_scale(float scale) const {
-    const bool first_matrix = place_.matrix == place_.tensor * copy_.cast.out.shape.batch;
-    if (threadIdx.x == 0 && first_matrix && place_.row == 0 && place_.column == 0) {
-      copy_.cast.out.tensor_scales[place_.tensor] = scale;
-    }
   }
 
   /// The last tile of a row of tiles also fills the slots that pad it.
@@ -167,7 +187,7 @@ __device__ __forceinline__ void sum_columns(const Tile<kDType>& tile, const Shap
                                             const TilePlace& place, float* column_sums) {
   const int64_t band = place.matrix * ceil_div(shape.rows, kBandRows) + place.row / kBandRows;
   float* const sums = column_sums + band * shape.columns;
-  tile.template for_each_run<Direction::kColumnwise>([&](int line, const Run& run) {
+  tile.template for_each_run<Direction::kColumnwise>([&](int line, const Run& run, float) {
     float sum = run[0];
 #pragma unroll
     for (int i = 1; i < kRunLength; ++i) sum += run[i];
@@ -178,15 +198,15 @@ __device__ __forceinline__ void sum_columns(const Tile<kDType>& tile, const Shap
   });
 }
 
-template <DType kDType, Element kElement, Scaling kScaling>
-__global__ void __launch_bounds__(kThreads, kDType == DType::kFloat32 ? 3 : 4)
+template <DType kDType, Element kElement, Scaling kScaling, bool kPlain>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
     quantize_kernel(const __grid_constant__ Params params, GridOrigin origin) {
   const Shape& shape = params.input.shape;
   const TilePlace place(shape, origin.z + blockIdx.z, origin.y + blockIdx.y, blockIdx.x);
   const Tile<kDType> tile;
   tile.fetch(params.input, place);
-  Caster<Direction::kRowwise, kElement, kScaling> rowwise(params.rowwise, place);
-  Caster<Direction::kColumnwise, kElement, kScaling> columnwise(params.columnwise, place);
+  Caster<Direction::kRowwise, kElement, kScaling, kPlain> rowwise(params.rowwise, place);
+  Caster<Direction::kColumnwise, kElement, kScaling, kPlain> columnwise(params.columnwise, place);
   tile.wait();
 
   if (params.amax != nullptr) {
@@ -195,17 +215,15 @@ __global__ void __launch_bounds__(kThreads, kDType == DType::kFloat32 ? 3 : 4)
   rowwise.cast(tile);
   columnwise.cast(tile);
   if (params.column_sums != nullptr) sum_columns(tile, shape, place, params.column_sums);
+  if (has_tensor_scale(kScaling) && (threadIdx.x | place.row | place.column) == 0 &&
+      place.matrix == place.tensor * shape.batch) {
+    if (params.rowwise.wanted) store_tensor_scale(params.rowwise.cast, place.tensor);
+    if (params.columnwise.wanted) store_tensor_scale(params.columnwise.cast, place.tensor);
+  }
 }
 
 /// An empty tensor has no codes, but still a tensor scale.
-__global__ void empty_tensor_scales_kernel(Cast cast) {
-  const int64_t tensor = blockIdx.x;
-  const Format format = cast.out.format;
-  cast.out.tensor_scales[tensor] =
-      is_nv(format.scaling)
-          ? nv_tensor_scale(cast.amax[tensor]).stored
-          : per_tensor_scale(cast.amax[tensor], format.element, cast.margin).stored;
-}
+__global__ void empty_tensor_scales_kernel(Cast cast) { store_tensor_scale(cast, blockIdx.x); }
 
 Status quantize_empty(const std::optional<Cast>& cast, cudaStream_t stream) {
   if (!cast || !has_tensor_scale(cast->out.format.scaling)) return {};
@@ -219,9 +237,11 @@ Status launch(const QuantizeArgs& args, cudaStream_t stream) {
   const Params params{args.input, Copy(args.rowwise), Copy(args.columnwise), args.amax,
                       args.column_sums};
   const Format format = (args.rowwise ? params.rowwise : params.columnwise).layout.format;
+  const bool plain = params.rowwise.is_plain() && params.columnwise.is_plain();
   return dispatch(args.input.dtype, [&]<DType kDType>() {
     return dispatch(format, [&]<Element kElement, Scaling kScaling>() {
-      auto* const kernel = quantize_kernel<kDType, kElement, kScaling>;
+      auto* const kernel = plain ? quantize_kernel<kDType, kElement, kScaling, true>
+                                 : quantize_kernel<kDType, kElement, kScaling, false>;
       NARROWBIT_RETURN_IF_ERROR(allow_shared_memory(kOp, kernel, Tile<kDType>::kBytes));
       return launch_tiles(kOp, args.input.shape, [&](dim3 grid, GridOrigin origin) {
         kernel<<<grid, kThreads, Tile<kDType>::kBytes, stream>>>(params, origin);

@@ -2,7 +2,8 @@
 //
 // A "line" is a row or a column of the tile, and so a row of the quantized copy. Eight adjacent
 // lanes share a line, a run of 16 elements each, so that their codes leave as one contiguous
-// store. A warp covers 16 lines. One body of code thus serves both copies.
+// store. A warp covers 16 lines, and so whole 16x16 blocks. One body of code thus serves both
+// copies.
 #pragma once
 
 #include <cstdint>
@@ -44,6 +45,11 @@ Status launch_tiles(const char* op, const Shape& shape, const Launch& launch) {
                      shape.matrices(), launch);
 }
 
+/// For `__launch_bounds__`: an SM's shared memory holds only three float32 tiles.
+constexpr int resident_blocks(DType dtype, int wanted) {
+  return dtype == DType::kFloat32 ? 3 : wanted;
+}
+
 template <DType kDType>
 class Tile {
  public:
@@ -66,6 +72,8 @@ class Tile {
     const int columns = static_cast<int>(shape.columns) - place.column;
     if (shape.columns % kChunkLength == 0) {
       fetch_chunks(corner, shape.columns, rows, columns);
+    } else if (columns >= kTileSide + 2) {
+      fetch_words(corner, shape.columns, rows);
     } else {
       fetch_elements(corner, shape.columns, rows, columns);
     }
@@ -82,16 +90,17 @@ class Tile {
     return threadIdx.x % kRunsPerLine * kRunLength;
   }
 
-  /// Calls `visit(line, run)` for each of this thread's four runs, with the warp converged.
+  /// Calls `visit(line, run, amax)` for each of this thread's four runs, with the warp converged.
   template <Direction kDirection, typename Visit>
   __device__ __forceinline__ void for_each_run(const Visit& visit) const {
-    const int first_line =
-        threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / kRunsPerLine * 2;
+    constexpr int kRunWords = kRunLength * kElementBytes / 4;
+    int line = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / kRunsPerLine * 2;
+    keep_in_register(line);
     // Rolled, to keep the longest casts within the instruction cache.
 #pragma unroll 1
-    for (int line = first_line; line < first_line + 16; line += 8) {
+    for (int pair = 0; pair < 2; ++pair, line += 8) {
       // Lines go in pairs because one word holds two columns.
-      uint32_t words[2 * kRunLength * kElementBytes / 4];
+      uint32_t words[2 * kRunWords];
       read_pair<kDirection>(line, words);
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
@@ -101,7 +110,10 @@ class Tile {
           run[i] = widen<kDType>(
               words, kDirection == Direction::kRowwise ? which * kRunLength + i : 2 * i + which);
         }
-        visit(line + which, run);
+        visit(line + which, run,
+              kDirection == Direction::kRowwise
+                  ? packed_amax<kDType, kRunWords>(words + which * kRunWords)
+                  : packed_amax<kDType, 2 * kRunWords, 2>(words, which));
       }
     }
   }
@@ -109,6 +121,8 @@ class Tile {
  private:
   using Word = Bits<kDType>;
   static constexpr int kChunkLength = kChunkBytes / kElementBytes;
+  static constexpr int kChunksPerRow = kTileSide / kChunkLength;
+  static constexpr int kRowsPerStep = kThreads / kChunksPerRow;
 
   /// Swizzles the chunks of a row so that the eight runs of any line lie in different banks.
   __device__ __forceinline__ char* address(uint32_t row, uint32_t column) const {
@@ -118,43 +132,66 @@ class Tile {
            column % kChunkLength * kElementBytes;
   }
 
-  __device__ __forceinline__ void fetch_chunks(const Word* corner, int64_t pitch, int rows,
+  __device__ __forceinline__ void fetch_chunks(const Word* corner, uint32_t pitch, int rows,
                                                int columns) const {
-    constexpr int kChunksPerRow = kTileSide / kChunkLength;
-    constexpr int kRowsPerStep = kThreads / kChunksPerRow;
     const int column = threadIdx.x % kChunksPerRow * kChunkLength;
     const int first_row = threadIdx.x / kChunksPerRow;
-    const Word* source = corner + first_row * pitch + column;
-    if (column >= columns) rows = 0;
+    const Word* source = corner + uint64_t{pitch} * first_row + column;
+    const int own_rows = column < columns ? rows - first_row : 0;
 #pragma unroll
-    for (int step = 0; step < kTileSide; step += kRowsPerStep) {
-      ptx::copy_async(address(step, column) + first_row * kRowBytes, source,
-                      first_row + step < rows);
-      source += kRowsPerStep * pitch;
+    for (int row = 0; row < kTileSide; row += kRowsPerStep) {
+      ptx::copy_async(address(row, column) + first_row * kRowBytes, source, row < own_rows);
+      source += uint64_t{pitch} * kRowsPerStep;
     }
   }
 
-  /// For rows that do not start on a chunk's boundary.
-  __device__ __forceinline__ void fetch_elements(const Word* corner, int64_t pitch, int rows,
-                                                 int columns) const {
-    constexpr int kRowsPerStep = kThreads / kTileSide;
-    constexpr int kInFlight = 32;
-    const int column = threadIdx.x % kTileSide;
-    const int first_row = threadIdx.x / kTileSide;
-    const Word* source = corner + first_row * pitch + column;
-    if (column >= columns) rows = 0;
+  /// For rows that do not start on a chunk's boundary: loads the aligned 32-bit words that cover
+  /// a chunk, and shifts them into place. They may reach two elements into the next tile.
+  __device__ __forceinline__ void fetch_words(const Word* corner, uint32_t pitch, int rows) const {
+    constexpr int kInFlight = 4;
+    const int column = threadIdx.x % kChunksPerRow * kChunkLength;
+    const int first_row = threadIdx.x / kChunksPerRow;
+    const auto start = reinterpret_cast<uintptr_t>(corner + uint64_t{pitch} * first_row + column);
+    // Steps are an even number of rows, so a thread's misalignment stays the same.
+    const int shift = start % 4 * 8;
+    const auto* source = reinterpret_cast<const uint32_t*>(start - start % 4);
 #pragma unroll 1
     for (int band = 0; band < kTileSide; band += kInFlight * kRowsPerStep) {
-      Word values[kInFlight];
+      uint32_t words[kInFlight][5] = {};
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        values[i] = i * kRowsPerStep < rows - band - first_row ? __ldg(source) : 0;
-        source += kRowsPerStep * pitch;
+      for (int step = 0; step < kInFlight; ++step) {
+        if (step * kRowsPerStep < rows - band - first_row) {
+#pragma unroll
+          for (int i = 0; i < (kElementBytes == 2 ? 5 : 4); ++i) words[step][i] = __ldg(source + i);
+        }
+        source += uint64_t{pitch} * (kRowsPerStep * kElementBytes / 4);
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        char* target = address(band + i * kRowsPerStep, column) + first_row * kRowBytes;
-        *reinterpret_cast<Word*>(target) = values[i];
+      for (int step = 0; step < kInFlight; ++step) {
+        const auto word = [&](int i) {
+          return __funnelshift_r(words[step][i], words[step][i + 1], shift);
+        };
+        char* target = address(band + step * kRowsPerStep, column) + first_row * kRowBytes;
+        *reinterpret_cast<uint4*>(target) = {word(0), word(1), word(2), word(3)};
+      }
+    }
+  }
+
+  /// For the right edge of such rows.
+  __device__ __forceinline__ void fetch_elements(const Word* corner, uint32_t pitch, int rows,
+                                                 int columns) const {
+    const int column = threadIdx.x % kTileSide;
+    const int first_row = threadIdx.x / kTileSide;
+    const Word* source = corner + uint64_t{pitch} * first_row + column;
+    const int own_rows = column < columns ? rows - first_row : 0;
+#pragma unroll 1
+    for (int band = 0; band < kTileSide; band += kRunLength) {
+      char* const target = address(band + first_row, column);
+#pragma unroll
+      for (int row = 0; row < kRunLength; row += kThreads / kTileSide) {
+        *reinterpret_cast<Word*>(target + row * kRowBytes) =
+            row < own_rows - band ? __ldg(source) : 0;
+        source += uint64_t{pitch} * (kThreads / kTileSide);
       }
     }
   }
@@ -195,12 +232,17 @@ class Tile {
 template <Direction kDirection, DType kDType>
 __device__ __forceinline__ float thread_amax(const Tile<kDType>& tile, bool hadamard) {
   float amax = 0.0F;
-  tile.template for_each_run<kDirection>([&](int, Run& run) {
-    if (hadamard) hadamard_transform(run);
+  if (!hadamard) {
+    tile.template for_each_run<kDirection>(
+        [&](int, const Run&, float of_run) { amax = fold_amax(amax, of_run); });
+    return amax;
+  }
+  tile.template for_each_run<kDirection>([&](int, Run& run, float) {
+    hadamard_transform(run);
     amax = fold_amax(amax, run_amax(run));
   });
   // Rounding keeps the order, so the maximum alone needs it.
-  return hadamard ? ptx::round_to_bfloat16(amax) : amax;
+  return ptx::round_to_bfloat16(amax);
 }
 
 }  // namespace narrowbit::cuda

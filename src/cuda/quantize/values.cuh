@@ -22,6 +22,15 @@ using Run = float[kRunLength];
 template <DType kDType>
 using Bits = std::conditional_t<kDType == DType::kFloat32, uint32_t, uint16_t>;
 
+/// Hides where a value came from. Otherwise the compiler derives it anew in every iteration of a
+/// loop, which costs these kernels more than the register does.
+__device__ __forceinline__ void keep_in_register(int& value) { asm volatile("" : "+r"(value)); }
+
+template <typename Pointee>
+__device__ __forceinline__ void keep_in_register(Pointee*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
+
 /// Element `index` of those that are packed into `words`.
 template <DType kDType>
 __device__ __forceinline__ float widen(const uint32_t* words, int index) {
@@ -42,12 +51,6 @@ __device__ __forceinline__ void unpack(uint4 chunk, uint32_t* words) {
   words[3] = chunk.w;
 }
 
-__device__ __forceinline__ void transform_and_round(Run& run) {
-  hadamard_transform(run);
-#pragma unroll
-  for (float& value : run) value = ptx::round_to_bfloat16(value);
-}
-
 __device__ __forceinline__ float run_amax(const Run& run) {
   // Two chains, to halve the latency.
   float even = fabsf(run[0]);
@@ -58,6 +61,37 @@ __device__ __forceinline__ float run_amax(const Run& run) {
     odd = fold_amax(odd, run[i + 1]);
   }
   return fold_amax(even, odd);
+}
+
+/// The amax of every `kStride`-th element of `kWords` words, from element `first` on.
+/// 16-bit values are compared in pairs, and two calls that differ only in `first` share that work.
+template <DType kDType, int kWords, int kStride = 1>
+__device__ __forceinline__ float packed_amax(const uint32_t* words, int first = 0) {
+  static_assert(kStride <= 2);
+  if constexpr (kDType == DType::kFloat32) {
+    float amax = fabsf(float_of(words[first]));
+#pragma unroll
+    for (int i = kStride; i < kWords; i += kStride)
+      amax = fold_amax(amax, float_of(words[first + i]));
+    return amax;
+  } else {
+    uint32_t pair = words[0];
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) pair = ptx::fold_amax_x2<kDType>(pair, words[i]);
+    const float amax = fabsf(widen<kDType>(&pair, first));
+    return kStride == 2 ? amax : fold_amax(amax, widen<kDType>(&pair, 1));
+  }
+}
+
+/// Applies the Hadamard transform, rounds to bfloat16, and returns the new amax.
+__device__ __forceinline__ float transform_and_round(Run& run) {
+  hadamard_transform(run);
+  uint32_t words[kRunLength / 2];
+#pragma unroll
+  for (int i = 0; i < kRunLength; i += 2) words[i / 2] = ptx::to_bfloat16x2(run[i], run[i + 1]);
+#pragma unroll
+  for (int i = 0; i < kRunLength; ++i) run[i] = widen<DType::kBfloat16>(words, i);
+  return packed_amax<DType::kBfloat16, kRunLength / 2>(words);
 }
 
 /// The amax over the lanes whose numbers differ only in the bits of `kLaneBits`.
