@@ -41,7 +41,7 @@ def golden(request):
     if path is None:
         path = Path(__file__).resolve().parents[2] / "shared" / "golden" / "quantize.npz"
         if not path.exists():
-            pytest.skip(f"no golden data at {path}; name the file with --golden")
+            pytest.skip(f"no golden data at {path}; name the file with --golden=PATH")
     with np.load(path) as archive:
         return dict(archive)
 

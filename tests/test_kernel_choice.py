@@ -11,6 +11,7 @@ import oracle
 from narrowbit import _device, _native
 from support import (
     BF16,
+    F32,
     RECIPES,
     assert_accurate,
     assert_same_bits,
@@ -145,11 +146,9 @@ def biased_layer(recipe, state):
     return with_gradients(functools.partial(nb.dense, recipe=recipe, state=state, key=raw_key(0)))
 
 
-@pytest.mark.parametrize("capability", [80, 89, 100])
-@pytest.mark.parametrize("name", ["current", "block", "mxfp8", "nvfp4"])
-def test_the_routes_of_other_gpus(gpu, pretend, name, capability):
-    recipe, (x, w, dy) = RECIPES[name], operands(150, 140, 130)
-    pretend(capability)
+def checked_program(recipe):
+    """The text of a layer's program, lowered afresh, once its results have proved accurate."""
+    x, w, dy = operands(150, 140, 130)
 
     jax.clear_caches()
     try:
@@ -158,9 +157,46 @@ def test_the_routes_of_other_gpus(gpu, pretend, name, capability):
     finally:
         jax.clear_caches()
 
-    assert ("narrowbit_matmul" in lowered.as_text()) == (capability < 100 or name == "current")
     y, dx, dw = oracle.layer(recipe, x, w, dy)
     assert_accurate(results, (y + w[0].astype(float), dx, dw, dy.astype(float).sum(0)))
+    return lowered.as_text()
+
+
+@pytest.mark.parametrize("capability", [80, 89, 100])
+@pytest.mark.parametrize("name", ["current", "block", "mxfp8", "nvfp4"])
+def test_the_routes_of_other_gpus(gpu, pretend, name, capability):
+    pretend(capability)
+    uses_cublaslt = "narrowbit_matmul" in checked_program(RECIPES[name])
+    assert uses_cublaslt == (capability < 100 or name == "current")
+
+
+@pytest.mark.usefixtures("no_gpu_library_needed")
+@pytest.mark.parametrize("name", ["block", "mxfp8", "nvfp4"])
+def test_the_operands_that_blackwell_is_handed(monkeypatch, name):
+    def scaled_matmul(lhs, rhs, lhs_scales, rhs_scales, dtype):
+        left, right = (
+            codes.astype(F32) * scales.astype(F32).repeat(16 if name == "nvfp4" else 32, axis=-1)
+            for codes, scales in [(lhs, lhs_scales), (rhs, rhs_scales)]
+        )
+        return (left @ right.mT).astype(dtype)
+
+    # JAX 0.10 has no scaled matmul for CPUs.
+    monkeypatch.setattr(jax.nn, "scaled_matmul", scaled_matmul)
+    monkeypatch.setattr(_device, "local_device", lambda _: _device.Device("cuda", 100))
+    assert "narrowbit_dequantize" not in checked_program(RECIPES[name])
+
+
+@pytest.mark.usefixtures("no_gpu_library_needed")
+@pytest.mark.parametrize(
+    ("capability", "target"), [(90, "narrowbit_matmul"), (100, "block_scaled_dot")]
+)
+def test_a_layer_lowers_for_a_gpu(monkeypatch, capability, target):
+    monkeypatch.setattr(_device, "local_device", lambda _: _device.Device("cuda", capability))
+    bias = jax.ShapeDtypeStruct(W.shape[1:], BF16)
+
+    traced = jax.jit(biased_layer(nb.NVFP4BlockScaling(), None)).trace(DY, X, W, bias)
+
+    assert target in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @every_recipe

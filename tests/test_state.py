@@ -2,6 +2,7 @@
 
 import functools
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -162,6 +163,11 @@ def test_mapped_states_stay_apart(order):
         jax.tree.map(lambda *a: np.stack(a), *lanes) for lanes in ([OLD] * 2, [after(9), after(6)])
     )
     assert_same_bits(jax.jit(step)(states, np.stack([inputs(9, 5), inputs(1, 6)])), expected)
+
+
+def test_a_frozen_dict_serves_as_a_state():
+    step = jax.jit(jax.grad(lambda state, xs: REUSES["loop"](nb.share_state(state), xs)))
+    assert_same_bits(step(flax.core.freeze(OLD), inputs(5, 9)), flax.core.freeze(after(9)))
 
 
 def test_vmap_lanes_merge_without_sharing():

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
-from opt_einsum.parser import parse_einsum_input  # type: ignore[import-untyped]
+from opt_einsum.parser import parse_einsum_input
 
 from narrowbit._contraction import Options, Tensor
 from narrowbit._dot import general_product

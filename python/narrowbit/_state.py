@@ -1,5 +1,6 @@
 """Delayed scaling's state. docs/state.md gives its stored format and the reasons for it."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -17,6 +18,14 @@ _Tree = TypeVar("_Tree")
 
 # The rows of a state.
 X, W, DY = range(3)
+
+# Outside jit, JAX has no rule for accumulating the gradients of a shared state, and raises a
+# KeyError. The table of such rules is private; should it move, only that case is lost.
+with contextlib.suppress(ImportError):
+    from jax._src.ad_util import raw_jaxval_adders
+    from jax._src.earray import EArray
+
+    raw_jaxval_adders.setdefault(EArray, lambda x, y: x.dtype._rules.add(x.dtype, x, y))
 
 
 def init_state(recipe: Recipe | None, groups: int | None = None) -> dict[str, jax.Array] | None:

@@ -31,8 +31,8 @@ def make_dot_general_cls(recipe: Recipe | None) -> type[nn.Module]:
     """
     check_recipe("make_dot_general_cls", recipe)
 
-    def quantized(arguments: Callable[[], Any], *args: Any, **kwargs: Any) -> jax.Array:
-        return dot_general(*args, **kwargs, **arguments())
+    def quantized(arguments: Callable[[], dict[str, Any]], *args: Any, **kwargs: Any) -> jax.Array:
+        return dot_general(*args, **dict(**kwargs, **arguments()))
 
     return wrap_function_in_state_module(quantized, recipe, name="QuantizedDotGeneral")
 
