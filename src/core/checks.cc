@@ -9,16 +9,6 @@ namespace {
 
 constexpr int kMaxMargin = 126;
 
-Status check_buffer(const char* name, const char* part, const void* data, int64_t size) {
-  if (size == 0) return {};
-  if (data == nullptr) return Status::invalid_argument(name, " has null ", part, "; pass a buffer");
-  if (reinterpret_cast<uintptr_t>(data) % kBufferAlignment != 0) {
-    return Status::invalid_argument(name, " has ", part, " at ", data, "; align the buffer to ",
-                                    kBufferAlignment, " bytes");
-  }
-  return {};
-}
-
 template <typename Void>
 Status check_view(const char* name, const BasicView<Void>& view) {
   if (view.dtype < DType::kBfloat16 || view.dtype > DType::kFloat32) {
@@ -71,6 +61,16 @@ Status check_cast(const char* name, const Cast& cast, const Shape& expected) {
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   return out << '[' << shape.tensors << ", " << shape.batch << ", " << shape.rows << ", "
              << shape.columns << ']';
+}
+
+Status check_buffer(const char* name, const char* part, const void* data, int64_t size) {
+  if (size == 0) return {};
+  if (data == nullptr) return Status::invalid_argument(name, " has null ", part, "; pass a buffer");
+  if (reinterpret_cast<uintptr_t>(data) % kBufferAlignment != 0) {
+    return Status::invalid_argument(name, " has ", part, " at ", data, "; align the buffer to ",
+                                    kBufferAlignment, " bytes");
+  }
+  return {};
 }
 
 Status check(const char* name, const Shape& shape) {

@@ -13,7 +13,8 @@ namespace narrowbit {
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
-/// `name` says whose shape or format it is, as in "quantize: input".
+/// `name` says whose buffer, shape or format it is, as in "quantize: input".
+Status check_buffer(const char* name, const char* part, const void* data, int64_t size);
 Status check(const char* name, const Shape& shape);
 Status check(const char* name, Format format);
 

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "narrowbit/executor.h"
+#include "narrowbit/format.h"
+#include "narrowbit/status.h"
+
+namespace narrowbit {
+
+/// A side of a window that hides nothing.
+inline constexpr int64_t kUnbounded = int64_t{1} << 40;
+
+/// The log-sum-exp of a query that sees nothing: finite, so that merging partial results is safe.
+inline constexpr float kEmptyLogSumExp = -0.7F * std::numeric_limits<float>::max();
+
+inline constexpr int kMaxHeadWidth = 256;
+
+/// How a [batch, query_heads, queries, keys] array is broadcast: each extent is the full one or 1.
+/// All zero means that there is no such array.
+struct PairShape {
+  int64_t batch = 0;
+  int64_t heads = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+
+  [[nodiscard]] NARROWBIT_INLINE constexpr int64_t size() const {
+    return batch * heads * queries * keys;
+  }
+  [[nodiscard]] NARROWBIT_INLINE constexpr int64_t index(int64_t b, int64_t h, int64_t q,
+                                                         int64_t k) const {
+    const int64_t matrix = (batch == 1 ? 0 : b) * heads + (heads == 1 ? 0 : h);
+    return (matrix * queries + (queries == 1 ? 0 : q)) * keys + (keys == 1 ? 0 : k);
+  }
+};
+
+/// All about an attention call but its buffers: enough to choose a kernel and size its workspace.
+///
+///   logit = softcap * tanh(scale * q.k / softcap) + bias
+///
+/// A query sees a key if their segment ids are equal and not 0, the mask is set, and
+/// -window_left <= key position - query position <= window_right. Causality is window_right = 0.
+/// Query head h reads key and value head h / (query_heads / key_heads).
+struct AttentionSpec {
+  int64_t batch = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t query_heads = 0;
+  int64_t key_heads = 0;
+  int64_t key_width = 0;
+  int64_t value_width = 0;
+  int64_t window_left = kUnbounded;
+  int64_t window_right = kUnbounded;
+  PairShape bias;
+  PairShape mask;
+  PairShape bias_grad;  ///< The bias's shape or a less broadcast one; backward only.
+  DType dtype = DType::kBfloat16;
+  DType bias_dtype = DType::kBfloat16;
+  float scale = 1.0F;
+  float softcap = 0.0F;  ///< 0 for none.
+  float dropout_rate = 0.0F;
+  bool has_tokens = false;     ///< Whether any segment ids or positions are given.
+  bool deterministic = false;  ///< Whether the gradients must repeat bit for bit.
+
+  [[nodiscard]] NARROWBIT_INLINE constexpr int64_t group() const { return query_heads / key_heads; }
+};
+
+/// The tokens of one side, each array [batch, length].
+/// Nothing depends on the rows of a padding token, be they NaN; their results are zeros.
+struct Tokens {
+  const int32_t* segments = nullptr;   ///< 0 is padding. Null stands for all 1.
+  const int32_t* positions = nullptr;  ///< Null stands for the index.
+};
+
+/// What both passes read. Arrays are contiguous.
+struct AttentionInputs {
+  AttentionSpec spec;
+  const void* query = nullptr;  ///< [batch, queries, query_heads, key_width]
+  const void* key = nullptr;    ///< [batch, keys, key_heads, key_width]
+  const void* value = nullptr;  ///< [batch, keys, key_heads, value_width]
+  Tokens query_tokens;
+  Tokens key_tokens;
+  const void* bias = nullptr;
+  const uint8_t* mask = nullptr;            ///< Nonzero is visible.
+  const uint32_t* dropout_seeds = nullptr;  ///< [batch, 2], if spec.dropout_rate is not 0.
+  void* workspace = nullptr;
+  int64_t workspace_bytes = 0;
+};
+
+struct AttentionArgs {
+  AttentionInputs inputs;
+  /// [batch, query_heads], or null: one more logit for every query, which has no value.
+  const float* sinks = nullptr;
+  void* out = nullptr;  ///< [batch, queries, query_heads, value_width]
+  /// [batch, query_heads, queries], sinks included and dropout not.
+  float* log_sum_exp = nullptr;
+};
+
+struct AttentionBackwardArgs {
+  AttentionInputs inputs;
+  const void* out = nullptr;
+  const float* log_sum_exp = nullptr;
+  const void* out_grad = nullptr;
+  const float* log_sum_exp_grad = nullptr;  ///< Null stands for zeros.
+  void* query_grad = nullptr;
+  void* key_grad = nullptr;
+  void* value_grad = nullptr;
+  float* bias_grad = nullptr;  ///< Of shape spec.bias_grad.
+  /// [batch, query_heads, queries]: out . out_grad - log_sum_exp_grad, with 0 for the first term
+  /// at a padding query. A sink's gradient is the sum of -exp(sink - log_sum_exp) * delta.
+  float* delta = nullptr;
+};
+
+enum class Pass : int32_t { kForward, kBackward };
+
+// Each back end has the same four functions. `check_attention` says why it cannot serve a call.
+
+namespace cpu {
+Status check_attention(const AttentionSpec& spec);
+int64_t attention_workspace_bytes(const AttentionSpec& spec, Pass pass);
+Status attention(const AttentionArgs& args, const ParallelFor& parallel_for);
+Status attention_backward(const AttentionBackwardArgs& args, const ParallelFor& parallel_for);
+}  // namespace cpu
+
+namespace cuda {
+Status check_attention(const AttentionSpec& spec);
+int64_t attention_workspace_bytes(const AttentionSpec& spec, Pass pass);
+Status attention(const AttentionArgs& args, Stream stream);
+Status attention_backward(const AttentionBackwardArgs& args, Stream stream);
+}  // namespace cuda
+
+/// For compute capability 9.0 alone.
+namespace hopper {
+Status check_attention(const AttentionSpec& spec);
+int64_t attention_workspace_bytes(const AttentionSpec& spec, Pass pass);
+Status attention(const AttentionArgs& args, cuda::Stream stream);
+Status attention_backward(const AttentionBackwardArgs& args, cuda::Stream stream);
+}  // namespace hopper
+
+}  // namespace narrowbit

@@ -1,0 +1,41 @@
+// Attention's dropout mask: the same on every back end and in both passes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/random.h"
+
+namespace narrowbit {
+
+/// The mask of one head of one batch row, with 16 random bits for each (query, key) pair.
+///
+/// One Philox call serves the eight pairs that a tensor-core thread holds of a 16x16 block:
+/// queries q and q + 8, by keys k, k + 1, k + 8 and k + 9.
+struct Dropout {
+  uint32_t seed[2];
+  uint32_t head;
+  uint32_t threshold;  ///< A pair is dropped if its bits are below this.
+
+  NARROWBIT_INLINE Dropout(const uint32_t* seeds, int64_t batch_index, int64_t head, float rate)
+      : seed{seeds[2 * batch_index], seeds[2 * batch_index + 1]},
+        head(static_cast<uint32_t>(head)),
+        threshold(static_cast<uint32_t>(rate * 0x1p16F)) {}
+
+  /// What the probabilities that stay are multiplied by.
+  [[nodiscard]] NARROWBIT_INLINE float boost() const {
+    return 0x1p16F / static_cast<float>(0x10000 - threshold);
+  }
+
+  [[nodiscard]] NARROWBIT_INLINE RandomWords draw(uint32_t query, uint32_t key) const {
+    return philox({{key & ~9U, query & ~8U, head, 0}}, seed[0], seed[1]);
+  }
+
+  /// `words` is the `draw` of this pair, or of any of the seven that share its call.
+  [[nodiscard]] NARROWBIT_INLINE bool keeps(const RandomWords& words, uint32_t query,
+                                            uint32_t key) const {
+    const uint32_t word = words.word[(query >> 3 & 1) + (key >> 2 & 2)];
+    return (word >> (key % 2 * 16) & 0xFFFF) >= threshold;
+  }
+};
+
+}  // namespace narrowbit
