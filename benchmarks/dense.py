@@ -51,7 +51,7 @@ def _ours(recipe: nb.Recipe, key: jax.Array, x: jax.Array, w: jax.Array, state: 
 
 
 def _flax(key: jax.Array, x: jax.Array, w: jax.Array, state: Any) -> Any:
-    return Fp8DirectDotGeneralOp().apply(state, x, w, _DIMENSIONS, None, x.dtype)
+    return Fp8DirectDotGeneralOp().apply(state, x, w, _DIMENSIONS)
 
 
 def _xla(key: jax.Array, x: jax.Array, w: jax.Array, state: Any) -> jax.Array:
@@ -78,7 +78,7 @@ def _time(shape: Shape, dtype: Any, with_flax: bool, rounds: int) -> dict[str, f
     passes = {XLA: _training_pass(_xla, None, arrays)}
     if with_flax:
         tiny = jnp.ones((16, 16), dtype)
-        state = jax.jit(lambda: Fp8DirectDotGeneralOp().init({}, tiny, tiny, _DIMENSIONS, None))()
+        state = jax.jit(lambda: Fp8DirectDotGeneralOp().init({}, tiny, tiny, _DIMENSIONS))()
         passes[FLAX] = _training_pass(_flax, state, arrays)
     expected = passes[XLA]()
     for target in TARGETS:

@@ -73,7 +73,9 @@ class Matmul(Op):
                 run, "cpu, dequantized for XLA's float32 dot", "a CPU has no FP8 or FP4 unit"
             )
         if _blackwell.serves(device, lhs.layout, rhs.layout):
-            return Kernel(self._scaled_matmul, "cuda, jax.nn.scaled_matmul")
+            return Kernel(
+                self._scaled_matmul, "cuda, jax.nn.scaled_matmul", has_partitioning_rule=True
+            )
         run = functools.partial(self._cublaslt, device.capability)
         if _plan(lhs, rhs, self.dtype, device.capability).widen:
             reason = f"cuBLASLt has no kernel for this pair of formats on an {device}"

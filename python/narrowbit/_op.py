@@ -35,6 +35,8 @@ class Kernel:
     """Takes the operands by name. Operands and results have exactly one lane dimension."""
     description: str
     why_not_faster: str | None = None
+    has_partitioning_rule: bool = False
+    """Whether it calls a JAX function that would partition itself; a kernel has one device."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -184,6 +186,9 @@ def _run_kernel(kernel: Kernel, call: Call, *leaves: jax.Array) -> list[jax.Arra
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
     (platform,) = ctx.platforms or ctx.module_context.platforms
     kernel = call.kernel(_device.local_device(platform), ctx.avals_in)
+    if kernel.has_partitioning_rule:
+        alone = mlir.ShardingContext(1, (jax.local_devices()[0],))
+        ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=alone))
     # Kernels are traced under the same flags whatever the user's. The reference needs float64.
     is_reference = call.op.implementation == "reference"
     with jax.enable_x64(is_reference), jax.numpy_dtype_promotion("standard"):
