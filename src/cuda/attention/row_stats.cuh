@@ -1,0 +1,49 @@
+// The backward pass's pre-pass: the two numbers that it needs of each query row.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "cuda/attention/workspace.h"
+#include "narrowbit/attention.h"
+
+namespace narrowbit::cuda {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+/// With these, p = exp2(logit * kLog2E - log2_sum) and the logit's gradient is p * (dp - delta).
+/// A row that is padding, lies past the end or sees nothing has +inf and 0, so that both vanish.
+struct alignas(8) RowStat {
+  float log2_sum;
+  float delta;
+};
+
+/// [batch, query_heads / pack, queries, pack], where `pack` heads share a tile of queries.
+struct RowStats {
+  RowStat* data;
+  int32_t pack_shift;  ///< log2(pack)
+  int32_t packs;       ///< query_heads / pack
+  int64_t queries;     ///< With padding.
+
+  /// The queries are padded to a multiple of `tile_queries`.
+  RowStats(const AttentionSpec& spec, int32_t pack_shift, int64_t tile_queries,
+           Workspace& workspace)
+      : pack_shift(pack_shift),
+        packs(static_cast<int32_t>(spec.query_heads >> pack_shift)),
+        queries(round_up(spec.queries, tile_queries)) {
+    data = workspace.take<RowStat>(spec.batch * spec.query_heads * queries);
+  }
+
+  /// Enqueues the pre-pass, which also writes `args.delta`. It takes bfloat16 and float16, at
+  /// value widths that are multiples of 8.
+  Status fill(const AttentionBackwardArgs& args, cudaStream_t stream) const;
+
+  /// The index of a query's first row.
+  [[nodiscard]] __device__ __forceinline__ int64_t index(int64_t batch_index, int32_t pack,
+                                                         int32_t query) const {
+    return ((batch_index * packs + pack) * queries + query) << pack_shift;
+  }
+};
+
+}  // namespace narrowbit::cuda
