@@ -1,5 +1,10 @@
-add_library(narrowbit_cpu STATIC amax.cc cast.cc dequantize.cc parallel.cc quantize.cc tile.cc)
+set(attention_sources attention/backward.cc attention/forward.cc attention/pairs.cc
+                      attention/product.cc attention/tiles.cc attention/workspace.cc)
+add_library(narrowbit_cpu STATIC amax.cc cast.cc dequantize.cc parallel.cc quantize.cc tile.cc
+                                 ${attention_sources})
 target_link_libraries(narrowbit_cpu PUBLIC narrowbit_core)
 # Neither flag changes a value. They honour `omp simd`, and let the compiler turn the scalar rules'
 # conditions into selects, since nobody reads the floating-point exception flags.
 target_compile_options(narrowbit_cpu PRIVATE -fopenmp-simd -fno-trapping-math)
+# Attention, unlike the casts, is held to an error bound, and fused multiply-adds double its speed.
+set_source_files_properties(${attention_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/scalar.h"
 #include "narrowbit/tensor.h"
@@ -35,6 +36,16 @@ NARROWBIT_INLINE void store(float value, Bfloat16& out) {
   out = static_cast<Bfloat16>(bfloat16_bits(value));
 }
 
+NARROWBIT_INLINE void store(float value, Float16& out) {
+  const uint32_t magnitude = bits_of(value) & kMagnitudeMask;
+  const uint32_t normal = (magnitude - ((127U - 15) << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  // Next to 0.5, float32 has the spacing of float16's subnormals, so the sum does the rounding.
+  const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);
+  const uint32_t finite = magnitude < bits_of(0x1p-14F) ? subnormal : normal;
+  const uint32_t code = magnitude > kExponentMask ? 0x7FFF : std::min(finite, uint32_t{0x7C00});
+  out = static_cast<Float16>(code | (bits_of(value) >> 16 & 0x8000));
+}
+
 /// `fold_amax` over an array. It stays in integers, the only form that vectorises as a reduction.
 template <typename Value>
 NARROWBIT_INLINE float amax_of(const Value* values, int count) {
@@ -45,12 +56,20 @@ NARROWBIT_INLINE float amax_of(const Value* values, int count) {
   return float_of(largest);
 }
 
-/// Calls `visit` with the view's data as a pointer to its type.
+/// Calls `visit` with `data` as a pointer to its type, constant if `data` is.
+template <typename Void, typename Visit>
+auto visit_data(DType dtype, Void* data, const Visit& visit) {
+  const auto as = [&]<typename Value>(Value) {
+    return static_cast<std::conditional_t<std::is_const_v<Void>, const Value, Value>*>(data);
+  };
+  if (dtype == DType::kBfloat16) return visit(as(Bfloat16{}));
+  if (dtype == DType::kFloat16) return visit(as(Float16{}));
+  return visit(as(float{}));
+}
+
 template <typename Visit>
 auto visit_data(const ConstView& view, const Visit& visit) {
-  if (view.dtype == DType::kBfloat16) return visit(static_cast<const Bfloat16*>(view.data));
-  if (view.dtype == DType::kFloat16) return visit(static_cast<const Float16*>(view.data));
-  return visit(static_cast<const float*>(view.data));
+  return visit_data(view.dtype, view.data, visit);
 }
 
 }  // namespace narrowbit::cpu

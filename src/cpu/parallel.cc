@@ -27,6 +27,22 @@ constexpr int64_t kMaxTasks = 512;
   std::fesetenv(&callers);
 }
 
+void for_each_run(int64_t count, int64_t cost, const ParallelFor& parallel_for,
+                  const std::function<void(int64_t, int64_t)>& visit) {
+  if (count == 0) return;
+  const int64_t per_task =
+      std::max(ceil_div(kMinTaskElements, std::max<int64_t>(cost, 1)), ceil_div(count, kMaxTasks));
+  const auto task = [&](int64_t number) {
+    with_ieee_arithmetic(
+        [&] { visit(number * per_task, std::min(count, (number + 1) * per_task)); });
+  };
+  if (count <= per_task) {
+    task(0);
+  } else {
+    parallel_for(ceil_div(count, per_task), task);
+  }
+}
+
 void for_each_region(const Shape& shape, int rows, int columns, const ParallelFor& parallel_for,
                      const std::function<void(const Region&)>& visit) {
   if (shape.size() == 0) return;
@@ -48,18 +64,9 @@ void for_each_region(const Shape& shape, int rows, int columns, const ParallelFo
   // A part of a vector costs as much as a whole one.
   const Region largest = region(0);
   const int64_t cost = round_up(largest.rows, kLanes) * round_up(largest.columns, kLanes);
-  const int64_t per_task = std::max(ceil_div(kMinTaskElements, cost), ceil_div(count, kMaxTasks));
-  const auto task = [&](int64_t number) {
-    with_ieee_arithmetic([&] {
-      const int64_t end = std::min(count, (number + 1) * per_task);
-      for (int64_t index = number * per_task; index < end; ++index) visit(region(index));
-    });
-  };
-  if (count <= per_task) {
-    task(0);
-  } else {
-    parallel_for(ceil_div(count, per_task), task);
-  }
+  for_each_run(count, cost, parallel_for, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) visit(region(index));
+  });
 }
 
 void merge_amax(float& amax, float value) {

@@ -36,6 +36,11 @@ struct Region {
 /// need subnormals, which XLA's threads flush to zero.
 void with_ieee_arithmetic(const std::function<void()>& body);
 
+/// Cuts the indices below `count` into runs, and calls `visit(begin, end)` on them in parallel,
+/// with IEEE arithmetic. An index takes about as long as a pass over `cost` elements.
+void for_each_run(int64_t count, int64_t cost, const ParallelFor& parallel_for,
+                  const std::function<void(int64_t, int64_t)>& visit);
+
 /// Cuts every matrix into regions of `rows` x `columns`, smaller at its edges, and visits them in
 /// parallel, with IEEE arithmetic.
 void for_each_region(const Shape& shape, int rows, int columns, const ParallelFor& parallel_for,

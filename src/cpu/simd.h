@@ -1,6 +1,8 @@
 // Turns plain loops into vector code for the CPU that runs them.
 #pragma once
 
+#include <type_traits>
+
 #include "narrowbit/format.h"
 
 namespace narrowbit::cpu {
@@ -25,26 +27,36 @@ NARROWBIT_INLINE void for_lanes_below(int count, const Body& body) {
 
 namespace detail {
 
+template <int kWidth, typename Kernel>
+NARROWBIT_INLINE auto run(Kernel& kernel) {
+  if constexpr (std::is_invocable_v<Kernel>) {
+    return kernel();
+  } else {
+    return kernel.template operator()<kWidth>();
+  }
+}
+
 template <typename Kernel>
 [[gnu::flatten, gnu::noinline]] auto run_baseline(Kernel kernel) {
-  return kernel();
+  return run<4>(kernel);
 }
 
 #ifdef __x86_64__
 template <typename Kernel>
-[[gnu::flatten, gnu::target("avx2")]] auto run_avx2(Kernel kernel) {
-  return kernel();
+[[gnu::flatten, gnu::target("avx2,fma")]] auto run_avx2(Kernel kernel) {
+  return run<8>(kernel);
 }
 
 template <typename Kernel>
-[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512vl")]] auto run_avx512(Kernel kernel) {
-  return kernel();
+[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512vl,fma")]] auto run_avx512(Kernel kernel) {
+  return run<16>(kernel);
 }
 #endif
 
 }  // namespace detail
 
 /// Compiles `kernel`, with all that it calls, once per vector unit, and runs the widest present.
+/// A kernel that has a template parameter gets in it the number of floats in that unit's vectors.
 /// Clang follows only direct calls, so a large function further down needs NARROWBIT_INLINE.
 template <typename Kernel>
 auto vectorised(const Kernel& kernel) {
@@ -52,7 +64,9 @@ auto vectorised(const Kernel& kernel) {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
     return detail::run_avx512(kernel);
   }
-  if (__builtin_cpu_supports("avx2")) return detail::run_avx2(kernel);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return detail::run_avx2(kernel);
+  }
 #endif
   return detail::run_baseline(kernel);
 }
