@@ -6,7 +6,6 @@ is chosen when the program is lowered, since only then is its device known.
 """
 
 import abc
-import contextlib
 import dataclasses
 import functools
 import math
@@ -235,10 +234,3 @@ batching.primitive_batchers[primitive] = _batch
 mlir.register_lowering(primitive, _lower)
 pe.dce_rules[primitive] = _drop_unused
 ad.primitive_jvps[primitive] = _refuse_derivative
-
-# A kernel may use `custom_partitioning`, as `jax.nn.scaled_matmul` does, and JAX lowers that only
-# if it knew beforehand. The list is private; should it move, only such kernels fail.
-with contextlib.suppress(ImportError):
-    from jax._src.dispatch import prim_requires_devices_during_lowering
-
-    prim_requires_devices_during_lowering.add(primitive)
