@@ -5,6 +5,7 @@ include(GoogleTest)
 add_executable(
   narrowbit_tests
   amax_test.cc
+  attention_test.cc
   checks_test.cc
   codes_test.cc
   cpu_test.cc
@@ -16,6 +17,8 @@ add_executable(
   random_test.cc
   scales_test.cc
   support/array.cc
+  support/attention_oracle.cc
+  support/attention_problem.cc
   support/cpu_backend.cc
   support/oracle.cc)
 target_include_directories(narrowbit_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
@@ -23,11 +26,20 @@ target_link_libraries(narrowbit_tests PRIVATE narrowbit_cpu GTest::gmock GTest::
                                               Threads::Threads)
 # Designated initializers leave members at their defaults on purpose.
 target_compile_options(narrowbit_tests PRIVATE -Wno-missing-field-initializers)
+# Attention's oracle is the slowest part of the tests.
+set_source_files_properties(support/attention_oracle.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 if(TARGET narrowbit_cuda)
   target_sources(narrowbit_tests PRIVATE matmul_test.cc support/cuda_backend.cc)
   target_link_libraries(narrowbit_tests PRIVATE narrowbit_cuda)
   target_compile_definitions(narrowbit_tests PRIVATE NARROWBIT_TEST_CUDA)
+  get_target_property(cuda_sources narrowbit_cuda SOURCES)
+  if(cuda_sources MATCHES ampere)
+    target_compile_definitions(narrowbit_tests PRIVATE NARROWBIT_TEST_CUDA_ATTENTION)
+  endif()
+  if(cuda_sources MATCHES hopper OR TARGET narrowbit_hopper)
+    target_compile_definitions(narrowbit_tests PRIVATE NARROWBIT_TEST_HOPPER)
+  endif()
 endif()
 
 gtest_discover_tests(narrowbit_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "narrowbit/amax.h"
+#include "narrowbit/attention.h"
 #include "narrowbit/dequantize.h"
 #include "narrowbit/quantize.h"
 #include "support/oracle.h"
@@ -27,6 +28,10 @@ class Backend {
   virtual Status amax(const AmaxArgs& args) = 0;
   virtual Status quantize(const QuantizeArgs& args) = 0;
   virtual Status dequantize(const DequantizeArgs& args) = 0;
+  virtual Status check_attention(const AttentionSpec& spec) = 0;
+  virtual int64_t attention_workspace_bytes(const AttentionSpec& spec, Pass pass) = 0;
+  virtual Status attention(const AttentionArgs& args) = 0;
+  virtual Status attention_backward(const AttentionBackwardArgs& args) = 0;
 
   /// Null if there are no values.
   template <typename Value>
@@ -81,6 +86,8 @@ inline testing::AssertionResult succeeded(const Status& status) {
 std::unique_ptr<Backend> make_cpu_backend();
 std::unique_ptr<Backend> make_flushing_cpu_backend();
 std::unique_ptr<Backend> make_cuda_backend();
+/// It differs from the CUDA back end in attention alone.
+std::unique_ptr<Backend> make_hopper_backend();
 
 struct BackendFactory {
   const char* name;

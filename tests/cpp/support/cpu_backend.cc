@@ -38,6 +38,14 @@ class CpuBackend final : public Backend {
   Status amax(const AmaxArgs& args) override { return call(cpu::amax, args); }
   Status quantize(const QuantizeArgs& args) override { return call(cpu::quantize, args); }
   Status dequantize(const DequantizeArgs& args) override { return call(cpu::dequantize, args); }
+  Status check_attention(const AttentionSpec& spec) override { return cpu::check_attention(spec); }
+  int64_t attention_workspace_bytes(const AttentionSpec& spec, Pass pass) override {
+    return cpu::attention_workspace_bytes(spec, pass);
+  }
+  Status attention(const AttentionArgs& args) override { return call(cpu::attention, args); }
+  Status attention_backward(const AttentionBackwardArgs& args) override {
+    return call(cpu::attention_backward, args);
+  }
 
  private:
   std::shared_ptr<void> allocate(size_t bytes) override { return {std::malloc(bytes), std::free}; }

@@ -5,8 +5,19 @@
 
 namespace narrowbit::test {
 
+/// The entry points of one GPU back end.
+struct GpuAttention {
+  decltype(&cuda::check_attention) check;
+  decltype(&cuda::attention_workspace_bytes) workspace_bytes;
+  decltype(&cuda::attention) forward;
+  decltype(&cuda::attention_backward) backward;
+};
+
 class CudaBackend final : public Backend {
  public:
+  CudaBackend();
+  explicit CudaBackend(const GpuAttention& attention) : attention_(attention) {}
+
   /// That of the current device, as 90 for 9.0, or 0 if there is no GPU.
   static int capability();
 
@@ -14,6 +25,16 @@ class CudaBackend final : public Backend {
   Status quantize(const QuantizeArgs& args) override { return wait(cuda::quantize(args, nullptr)); }
   Status dequantize(const DequantizeArgs& args) override {
     return wait(cuda::dequantize(args, nullptr));
+  }
+  Status check_attention(const AttentionSpec& spec) override { return attention_.check(spec); }
+  int64_t attention_workspace_bytes(const AttentionSpec& spec, Pass pass) override {
+    return attention_.workspace_bytes(spec, pass);
+  }
+  Status attention(const AttentionArgs& args) override {
+    return wait(attention_.forward(args, nullptr));
+  }
+  Status attention_backward(const AttentionBackwardArgs& args) override {
+    return wait(attention_.backward(args, nullptr));
   }
 
   /// Supplies the workspace, of `args.workspace_bytes`.
@@ -25,6 +46,8 @@ class CudaBackend final : public Backend {
 
   /// The outcome of an op, once its kernels have ended.
   static Status wait(const Status& launch);
+
+  GpuAttention attention_{};
 };
 
 }  // namespace narrowbit::test

@@ -1,0 +1,382 @@
+// Both passes of attention on every back end, against the oracle.
+#include <algorithm>
+#include <cmath>
+#include <future>
+#include <random>
+#include <string_view>
+#include <thread>
+
+#include "support/attention_oracle.h"
+#include "support/backend.h"
+
+namespace narrowbit::test {
+namespace {
+
+using Cases = std::vector<AttentionCase>;
+using Pair = std::pair<int64_t, int64_t>;
+
+constexpr Pair kEverything{kUnbounded, kUnbounded};
+constexpr Pair kCausal{kUnbounded, 0};
+constexpr Pair kNarrow{128, 0};
+constexpr Pair kHopperWidths[] = {{128, 128}, {64, 64}, {192, 128}, {128, 64}, {256, 256}};
+
+/// Each pair is the queries' and the keys', or the window's left and right.
+AttentionCase make_case(int64_t batch, Pair lengths, Pair heads, Pair window,
+                        Segments segments = Segments::kNone,
+                        Positions positions = Positions::kNone) {
+  return {{.batch = batch,
+           .queries = lengths.first,
+           .keys = lengths.second,
+           .query_heads = heads.first,
+           .key_heads = heads.second,
+           .window_left = window.first,
+           .window_right = window.second,
+           .has_tokens = segments != Segments::kNone || positions != Positions::kNone},
+          segments,
+          positions};
+}
+
+/// Until then, `scale` counts in units of 1 / sqrt(key width).
+AttentionCase with_widths(AttentionCase description, Pair widths) {
+  std::tie(description.spec.key_width, description.spec.value_width) = widths;
+  description.spec.scale /= std::sqrt(static_cast<float>(widths.first));
+  return description;
+}
+
+/// Gives the cases each of Hopper's widths in turn, and makes every third deterministic.
+Cases across_kernels(Cases cases) {
+  for (size_t i = 0; i < cases.size(); ++i) {
+    cases[i] = with_widths(cases[i], kHopperWidths[i % std::size(kHopperWidths)]);
+    cases[i].spec.deterministic = i % 3 == 2;
+  }
+  return cases;
+}
+
+/// Bit i of `full` says that axis i is not broadcast.
+PairShape broadcast(const AttentionSpec& spec, uint32_t full) {
+  const auto extent = [&](int axis, int64_t size) { return (full >> axis & 1) != 0 ? size : 1; };
+  return {extent(0, spec.batch), extent(1, spec.query_heads), extent(2, spec.queries),
+          extent(3, spec.keys)};
+}
+
+/// What a back end may not refuse.
+bool promises(std::string_view backend, const AttentionSpec& spec) {
+  if (backend == "Cpu") return true;
+  if (spec.scale <= 0) return false;
+  if (backend == "Cuda") return spec.key_width % 8 == 0 && spec.value_width % 8 == 0;
+  return std::ranges::count(kHopperWidths, Pair{spec.key_width, spec.value_width}) == 1 &&
+         spec.bias.size() == 0 && spec.mask.size() == 0 && spec.dropout_rate == 0;
+}
+
+struct Trial {
+  explicit Trial(const AttentionCase& description) : problem(description), oracle(problem) {}
+
+  AttentionProblem problem;
+  AttentionOracle oracle;
+};
+
+class AttentionTest : public BackendTest {
+ protected:
+  /// Gives the cases each of the back end's dtypes in turn, and runs those that it serves.
+  void check(const Cases& cases) {
+    const Cases served = select(cases);
+    if (served.empty() && !HasFailure()) GTEST_SKIP() << GetParam() << " lacks this feature";
+
+    // The oracles take most of the time, so they run ahead on other threads.
+    const size_t lead = std::clamp(std::thread::hardware_concurrency(), 1U, 16U);
+    std::vector<std::future<Trial>> trials;
+    int failures = 0;
+    for (size_t i = 0; i < served.size(); ++i) {
+      while (trials.size() < std::min(served.size(), i + lead)) {
+        trials.push_back(
+            std::async(std::launch::async, [next = served[trials.size()]] { return Trial(next); }));
+      }
+      try {
+        const std::string faults = find_faults(trials[i].get());
+        // Details of the first few are enough, and keep a log short.
+        if (!faults.empty()) ADD_FAILURE() << served[i] << (++failures <= 3 ? faults : "");
+      } catch (const std::runtime_error& error) {
+        FAIL() << served[i] << "\n  " << error.what();
+      }
+    }
+  }
+
+ private:
+  Cases select(const Cases& cases) {
+    const size_t dtypes = std::string_view(GetParam().name) == "Cpu" ? 3 : 2;
+    Cases served;
+    for (size_t i = 0; i < cases.size(); ++i) {
+      AttentionCase description = cases[i];
+      // The second term keeps the dtype out of step with the loops that made the cases.
+      description.spec.dtype = static_cast<DType>((i + i / 6) % dtypes);
+      const Status status = backend().check_attention(description.spec);
+      if (status.ok()) {
+        served.push_back(description);
+      } else if (promises(GetParam().name, description.spec)) {
+        ADD_FAILURE() << description << "\n  is refused: " << status.message();
+      }
+    }
+    return served;
+  }
+
+  static std::string find_faults(const Trial& trial) {
+    const auto run = [&] { return run_attention(*GetParam().make(), trial.problem); };
+    const AttentionResults<float> results = run();
+    std::string faults = trial.oracle.faults(results);
+    if (trial.problem.spec.deterministic && faults.empty() && run() != results) {
+      return "\n  a second run gives other results";
+    }
+    return faults;
+  }
+};
+
+TEST_P(AttentionTest, EveryKernel) {
+  Cases cases;
+  for (const Pair& widths : kHopperWidths) {
+    for (const bool deterministic : {false, true}) {
+      for (AttentionCase description :
+           {make_case(1, {150, 290}, {2, 2}, kEverything),
+            make_case(1, {397, 397}, {2, 1}, kCausal), make_case(1, {300, 300}, {4, 1}, kNarrow)}) {
+        description.spec.deterministic = deterministic;
+        cases.push_back(with_widths(description, widths));
+      }
+    }
+  }
+  check(cases);
+}
+
+TEST_P(AttentionTest, OtherWidths) {
+  Cases cases;
+  for (const Pair& widths : {Pair{8, 8},
+                             {32, 32},
+                             {40, 24},
+                             {64, 128},
+                             {80, 80},
+                             {96, 96},
+                             {136, 200},
+                             {248, 16},
+                             {8, 256},
+                             {1, 1},
+                             {7, 19},
+                             {255, 3},
+                             {33, 255}}) {
+    cases.push_back(with_widths(make_case(2, {141, 203}, {2, 1}, {kUnbounded, 40}), widths));
+  }
+  check(cases);
+}
+
+TEST_P(AttentionTest, Lengths) {
+  Cases cases;
+  for (const Pair& lengths : {Pair{1, 1},
+                              {1, 300},
+                              {300, 1},
+                              {2, 7},
+                              {63, 65},
+                              {128, 128},
+                              {129, 127},
+                              {256, 256},
+                              {33, 520},
+                              {520, 33}}) {
+    // Short cases get more heads, so that their errors are not left to a few draws.
+    const Pair heads = lengths.first < 10 ? Pair{24, 12} : Pair{2, 1};
+    for (const Pair& window : {kEverything, kCausal, Pair{16, 0}}) {
+      cases.push_back(make_case(2, lengths, heads, window));
+    }
+  }
+  cases.push_back(make_case(1, {1100, 1100}, {1, 1}, kCausal));
+  check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, NothingToAttend) {
+  Cases cases;
+  for (const Segments segments : {Segments::kNone, Segments::kTrailingPadding}) {
+    for (const Pair& window : {kEverything, kNarrow}) {
+      for (AttentionCase description : {make_case(2, {0, 150}, {4, 2}, window, segments),
+                                        make_case(2, {150, 0}, {4, 2}, window, segments),
+                                        make_case(2, {0, 0}, {4, 2}, window, segments),
+                                        make_case(0, {150, 150}, {4, 2}, window, segments),
+                                        make_case(2, {150, 150}, {4, 2}, {-5, 2}, segments)}) {
+        description.sinks = description.log_sum_exp_grad = window == kNarrow;
+        cases.push_back(description);
+      }
+    }
+  }
+  check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, Groups) {
+  Cases cases;
+  for (const Pair& heads : {Pair{3, 3}, {4, 2}, {6, 2}, {8, 2}, {32, 2}, {32, 1}}) {
+    const int64_t length = heads.first > 8 ? 141 : 270;
+    for (const Pair& window : {kCausal, Pair{40, 0}}) {
+      cases.push_back(make_case(1, {length, length}, heads, window));
+    }
+  }
+  check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, Windows) {
+  Cases cases;
+  for (const Pair& window : {Pair{0, 0},
+                             {1, 0},
+                             {63, 0},
+                             {127, 0},
+                             {129, 0},
+                             {256, 0},
+                             {300, 0},
+                             {0, 50},
+                             {20, 30},
+                             {64, 64},
+                             {200, 150},
+                             {5, kUnbounded},
+                             {-3, 40},
+                             {140, -70}}) {
+    cases.push_back(make_case(1, {530, 530}, {2, 1}, window));
+    cases.push_back(
+        make_case(1, cases.size() % 4 == 1 ? Pair{190, 400} : Pair{400, 190}, {2, 2}, window));
+  }
+  Cases all = across_kernels(cases);
+  for (const Pair& heads : {Pair{16, 1}, {32, 1}}) {
+    all.push_back(with_widths(make_case(1, {333, 333}, heads, kNarrow), {128, 128}));
+  }
+  check(all);
+}
+
+TEST_P(AttentionTest, MoreTilesThanProcessors) {
+  check({with_widths(make_case(35, {135, 135}, {4, 4}, kCausal), {64, 64}),
+         with_widths(make_case(9, {520, 520}, {8, 4}, {12, 0}), {64, 64}),
+         with_widths(make_case(12, {270, 270}, {4, 4}, kCausal, Segments::kShort), {128, 128})});
+}
+
+TEST_P(AttentionTest, Segments) {
+  Cases cases;
+  for (const Segments segments : {Segments::kTrailingPadding, Segments::kKeyPadding,
+                                  Segments::kDocuments, Segments::kShort, Segments::kScattered}) {
+    cases.push_back(make_case(3, {200, 330}, {2, 2}, kEverything, segments));
+    cases.push_back(make_case(2, {650, 650}, {2, 1}, kCausal, segments));
+    cases.push_back(make_case(2, {400, 400}, {4, 1}, kNarrow, segments));
+    cases.push_back(make_case(2, {390, 260}, {3, 1}, {30, 20}, segments));
+  }
+  check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, Positions) {
+  Cases cases;
+  for (const Positions positions :
+       {Positions::kLastQueries, Positions::kRestarting, Positions::kStriped, Positions::kZigzag,
+        Positions::kShuffled}) {
+    cases.push_back(make_case(1, {270, 530}, {2, 1}, kCausal, Segments::kNone, positions));
+    cases.push_back(make_case(2, {512, 512}, {1, 1}, kCausal, Segments::kDocuments, positions));
+    cases.push_back(make_case(2, {330, 200}, {2, 1}, {40, 9}, Segments::kScattered, positions));
+  }
+  cases.push_back(make_case(1, {300, 300}, {4, 1}, kNarrow, Segments::kNone, Positions::kShuffled));
+  check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, SoftCapSinksAndLogSumExpGradient) {
+  Cases cases;
+  for (int features = 1; features < 8; ++features) {
+    for (AttentionCase description :
+         {make_case(2, {200, 270}, {2, 1}, kCausal), make_case(2, {270, 150}, {4, 1}, {50, 0}),
+          make_case(2, {200, 200}, {2, 2}, kEverything, Segments::kScattered)}) {
+      if ((features & 1) != 0) description.spec.softcap = features > 4 ? 30.0F : 2.0F;
+      description.sinks = (features & 2) != 0;
+      description.log_sum_exp_grad = (features & 4) != 0;
+      cases.push_back(description);
+    }
+  }
+  check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, Scales) {
+  Cases cases;
+  // At 30 the logits overflow an exponential that is taken before their peak is subtracted.
+  for (const float scale : {30.0F, 0.01F, 0.0F, -1.0F}) {
+    for (const Pair& window : {kCausal, Pair{30, 0}, kEverything}) {
+      cases.push_back(make_case(1, {200, 200}, {2, 1}, window));
+      cases.back().spec.scale = scale;
+    }
+  }
+  check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, BiasesAndMasksBroadcast) {
+  Cases cases;
+  for (uint32_t full = 0; full < 16; ++full) {
+    AttentionCase description =
+        make_case(3, {133, 150}, {4, 2}, full % 3 == 0 ? kCausal : kEverything);
+    AttentionSpec& spec = description.spec;
+    spec.mask = broadcast(spec, full);
+    cases.push_back(with_widths(description, {32, 32}));
+    spec.mask = {};
+    spec.bias = broadcast(spec, full);
+    spec.bias_dtype = static_cast<DType>(full % 3);
+    // The error of a gradient with a handful of elements is luck.
+    spec.bias_grad = broadcast(spec, full < 4 ? full | 4 : full);
+    description.log_sum_exp_grad = true;
+    cases.push_back(with_widths(description, {64, 40}));
+  }
+  AttentionCase per_head = make_case(8, {70, 70}, {8, 4}, kCausal);
+  per_head.spec.bias = per_head.spec.bias_grad = {8, 8, 1, 1};
+  per_head.log_sum_exp_grad = true;
+  cases.push_back(with_widths(per_head, {16, 16}));
+  check(cases);
+}
+
+TEST_P(AttentionTest, Dropout) {
+  Cases cases;
+  for (const float rate : {0.1F, 0.75F}) {
+    for (const Pair& window : {kEverything, kCausal, Pair{50, 3}}) {
+      cases.push_back(make_case(2, {150, 203}, {4, 2}, window));
+      cases.back().spec.dropout_rate = rate;
+    }
+  }
+  check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, RandomCombinations) {
+  std::mt19937 random(3);
+  const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
+  const auto side = [&] { return below(2) == 0 ? kUnbounded : below(200); };
+  Cases cases;
+  for (int i = 0; i < 40; ++i) {
+    const int64_t batch = 1 + below(2);
+    const Pair lengths{20 + below(300), 20 + below(300)};
+    const int64_t key_heads = 1 + below(2);
+    const Pair heads{key_heads * (1 + below(4)), key_heads};
+    const Pair window{side(), below(2) == 0 ? 0 : side()};
+    const auto segments = static_cast<Segments>(below(6));
+    AttentionCase description =
+        make_case(batch, lengths, heads, window, segments, static_cast<Positions>(below(6)));
+    AttentionSpec& spec = description.spec;
+    spec.softcap = below(3) == 0 ? 5.0F : 0.0F;
+    description.sinks = below(2) == 0;
+    description.log_sum_exp_grad = below(2) == 0;
+    // The other half keeps to what every back end has.
+    if (i % 2 == 1) {
+      spec.dropout_rate = below(2) == 0 ? 0.25F : 0.0F;
+      if (below(2) == 0) spec.mask = broadcast(spec, below(16));
+      if (below(4) != 0) spec.bias = broadcast(spec, below(16) | 8);
+      if (below(4) != 0) spec.bias_grad = spec.bias;
+      spec.bias_dtype = static_cast<DType>(below(3));
+    }
+    cases.push_back(description);
+  }
+  check(across_kernels(cases));
+}
+
+constexpr BackendFactory kAttentionBackends[] = {
+    {"Cpu", make_cpu_backend},
+#ifdef NARROWBIT_TEST_CUDA_ATTENTION
+    {"Cuda", make_cuda_backend},
+#endif
+#ifdef NARROWBIT_TEST_HOPPER
+    {"Hopper", make_hopper_backend},
+#endif
+};
+
+INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::ValuesIn(kAttentionBackends),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace narrowbit::test
