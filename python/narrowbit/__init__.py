@@ -1,6 +1,8 @@
 """Fast FP8, MXFP8 and NVFP4 training for JAX. Everything public is listed here."""
 
 from narrowbit import checkpoint_policies, linen
+from narrowbit._attention.api import dot_product_attention
+from narrowbit._attention.flax_adapter import make_attention_fn
 from narrowbit._dot import dense, dot_general
 from narrowbit._einsum import einsum
 from narrowbit._explain import explain
@@ -32,10 +34,12 @@ __all__ = [
     "checkpoint_policies",
     "dense",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "explain",
     "init_state",
     "linen",
+    "make_attention_fn",
     "merge_states",
     "quantize",
     "share_state",

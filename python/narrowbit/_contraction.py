@@ -1,7 +1,7 @@
 """Brings any contraction of two arrays into the form that `_layer` multiplies."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from narrowbit import _arguments, _layer, _state
 from narrowbit._casts import Caster, Operand
 from narrowbit._matrices import Axes
-from narrowbit._op import gathered, is_sharded, varying_axes
+from narrowbit._op import gathered, is_sharded, varying_along, varying_axes
 from narrowbit._quantize import ScaledTensor
 from narrowbit._recipe import Recipe, check_recipe, is_stochastic, quantizers
 from narrowbit._relayout import relayout
@@ -59,7 +59,9 @@ class Options:
             yield x if isinstance(x, ScaledTensor) else self.array(name, x, *operands)
 
     def caster(self, margin: int) -> Caster:
-        named = self.amax_axes or ()
+        named = () if self.amax_axes is None else self.amax_axes
+        if not isinstance(named, Iterable):
+            raise TypeError(f"{self.op}: amax_axes is {named!r}; pass the names of mesh axes.")
         axes = (named,) if isinstance(named, str) else tuple(named)
         try:
             lax.axis_size(axes)
@@ -82,9 +84,10 @@ class Options:
 
     def asks_for_precision(self) -> bool:
         """Whether `precision` is above the default, which rules fast accumulation out."""
-        levels = self.precision if isinstance(self.precision, tuple | list) else (self.precision,)
+        pair = self.precision if isinstance(self.precision, tuple | list) else [self.precision] * 2
         try:
-            return any(p is not None and lax.Precision(p) != lax.Precision.DEFAULT for p in levels)
+            left, right = (lax.Precision("default" if p is None else p) for p in pair)
+            return not left == right == lax.Precision.DEFAULT
         except ValueError as error:
             raise ValueError(
                 f"{self.op}: precision is {self.precision!r}, but the recipe sets the types of a "
@@ -102,16 +105,6 @@ def _operand(op: str, name: str, x: Tensor, axes: Axes) -> tuple[Operand, _layer
     if isinstance(x, ScaledTensor):
         return relayout(op, name, x, axes), _layer.Side(depth_last=True, dtype=None)
     return axes.matrices(x), _layer.Side(axes.depth_last, x.dtype)
-
-
-def _varying_along(axes: frozenset[str], tree: Any) -> Any:
-    """Inside `shard_map`, marks replicated arrays as varying, which sums their gradients."""
-
-    def vary(x: jax.Array) -> jax.Array:
-        missing = tuple(axes - varying_axes(x))
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(vary, tree)
 
 
 def _result_sharding(unquantized: Callable[..., jax.Array], *operands: Tensor) -> Any:
@@ -168,7 +161,7 @@ def contract(
         fast_accumulation=not options.asks_for_precision() and recipe.fast_accumulation,
     )
     inputs = x, w, None if bias is None else gathered(bias).ravel(), options.seed()
-    x, w, bias, seed = _varying_along(varying_axes(inputs, state), inputs)
+    x, w, bias, seed = varying_along(varying_axes(inputs, state), inputs)
     y = _layer.apply(layer, x, w, bias, state, seed).reshape(
         lhs_axes.extents(lhs_axes.batch + lhs_axes.free) + rhs_axes.extents(rhs_axes.free)
     )

@@ -7,6 +7,7 @@ import jax
 from narrowbit import _native
 
 _OLDEST_GPU = 80
+HOPPER = 90
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ def local_device(platform: str) -> Device:
     return describe(jax.local_devices(backend="cuda")[0])
 
 
-def back_end(op: str, implementation: str | None, device: Device) -> str:
+def back_end(op: str, implementation: str | None, device: Device, has_hopper_kernels: bool) -> str:
     """The back end that serves `implementation` on `device`, with its library loaded."""
     if implementation == "reference":
         return implementation
@@ -42,15 +43,16 @@ def back_end(op: str, implementation: str | None, device: Device) -> str:
             f"{op}: narrowbit has no kernels for this {device}; use a CPU or an NVIDIA GPU from "
             f"sm_{_OLDEST_GPU} on, or pass implementation='reference' for slow, plain JAX."
         )
-    if implementation == "hopper":
+    if implementation == "hopper" and not has_hopper_kernels:
         raise ValueError(
             f"{op}: implementation is 'hopper', which has no kernel for this op; "
             f"pass None or {device.platform!r}."
         )
-    if implementation not in (None, device.platform):
+    on_hopper = implementation == "hopper" and device.capability == HOPPER
+    if implementation not in (None, device.platform) and not on_hopper:
         raise ValueError(
             f"{op}: implementation is {implementation!r}, but the call runs on the {device}; "
             f"pass None or {device.platform!r}, or move the arrays with jax.device_put."
         )
     _native.library(device.platform)
-    return device.platform
+    return implementation or device.platform

@@ -51,20 +51,29 @@ def library(platform: str) -> ctypes.CDLL:
             f"narrowbit cannot load its {platform.upper()} library ({error}). {_CURES[platform]}"
         ) from error
     for handler in _HANDLERS[platform]:
-        target = f"narrowbit_{handler}"
-        stages = {"execute": jax.ffi.pycapsule(getattr(loaded, target))}
-        if initialize := getattr(loaded, f"{target}_initialize", None):
-            stages["initialize"] = jax.ffi.pycapsule(initialize)
-        jax.ffi.register_ffi_target(target, stages, "CUDA" if platform == "cuda" else platform)
+        _register(loaded, platform, handler)
     return loaded
 
 
-def call(handler: str, results: Any, operands: Sequence[Any], attributes: Mapping[str, int]) -> Any:
+def _register(loaded: ctypes.CDLL, platform: str, handler: str) -> None:
+    target = f"narrowbit_{handler}"
+    stages = {"execute": jax.ffi.pycapsule(getattr(loaded, target))}
+    if initialize := getattr(loaded, f"{target}_initialize", None):
+        stages["initialize"] = jax.ffi.pycapsule(initialize)
+    jax.ffi.register_ffi_target(target, stages, "CUDA" if platform == "cuda" else platform)
+
+
+@functools.cache
+def register(platform: str, handler: str) -> None:
+    """Registers a handler that belongs to one back end, on its first use."""
+    _register(library(platform), platform, handler)
+
+
+def call(handler: str, results: Any, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
     """Calls a handler on the leaves of `operands`, and returns arrays shaped like `results`."""
     leaves, tree = jax.tree.flatten(results)
-    outputs = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves)(
-        *jax.tree.leaves(operands), **{name: np.int32(value) for name, value in attributes.items()}
-    )
+    typed = {k: v if isinstance(v, np.ndarray) else np.int32(v) for k, v in attributes.items()}
+    outputs = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves)(*jax.tree.leaves(operands), **typed)
     return jax.tree.unflatten(tree, outputs)
 
 

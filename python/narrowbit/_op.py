@@ -48,6 +48,11 @@ class Op(abc.ABC):
 
     shares_operands: ClassVar[bool] = False
     """Whether the kernels take an operand with a single lane as that of every lane."""
+    has_hopper_kernels: ClassVar[bool] = False
+    derivative_limit: ClassVar[str] = (
+        "a quantized matmul has first derivatives in reverse mode only; "
+        "use recipe=None for higher ones."
+    )
 
     @abc.abstractmethod
     def results(self, **operands: Any) -> Named:
@@ -95,8 +100,9 @@ class Call:
         return jax.tree.flatten(self.op.results(**self.operands(leaves)))
 
     def kernel(self, device: Device, leaves: Sequence[Any]) -> Kernel:
-        back_end = _device.back_end(self.op.caller, self.op.implementation, device)
-        return self.op.kernel(back_end, device, **self.operands(leaves))
+        op = self.op
+        back_end = _device.back_end(op.caller, op.implementation, device, op.has_hopper_kernels)
+        return op.kernel(back_end, device, **self.operands(leaves))
 
 
 def with_lanes(lanes: int, results: Any) -> Any:
@@ -108,6 +114,16 @@ def varying_axes(*trees: Any) -> frozenset[str]:
     """The `shard_map` axes along which any leaf differs from shard to shard."""
     types = map(jax.typeof, jax.tree.leaves(trees))
     return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
+
+
+def varying_along(axes: frozenset[str], tree: Any) -> Any:
+    """Inside `shard_map`, marks replicated arrays as varying, which sums their gradients."""
+
+    def vary(x: jax.Array) -> jax.Array:
+        missing = tuple(axes - varying_axes(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(vary, tree)
 
 
 def is_sharded(x: jax.Array) -> bool:
@@ -222,10 +238,7 @@ def _drop_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core
 
 
 def _refuse_derivative(*_: Any, call: Call) -> Any:
-    raise NotImplementedError(
-        f"{call.op.caller}: a quantized matmul has first derivatives in reverse mode only; "
-        "use recipe=None for higher ones."
-    )
+    raise NotImplementedError(f"{call.op.caller}: {call.op.derivative_limit}")
 
 
 primitive.def_impl(_run_eagerly)

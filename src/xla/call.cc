@@ -1,5 +1,7 @@
 #include "xla/call.h"
 
+#include <cstring>
+
 #include "core/checks.h"
 
 namespace narrowbit::ffi {
@@ -9,6 +11,16 @@ int32_t Call::integer(const std::string& attribute) {
   if (value.has_value()) return *value;
   accept(Status::invalid_argument(op_, ": attribute ", attribute, " is missing or not an int32"));
   return 0;
+}
+
+void Call::words(const std::string& attribute, void* object, size_t size) {
+  const auto value = attributes_.get<xla::ffi::Span<const int64_t>>(attribute);
+  if (value.has_value() && value->size() * sizeof(int64_t) == size) {
+    std::memcpy(object, value->begin(), size);
+  } else {
+    accept(Status::invalid_argument(op_, ": attribute ", attribute, " is missing or not ", size,
+                                    " bytes of int64; build the library again"));
+  }
 }
 
 View Call::view(Side side, const std::string& name) {

@@ -30,6 +30,9 @@ class Call {
   int32_t integer(const std::string& attribute);
   bool flag(const std::string& attribute) { return integer(attribute) != 0; }
 
+  /// Fills an object of `size` bytes from an attribute that holds it as an array of int64.
+  void words(const std::string& attribute, void* object, size_t size);
+
   /// The next buffer, which has rank 4 and a floating-point type.
   View view(Side side, const std::string& name);
 
@@ -47,12 +50,14 @@ class Call {
     return static_cast<float*>(array(side, name, DataType::F32, count));
   }
 
+  /// Whether `status` is a success. If not, the call fails.
+  bool accept(const Status& status);
+
   /// The first failure, or one about buffers that were not taken.
   Status finish();
 
  private:
   std::optional<xla::ffi::AnyBuffer> next(Side side, const std::string& name);
-  bool accept(const Status& status);
 
   const char* op_;
   xla::ffi::RemainingArgs operands_;

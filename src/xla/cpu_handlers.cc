@@ -6,6 +6,7 @@
 #include <latch>
 #include <memory>
 
+#include "xla/attention.h"
 #include "xla/decode.h"
 
 namespace narrowbit::ffi {
@@ -39,6 +40,7 @@ void run_on_pool(xla::ffi::ThreadPool& pool, int64_t count, const Task& task) {
 template <const auto& kDecoder, auto kEntryPoint>
 xla::ffi::Error handle(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs operands,
                        xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
+  // NOLINTNEXTLINE(readability-redundant-parentheses): Clang adds them to a reference parameter.
   return kDecoder.run(operands, results, attributes, [&](const auto& args) {
     return kEntryPoint(args,
                        [&](int64_t count, const Task& task) { run_on_pool(pool, count, task); });
@@ -56,6 +58,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_amax, (handle<kAmax, cpu::amax>), bindin
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_quantize, (handle<kQuantize, cpu::quantize>), binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_dequantize, (handle<kDequantize, cpu::dequantize>),
                               binding());
+NARROWBIT_DEFINE_ATTENTION_SYMBOLS(cpu)
 #pragma GCC visibility pop
 
 }  // namespace narrowbit::ffi

@@ -7,6 +7,7 @@ namespace {
 template <const auto& kDecoder, auto kEntryPoint>
 xla::ffi::Error handle(cuda::Stream stream, xla::ffi::RemainingArgs operands,
                        xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
+  // NOLINTNEXTLINE(readability-redundant-parentheses): Clang adds them to a reference parameter.
   return kDecoder.run(operands, results, attributes,
                       [&](const auto& args) { return kEntryPoint(args, stream); });
 }

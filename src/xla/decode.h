@@ -16,8 +16,10 @@ struct Decoder {
 
   /// Decodes a call and, if it is sound, passes it to `entry_point`.
   template <typename EntryPoint>
-  xla::ffi::Error run(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
-                      xla::ffi::Dictionary attributes, const EntryPoint& entry_point) const {
+  [[nodiscard]] xla::ffi::Error run(xla::ffi::RemainingArgs operands,
+                                    xla::ffi::RemainingRets results,
+                                    xla::ffi::Dictionary attributes,
+                                    const EntryPoint& entry_point) const {
     Call call(op, operands, results, attributes);
     const Args args = decode(call);
     const Status status = call.finish();

@@ -1,4 +1,6 @@
-"""The random bytes of stochastic rounding, as src/core/random.h draws them."""
+"""Counter-based random bits, as src/core/random.h draws them."""
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +10,9 @@ from narrowbit._formats import RUN_LENGTH
 _WORD = 0xFFFFFFFF
 
 
-def rounding_noise(seeds: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
-    """A byte for each element of [lanes, batch, rows, columns], by Philox4x32-7."""
-    runs = (*shape[:-1], shape[-1] // RUN_LENGTH)
-    c0, c1, c2 = (jax.lax.broadcasted_iota(jnp.uint64, runs, axis) for axis in (3, 2, 1))
-    c3 = jnp.full(runs, stream, jnp.uint64)
+def philox(counter: Sequence[jax.Array], seeds: jax.Array) -> list[jax.Array]:
+    """Philox4x32-7 of four words, each a uint64 array of rank 4. `seeds` is [len(word), 2]."""
+    c0, c1, c2, c3 = counter
     k0, k1 = seeds.astype(jnp.uint64).T[:, :, None, None, None]
     for _ in range(7):
         first, second = c0 * 0xD2511F53, c2 * 0xCD9E8D57
@@ -23,5 +23,12 @@ def rounding_noise(seeds: jax.Array, stream: int, shape: tuple[int, ...]) -> jax
             first & _WORD,
         )
         k0, k1 = (k0 + 0x9E3779B9) & _WORD, (k1 + 0xBB67AE85) & _WORD
-    words = jnp.stack([c0, c1, c2, c3], axis=-1).astype(jnp.uint32)
-    return jax.lax.bitcast_convert_type(words, jnp.uint8).reshape(shape)
+    return [c0, c1, c2, c3]
+
+
+def rounding_noise(seeds: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
+    """A byte of stochastic rounding for each element of [lanes, batch, rows, columns]."""
+    runs = (*shape[:-1], shape[-1] // RUN_LENGTH)
+    indices = [jax.lax.broadcasted_iota(jnp.uint64, runs, axis) for axis in (3, 2, 1)]
+    words = jnp.stack(philox([*indices, jnp.full(runs, stream, jnp.uint64)], seeds), axis=-1)
+    return jax.lax.bitcast_convert_type(words.astype(jnp.uint32), jnp.uint8).reshape(shape)

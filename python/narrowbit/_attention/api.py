@@ -1,0 +1,121 @@
+"""`dot_product_attention`."""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from narrowbit import _arguments
+from narrowbit._attention import arguments
+from narrowbit._attention.arguments import OP, PerToken, Window
+from narrowbit._attention.autodiff import attend
+from narrowbit._attention.ops import Forward
+from narrowbit._attention.problem import Inputs, Settings
+from narrowbit._op import is_sharded, varying_along, varying_axes
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    local_window_size: Window | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    segment_ids: PerToken | None = None,
+    positions: PerToken | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    deterministic_grad: bool = False,
+    return_residual: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """Fused attention, with the conventions of `jax.nn.dot_product_attention`.
+
+    The arguments combine freely: a query sees a key only if every one of them allows it. Unlike
+    in JAX, a query that sees no key gives zeros. Both results have the checkpoint name "context".
+
+    Args:
+        query: [batch, queries, query heads, width]. All three arrays may leave out the batch.
+        key: [batch, keys, key heads, width]. Consecutive query heads share a key head.
+        value: [batch, keys, key heads, value width]. Widths go up to 256.
+        bias: Added to the logits; broadcasts to [batch, query heads, queries, keys].
+        mask: Booleans that broadcast likewise. True means visible.
+        scale: What multiplies query . key; by default 1 / sqrt(width).
+        is_causal: Whether a query sees no key at a later position than its own.
+        local_window_size: (left, right): a query at position i sees keys i - left to i + right.
+            None leaves a side open, and one integer stands for both.
+        query_seq_lengths: [batch]. The queries from this index on are padding.
+        key_value_seq_lengths: Likewise for the keys.
+        segment_ids: [batch, length], or a tuple of the query's and the key's. Only tokens with
+            equal ids see each other. 0 is padding, whose rows may hold anything.
+        positions: Likewise; what causality and the window compare. By default the index.
+        softcap: Makes the logits softcap * tanh(scale * query . key / softcap), before the bias.
+        sinks: [query heads]: one more logit for every query, which has no value.
+        dropout_rate: The share of probabilities to drop.
+        dropout_key: The PRNG key that dropout needs.
+        deterministic_grad: Whether gradients must repeat bit for bit on a GPU, at a cost in speed.
+        return_residual: Whether to return the log-sum-exp too.
+        implementation: "reference", "cpu", "cuda" or "hopper". None picks the fastest.
+
+    Returns:
+        The output, [batch, queries, query heads, value width]. With `return_residual`, also the
+        logits' log-sum-exp, [batch, queries, query heads], which is float32 and differentiable.
+    """
+    _arguments.check_choice(OP, "implementation", implementation, _arguments.IMPLEMENTATIONS)
+    _arguments.check_flag(OP, "deterministic_grad", deterministic_grad)
+    _arguments.check_flag(OP, "return_residual", return_residual)
+    query = _arguments.float_array(OP, "query", query)
+    q, k, v = arguments.heads(
+        query, _arguments.float_array(OP, "key", key), _arguments.float_array(OP, "value", value)
+    )
+    settings = Settings(
+        scale=arguments.scale(scale, width=q.shape[3]),
+        window=arguments.window(local_window_size, is_causal),
+        softcap=arguments.softcap(softcap),
+        dropout_rate=arguments.dropout_rate(dropout_rate),
+        deterministic=bool(deterministic_grad),
+    )
+    batch, heads, *_ = pairs = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    query_ids, key_ids = arguments.per_token("segment_ids", segment_ids, pairs)
+    query_positions, key_positions = arguments.per_token("positions", positions, pairs)
+    inputs = Inputs(
+        query=q,
+        key=k,
+        value=v,
+        query_segments=arguments.with_lengths("query_seq_lengths", query_seq_lengths, query_ids, q),
+        query_positions=query_positions,
+        key_segments=arguments.with_lengths(
+            "key_value_seq_lengths", key_value_seq_lengths, key_ids, k
+        ),
+        key_positions=key_positions,
+        bias=arguments.bias(bias, pairs),
+        mask=arguments.mask(mask, pairs),
+        dropout_seeds=arguments.dropout_seeds(
+            dropout_key, settings.dropout_rate, batch, shard_axes=varying_axes(q, k, v)
+        ),
+        sinks=arguments.sinks(sinks, batch, heads),
+    )
+
+    op = Forward(caller=OP, implementation=implementation, settings=settings)
+    out, log_sum_exp = attend(op, varying_along(varying_axes(inputs), inputs))
+    results = (out, log_sum_exp.mT) if return_residual else (out,)
+    results = tuple(_laid_out_like(query, result) for result in results)
+    return results if return_residual else results[0]
+
+
+def _laid_out_like(query: jax.Array, result: jax.Array) -> Any:
+    """Gives `result` a batch only if the query has one, and the query's explicit mesh axes."""
+    result = result if query.ndim == 4 else result[0]
+    if not is_sharded(query):
+        return result
+    sharding = jax.typeof(query).sharding
+    return jax.sharding.reshard(
+        result, sharding.update(spec=jax.P(*sharding.spec[: query.ndim - 1]))
+    )

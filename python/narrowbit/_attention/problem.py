@@ -1,0 +1,63 @@
+"""What an attention call consists of, once its arguments are checked."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+# kUnbounded and kEmptyLogSumExp of include/narrowbit/attention.h.
+UNBOUNDED = 2**40
+EMPTY_LOG_SUM_EXP = np.float32(-0.7) * np.finfo(np.float32).max
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What is static. Causality is a window whose right side is 0."""
+
+    scale: float
+    window: tuple[int, int]
+    softcap: float
+    """0 for none."""
+    dropout_rate: float
+    deterministic: bool
+
+
+class Inputs(NamedTuple):
+    """The arrays. Each starts with the batch, which a bias or a mask may broadcast."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    query_segments: jax.Array | None
+    query_positions: jax.Array | None
+    key_segments: jax.Array | None
+    key_positions: jax.Array | None
+    bias: jax.Array | None
+    mask: jax.Array | None
+    dropout_seeds: jax.Array | None
+    """[batch, 2]"""
+    sinks: jax.Array | None
+    """[batch, query_heads]"""
+
+    @property
+    def pairs(self) -> tuple[int, int, int, int]:
+        """[batch, query_heads, queries, keys]"""
+        batch, queries, heads, _ = self.query.shape
+        return batch, heads, queries, self.key.shape[1]
+
+    @property
+    def has_tokens(self) -> bool:
+        arrays = self.query_segments, self.query_positions, self.key_segments, self.key_positions
+        return any(array is not None for array in arrays)
+
+
+class Outputs(NamedTuple):
+    out: jax.Array
+    """[batch, queries, query_heads, value_width]"""
+    log_sum_exp: jax.Array
+    """[batch, query_heads, queries], in float32."""
+
+
+# The inputs that have a gradient.
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
