@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from measure import Result, check_close, median_milliseconds, normal
 
+from measure import Result, check_close, median_milliseconds, normal
 from narrowbit import Quantizer
 from narrowbit._casts import Caster, Cell
 from narrowbit._formats import FORMATS

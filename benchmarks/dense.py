@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax.linen.fp8_ops import Fp8DirectDotGeneralOp
-from measure import Result, check_close, median_milliseconds, normal
 
 import narrowbit as nb
+from measure import Result, check_close, median_milliseconds, normal
 
 Shape = tuple[int, int, int]
 

@@ -30,7 +30,8 @@ def serves(device: Device, lhs: Layout, rhs: Layout) -> bool:
 def _codes_and_scales(x: Packed, lanes: int, depth: int) -> list[jax.Array]:
     """Each as [lanes * batch, padded rows, .]."""
     layout, format = x.layout, x.layout.format
-    assert x.scales is not None and format.block is not None
+    assert x.scales is not None
+    assert format.block is not None
     codes = lax.bitcast_convert_type(x.codes, format.element.dtype).reshape(
         *x.shape[:2], *layout.padded
     )

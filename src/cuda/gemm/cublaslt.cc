@@ -25,7 +25,7 @@ Status current_handle(cublasLtHandle_t& handle) {
   if (const cudaError_t error = cudaGetDevice(&device); error != cudaSuccess) {
     return Status::internal("matmul: no usable GPU: ", cudaGetErrorString(error));
   }
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   if (!handles.contains(device)) {
     NARROWBIT_RETURN_IF_ERROR(checked(cublasLtCreate(&handle)));
     handles[device] = handle;
@@ -62,7 +62,8 @@ class Descriptors {
 
   template <typename Value>
   void set(cublasLtMatmulDescAttributes_t name, Value value) {
-    note(cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof(Value)));
+    const auto* bytes = static_cast<const void*>(&value);
+    note(cublasLtMatmulDescSetAttribute(&operation, name, bytes, sizeof(Value)));
   }
 
   template <typename Value>

@@ -25,6 +25,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t chunks_begin = min(round_up(begin, kChunkBytes), end);
   const int64_t chunks_end = max(end / kChunkBytes * kChunkBytes, chunks_begin);
 
+  // NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): offsets in a block are small.
   const int64_t first =
       chunks_begin + int64_t{gridDim.x - 1 - blockIdx.x} * kBlockBytes + threadIdx.x * kChunkBytes;
   uint32_t words[4 * kChunksPerThread] = {};
@@ -46,6 +47,7 @@ __global__ void __launch_bounds__(kThreads)
     fold_loose_elements(begin, chunks_begin);
     fold_loose_elements(chunks_end, end);
   }
+  // NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
   publish_amax(amax, amaxes + tensor);
 }
 
