@@ -1,0 +1,97 @@
+"""`python -m narrowbit`: the versions, the devices, and which kernels they get.
+
+The exit status is 1 if narrowbit cannot run on one of the devices.
+"""
+
+import collections
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.backend import backends
+
+import narrowbit as nb
+from narrowbit import _device, _explain, _native
+from narrowbit._device import Device
+from narrowbit._matmul_op import Matmul
+
+_PRESETS = (
+    nb.DelayedScaling(),
+    nb.Float8CurrentScaling(),
+    nb.Float8BlockScaling(),
+    nb.MXFP8BlockScaling(),
+    nb.NVFP4BlockScaling(),
+)
+_MATRIX = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+
+
+def _versions() -> str:
+    peers = (f"{name} {metadata.version(name)}" for name in ("JAX", "jaxlib", "Flax"))
+    return ", ".join([f"narrowbit {nb.__version__}", f"Python {platform.python_version()}", *peers])
+
+
+def _devices() -> collections.Counter[tuple[str, Device]]:
+    """How many this process has of each kind."""
+    devices = (device for backend in backends().values() for device in backend.local_devices())
+    return collections.Counter((d.device_kind, _device.describe(d)) for d in devices)
+
+
+def _library(name: str, is_needed: bool) -> str:
+    try:
+        return f"loaded from {_native.library(name)._name}"
+    except RuntimeError:
+        return "NOT LOADED" if is_needed else "not loaded, and no device here needs it"
+
+
+def _both_passes(device: Device, fn: Callable[..., Any], *args: Any) -> list[_explain.Choice]:
+    def step(*args: Any) -> Any:
+        result, pullback = jax.vjp(fn, *args)
+        return result, pullback(result)
+
+    return _explain.choices(device, step, *args)
+
+
+def _dense(device: Device, recipe: nb.Recipe) -> list[_explain.Choice]:
+    def layer(x: jax.Array, w: jax.Array) -> jax.Array:
+        return nb.dense(x, w, recipe=recipe, state=nb.init_state(recipe), key=jax.random.key(0))
+
+    choices = _both_passes(device, layer, _MATRIX, _MATRIX)
+    return [choice for choice in choices if isinstance(choice.op, Matmul)]
+
+
+def _rows(name: str, choices: list[_explain.Choice]) -> Iterator[str]:
+    """One row, or more if the backward pass takes another route."""
+    forward, *others = dict.fromkeys(choice.route for choice in choices)
+    yield f"  {name:<22} {forward}"
+    yield from (f"  {'  its gradients':<22} {route}" for route in others)
+
+
+def _routes(device: Device) -> Iterator[str]:
+    for recipe in _PRESETS:
+        yield from _rows(type(recipe).__name__, _dense(device, recipe))
+
+
+def main() -> int:
+    print(_versions())
+    devices = _devices()
+    needed = {"cpu"} | {device.platform for _, device in devices}
+    for name in ("cpu", "cuda"):
+        print(f"{name.upper()} library: {_library(name, name in needed)}")
+
+    status = 0
+    for (kind, device), count in devices.items():
+        print(f"\n{count} x {device}" + f" ({kind})" * (kind != device.platform))
+        try:
+            print(*_routes(device), sep="\n")
+        except (RuntimeError, ValueError) as error:
+            print(f"  ERROR: {error}")
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
