@@ -94,6 +94,14 @@ def test_dense_follows_the_recipe(recipe, as_class):
     assert_accurate((y, dx, grads["params"]["kernel"]), oracle.layer(recipe, x, w, dy))
 
 
+def test_layers_with_equal_recipes_are_equal():
+    first, second, other = (
+        nn.Dense(8, dot_general_cls=nb.linen.make_dot_general_cls(nb.DelayedScaling(margin)))
+        for margin in (0, 0, 1)
+    )
+    assert first == second != other
+
+
 def test_dense_general(native):
     recipe, (x, w, dy) = RECIPES["mxfp8"], operands(24, 40, 32, F32)
     model = nn.DenseGeneral((4, 8), axis=(-2, -1), use_bias=False, **hook(recipe))

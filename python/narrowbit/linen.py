@@ -1,5 +1,6 @@
 """Quantized matmuls for Flax Linen models. The "params" tree stays as it is."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,12 @@ def make_dot_general_cls(recipe: Recipe | None) -> type[nn.Module]:
     before `apply`. Otherwise their amaxes are summed, which is safe but wastes range.
     """
     check_recipe("make_dot_general_cls", recipe)
+    return _dot_general_cls(recipe)
+
+
+@functools.cache
+def _dot_general_cls(recipe: Recipe | None) -> type[nn.Module]:
+    """One class per recipe, so that equal layers compare equal and share their compilations."""
 
     def quantized(arguments: Callable[[], dict[str, Any]], *args: Any, **kwargs: Any) -> jax.Array:
         return dot_general(*args, **dict(**kwargs, **arguments()))
