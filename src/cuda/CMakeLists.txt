@@ -5,7 +5,9 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-add_library(narrowbit_cuda STATIC attention/row_stats.cu attention/tile_map.cu
+add_library(narrowbit_cuda STATIC attention/ampere/attention.cc attention/ampere/backward.cu
+                                  attention/ampere/forward.cu
+                                  attention/row_stats.cu attention/tile_map.cu
                                   gemm/cublaslt.cc gemm/matmul.cu quantize/amax.cu
                                   quantize/dequantize.cu quantize/quantize.cu)
 target_link_libraries(narrowbit_cuda PUBLIC narrowbit_core CUDA::cudart_static CUDA::cublasLt)

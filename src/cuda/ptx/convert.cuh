@@ -15,6 +15,15 @@ __device__ __forceinline__ uint32_t to_bfloat16x2(float first, float second) {
   return pair;
 }
 
+/// Rounds to two bfloat16 or two float16 values.
+template <DType kDType>
+__device__ __forceinline__ uint32_t to_pair(float first, float second) {
+  if constexpr (kDType == DType::kBfloat16) return to_bfloat16x2(first, second);
+  uint32_t pair = 0;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
 __device__ __forceinline__ float round_to_bfloat16(float value) {
   return float_of(to_bfloat16x2(0.0F, value));
 }

@@ -1,0 +1,255 @@
+// The forward pass: a thread block keeps a tile of queries, and folds tiles of keys into a running
+// softmax.
+#include <cstdint>
+
+#include "cuda/attention/ampere/passes.h"
+#include "cuda/attention/ampere/scores.cuh"
+#include "cuda/ptx/math.cuh"
+
+namespace narrowbit::cuda::ampere {
+namespace {
+
+using QuerySweep = Sweep<Side::kQueries>;
+using QueryPairs = Pairs<Side::kQueries>;
+
+struct ForwardParams {
+  QuerySweep sweep;
+  Scoring scoring;
+  Input query;
+  Input key;
+  Input value;
+  Output out;
+  const float* sinks;
+  float* log_sum_exp;
+  int32_t heads;
+  int32_t group;
+};
+
+/// Folds `value` over the four lanes that share a row.
+template <typename Fold>
+__device__ __forceinline__ float fold_row(float value, const Fold& fold) {
+  value = fold(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fold(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+struct RowResult {
+  float log_sum_exp;
+  float factor;  ///< What turns the row's weighted sum into its output.
+};
+
+/// The running softmax of a lane's rows. Weights are exp(logit - reference logit).
+template <int kLaneRows>
+class Softmax {
+ public:
+  /// Scores are dot products if `scoring` is plain, and logits otherwise.
+  __device__ __forceinline__ explicit Softmax(const Scoring& scoring)
+      : plain_(scoring.plain()), scale_(plain_ ? scoring.scale() : 1.0F) {
+#pragma unroll
+    for (float& reference : references_) reference = kHidden;
+  }
+
+  /// Turns a tile's scores into weights, and rescales `sums` if the references move.
+  template <typename Scores, typename Sums>
+  __device__ __forceinline__ void weigh(Scores& scores, Sums& sums) {
+    raise_references(scores, sums);
+    // A bias may be so large that only the difference survives a multiplication.
+    if (!plain_) scores.for_each([&](float& score, int row, int) { score -= base(row); });
+    scores.for_each([&](float& score, int row, int) {
+      const float shift = plain_ ? base(row) * log2_scale() : 0.0F;
+      score = ptx::exp2(fmaf(score, log2_scale(), -shift));
+      totals_[row] += score;
+    });
+    // Or the additions sink below dropout, and the weights from before it spill.
+#pragma unroll
+    for (float& total : totals_) asm volatile("" : "+f"(total));
+  }
+
+  /// `sink` is kHidden if there is none.
+  [[nodiscard]] __device__ __forceinline__ RowResult finish(int row, float sink) const {
+    const float total = fold_row(totals_[row], [](float a, float b) { return a + b; });
+    if (total == 0) return {sink == kHidden ? kEmptyLogSumExp : sink, 0.0F};
+    const float reference = references_[row] * scale_;
+    const float top = fmaxf(reference, sink);
+    const float share = expf(reference - top);
+    const float sum = total * share + expf(sink - top);
+    return {top + logf(sum), share / sum};
+  }
+
+ private:
+  /// A reference may lag behind its row's maximum until a weight would pass 2^kMaxLag, which
+  /// float16 still holds. So after the first tile the sums are seldom rescaled.
+  static constexpr float kMaxLag = 8.0F;
+
+  [[nodiscard]] __device__ __forceinline__ float log2_scale() const { return scale_ * kLog2E; }
+
+  /// The reference, made safe to subtract from a hidden score.
+  [[nodiscard]] __device__ __forceinline__ float base(int row) const {
+    return references_[row] == kHidden ? 0.0F : references_[row];
+  }
+
+  template <typename Scores, typename Sums>
+  __device__ __forceinline__ void raise_references(Scores& scores, Sums& sums) {
+    float maxima[kLaneRows];
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) maxima[row] = references_[row];
+    scores.for_each([&](float score, int row, int) { maxima[row] = fmaxf(maxima[row], score); });
+    bool lags = false;
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      lags |= (maxima[row] - references_[row]) * log2_scale() > kMaxLag;
+    }
+    if (__any_sync(kAllLanes, static_cast<int>(lags)) == 0) return;
+
+    float decays[kLaneRows];
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const float maximum = fold_row(maxima[row], [](float a, float b) { return fmaxf(a, b); });
+      decays[row] =
+          maximum == kHidden ? 1.0F : ptx::exp2((references_[row] - maximum) * log2_scale());
+      references_[row] = maximum;
+      totals_[row] *= decays[row];
+    }
+    sums.for_each([&](float& sum, int row, int) { sum *= decays[row]; });
+  }
+
+  bool plain_;
+  float scale_;
+  float references_[kLaneRows];
+  float totals_[kLaneRows] = {};  ///< Of this lane's weights alone.
+};
+
+/// Hides what is not seen and, unless the scoring is plain, turns dot products into logits.
+template <int kKept, int kMoving>
+__device__ __forceinline__ void adjust_scores(Fragment<kKept, kMoving>& scores,
+                                              const ForwardParams& params, const Place& place,
+                                              const Step& step) {
+  if (!params.scoring.plain() || step.kind == TileKind::kGeneral) {
+    const auto adjust = [&](int strip, int column, Block& block) {
+      const auto pairs =
+          QueryPairs::of_block<kKept, kMoving>(place, step, place.head, strip, column);
+      const uint32_t seen = pairs.seen(params.sweep.map(), step.kind);
+      if (params.scoring.plain()) {
+        block.fill_outside(seen, kHidden);
+      } else {
+        params.scoring.to_logits(block, pairs, seen);
+      }
+    };
+    for_each_block(adjust, scores);
+  } else if (step.kind == TileKind::kBand) {
+    hide_outside_band(scores, params.sweep, place, step);
+  }
+}
+
+template <int kKept, int kMoving>
+__device__ __forceinline__ void drop_weights(Fragment<kKept, kMoving>& weights,
+                                             const Scoring& scoring, const Place& place,
+                                             const Step& step) {
+  const Dropout dropout = scoring.dropout(place.batch_index, place.head);
+  const auto drop = [&](int strip, int column, Block& block) {
+    const auto pairs = QueryPairs::of_block<kKept, kMoving>(place, step, place.head, strip, column);
+    block.fill_outside(pairs.surviving(dropout), 0.0F);
+  };
+  for_each_block(drop, weights);
+}
+
+/// Turns weighted sums into outputs, and writes the log-sum-exps.
+template <int kKept, int kWidth, int kLaneRows>
+__device__ __forceinline__ void normalize(Fragment<kKept, kWidth>& sums,
+                                          const Softmax<kLaneRows>& softmax,
+                                          const ForwardParams& params, const Place& place) {
+  const int64_t head = int64_t{place.batch_index} * params.heads + place.head;
+  const int32_t queries = params.sweep.kept().length;
+  const float sink = params.sinks != nullptr ? params.sinks[head] : kHidden;
+  const float boost = params.scoring.boost();
+  float factors[kLaneRows];
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+    const RowResult result = softmax.finish(row, sink);
+    const int32_t query = place.tile * kKept + Fragment<kKept, kWidth>::row(row);
+    ptx::store_if(threadIdx.x % 4 == 0 && query < queries,
+                  params.log_sum_exp + head * queries + query, result.log_sum_exp);
+    factors[row] = result.factor * boost;
+  }
+  // A row that sees nothing gives zeros even beside values that are not finite.
+  sums.for_each(
+      [&](float& sum, int row, int) { sum = factors[row] == 0 ? 0 : sum * factors[row]; });
+}
+
+template <int kVariant>
+struct Layout {
+  static constexpr int kKeyWidth = kVariants[kVariant].key_width;
+  static constexpr int kValueWidth = kVariants[kVariant].value_width;
+  static constexpr int kKept = kVariants[kVariant].forward.kept;
+  static constexpr int kMoving = kVariants[kVariant].forward.moving;
+  static_assert(kValueWidth <= kKeyWidth, "the output takes the place of the queries");
+
+  using Queries = Tile<kKept, kKeyWidth>;
+  using Stage = TilePair<kMoving, kKeyWidth, kValueWidth>;
+  using Sums = Fragment<kKept, kValueWidth>;
+  static constexpr int kSharedBytes = Queries::kBytes + kStages * Stage::kBytes;
+};
+
+template <DType kDType, typename L>
+__global__ void __launch_bounds__(kBlockThreads)
+    forward_kernel(const __grid_constant__ ForwardParams params, GridOrigin origin) {
+  const QuerySweep& sweep = params.sweep;
+  Place place;
+  if (!sweep.find_place(origin, place)) return;
+  const int32_t key_head = place.head / params.group;
+
+  const typename L::Queries queries{shared_memory()};
+  const auto stage_at = [&](int stage) {
+    return typename L::Stage(queries.end() + stage * L::Stage::kBytes);
+  };
+  queries.fetch(params.query, sweep.kept_rows<L::kKept>(place), place.head);
+
+  typename L::Sums sums;
+  Softmax<L::Sums::kLaneRows> softmax(params.scoring);
+  sweep.run<L::kMoving>(
+      place,
+      [&](const Step&, const TileRows& rows, int stage) {
+        stage_at(stage).fetch(params.key, params.value, rows, key_head);
+      },
+      [&](const Step& step, int stage) {
+        const auto [keys, values] = stage_at(stage);
+        auto scores = dot_rows<kDType>(queries, keys);
+        adjust_scores(scores, params, place, step);
+        softmax.weigh(scores, sums);
+        if (params.scoring.drops()) drop_weights(scores, params.scoring, place, step);
+        add_weighted_rows<kDType>(sums, scores, values);
+      });
+
+  normalize(sums, softmax, params, place);
+  gather<kDType>(sums, queries.data)
+      .store(params.out, sweep.kept_rows<L::kKept>(place), place.head, sweep.kept().length);
+}
+
+}  // namespace
+
+int64_t forward_workspace_bytes(const AttentionSpec& spec) {
+  Workspace workspace;
+  const QuerySweep sweep({.spec = spec}, variant_of(spec).forward, workspace);
+  return workspace.bytes();
+}
+
+Status forward(const AttentionArgs& args, Stream stream) {
+  const AttentionInputs& inputs = args.inputs;
+  const AttentionSpec& spec = inputs.spec;
+  Workspace workspace(inputs.workspace);
+  const ForwardParams params{QuerySweep(inputs, variant_of(spec).forward, workspace),
+                             Scoring(inputs),
+                             {inputs.query, spec.queries, spec.query_heads, spec.key_width},
+                             {inputs.key, spec.keys, spec.key_heads, spec.key_width},
+                             {inputs.value, spec.keys, spec.key_heads, spec.value_width},
+                             {args.out, spec.queries, spec.query_heads, spec.value_width},
+                             args.sinks,
+                             args.log_sum_exp,
+                             static_cast<int32_t>(spec.query_heads),
+                             static_cast<int32_t>(spec.group())};
+  return dispatch_variant(spec, [&]<DType kDType, int kVariant>() {
+    using L = Layout<kVariant>;
+    return params.sweep.launch<L::kSharedBytes>(forward_kernel<kDType, L>, params, stream);
+  });
+}
+
+}  // namespace narrowbit::cuda::ampere
