@@ -29,6 +29,19 @@ void scale_and_cap(const TilePair& pair, PairMatrix& logits, PairMatrix* slopes)
   pair.for_each_pair([=, &logits](int key, int query) { logits[key][query] *= cap; });
 }
 
+/// In two steps, so that an irregular mask costs no mispredicted branches.
+void hide_masked(const TilePair& pair, PairMatrix& logits) {
+  uint8_t visible[kTileTokens][kTileTokens] = {};
+  pair.for_each_index(pair.inputs.spec.mask,
+                      [&visible, mask = pair.inputs.mask](int key, int query, int64_t index) {
+                        visible[key][query] = mask[index];
+                      });
+  pair.for_each_pair([&](int key, int query) {
+    const float logit = logits[key][query];
+    logits[key][query] = visible[key][query] != 0 ? logit : kHidden;
+  });
+}
+
 /// `sees` in 32-bit lanes: each key is visible to one segment, within a range of positions.
 void hide_unseen(const TilePair& pair, PairMatrix& logits) {
   constexpr int64_t kMin = std::numeric_limits<int32_t>::min();
@@ -83,13 +96,7 @@ void TilePair::make_logits(PairMatrix& products, PairMatrix* slopes) const {
       });
     });
   }
-  if (spec.mask.size() > 0) {
-    for_each_index(spec.mask, [&](int key, int query, int64_t index) {
-      // A look-up, since a branch on an irregular mask is mispredicted.
-      const float choices[] = {kHidden, products[key][query]};
-      products[key][query] = choices[inputs.mask[index] != 0 ? 1 : 0];
-    });
-  }
+  if (spec.mask.size() > 0) hide_masked(*this, products);
   if (kind != TileKind::kFull) hide_unseen(*this, products);
 }
 
@@ -97,22 +104,30 @@ void TilePair::draw_dropout(PairMatrix& factors) const {
   const Dropout dropout(inputs.dropout_seeds, queries.batch, queries.head,
                         inputs.spec.dropout_rate);
   const float boost = dropout.boost();
-  const auto fill_shared_draw = [&](int key, int query) {
-    const RandomWords words = dropout.draw(queries.first + query, keys.first + key);
+  // Eight lanes draw for queries 0 to 7 of a block, which share their draws with queries 8 to 15.
+  const auto fill_shared_draws = [&](int key, int first) {
+    uint32_t words[4][8];
+    for_each_lane<8>(0, [&](int lane) {
+      const auto [word] = dropout.draw(queries.first + first + lane, keys.first + key);
+      NARROWBIT_UNROLL
+      for (int i = 0; i < 4; ++i) words[i][lane] = word[i];
+    });
     NARROWBIT_UNROLL
     for (int i = 0; i < 8; ++i) {
       // Blocks are aligned, so a pair's place in its block picks its bits.
       const int down = i % 2 + i / 4 * 8;
       const int across = i / 2 % 2 * 8;
-      factors[key + down][query + across] = dropout.keeps(words, across, down) ? boost : 0.0F;
+      for (int lane = 0; lane < 8; ++lane) {
+        const RandomWords shared{words[0][lane], words[1][lane], words[2][lane], words[3][lane]};
+        factors[key + down][first + across + lane] =
+            dropout.keeps(shared, across, down) ? boost : 0.0F;
+      }
     }
   };
   vectorised([&] {
     for (int block = 0; block < keys.count(); block += 16) {
       for (int key = block; key < block + 8; key += 2) {
-        for (int first = 0; first < queries.count(); first += 16) {
-          for (int query = first; query < first + 8; ++query) fill_shared_draw(key, query);
-        }
+        for (int first = 0; first < queries.count(); first += 16) fill_shared_draws(key, first);
       }
     }
   });
