@@ -8,14 +8,17 @@ add_executable(
   attention_test.cc
   checks_test.cc
   codes_test.cc
+  cpu_arithmetic_test.cc
   cpu_test.cc
   dequantize_test.cc
+  dropout_test.cc
   hadamard_test.cc
   layout_test.cc
   matmul_plan_test.cc
   quantize_test.cc
   random_test.cc
   scales_test.cc
+  visibility_test.cc
   support/array.cc
   support/attention_oracle.cc
   support/attention_problem.cc

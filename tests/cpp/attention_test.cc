@@ -1,4 +1,6 @@
 // Both passes of attention on every back end, against the oracle.
+#include <gmock/gmock.h>
+
 #include <algorithm>
 #include <cmath>
 #include <future>
@@ -363,6 +365,16 @@ TEST_P(AttentionTest, RandomCombinations) {
     cases.push_back(description);
   }
   check(across_kernels(cases));
+}
+
+TEST_P(AttentionTest, RefusesBadArgumentsBeforeItStarts) {
+  AttentionInputs inputs{with_widths(make_case(1, {8, 8}, {2, 1}, kCausal), {64, 64}).spec};
+  inputs.workspace_bytes = kUnbounded;
+  for (const char* words : {"null query", "2 query heads and 0 key heads"}) {
+    EXPECT_THAT(backend().attention({inputs}).message(), testing::HasSubstr(words));
+    EXPECT_THAT(backend().attention_backward({inputs}).message(), testing::HasSubstr(words));
+    inputs.spec.key_heads = 0;
+  }
 }
 
 constexpr BackendFactory kAttentionBackends[] = {

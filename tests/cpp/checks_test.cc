@@ -2,7 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include "core/attention_checks.h"
 #include "support/formats.h"
+#include "support/minifloat.h"
 
 namespace narrowbit::test {
 namespace {
@@ -35,6 +37,44 @@ MatmulArgs valid_matmul() {
           .capability = 90,
           .workspace = buffer,
           .workspace_bytes = int64_t{1} << 30};
+}
+
+AttentionSpec valid_spec() {
+  return {.batch = 2,
+          .queries = 5,
+          .keys = 7,
+          .query_heads = 6,
+          .key_heads = 3,
+          .key_width = 16,
+          .value_width = 8,
+          .bias = {1, 6, 5, 7},
+          .mask = {2, 1, 1, 7},
+          .bias_grad = {2, 6, 5, 7},
+          .dropout_rate = 0.5F};
+}
+
+/// The arguments of one of attention's passes, for a back end that needs 32 bytes of workspace.
+template <typename Args>
+struct AttentionCall : Args {
+  friend Status check(const AttentionCall& call) { return check(call, 32); }
+};
+
+AttentionCall<AttentionArgs> valid_attention() {
+  const AttentionInputs inputs{.spec = valid_spec(),
+                               .query = buffer,
+                               .key = buffer,
+                               .value = buffer,
+                               .bias = buffer,
+                               .mask = reinterpret_cast<uint8_t*>(buffer),
+                               .dropout_seeds = reinterpret_cast<uint32_t*>(buffer),
+                               .workspace = buffer,
+                               .workspace_bytes = 32};
+  return {{inputs, nullptr, buffer, buffer}};
+}
+
+AttentionCall<AttentionBackwardArgs> valid_attention_backward() {
+  return {{valid_attention().inputs, buffer, buffer, buffer, nullptr, buffer, buffer, buffer,
+           buffer, buffer}};
 }
 
 /// Whether valid arguments pass, but after `change` are refused with `words` in the message.
@@ -133,6 +173,53 @@ TEST(Checks, RefuseMatmulsThatDepartFromTheirPlan) {
   EXPECT_REFUSED(valid, args.bias = buffer + 1, "bias has data at");
   EXPECT_REFUSED(valid, args.workspace_bytes = 8, "workspace_bytes is 8");
   EXPECT_REFUSED(valid, args.workspace = nullptr, "workspace has null data");
+}
+
+TEST(Checks, RefuseBadAttentionShapes) {
+  EXPECT_REFUSED(valid_spec(), args.queries = -1, "query has shape [2, -1, 6, 16]");
+  EXPECT_REFUSED(valid_spec(), args.keys = (1 << 30) + 1, "the lengths are 5 and 1073741825");
+  EXPECT_REFUSED(valid_spec(), args.key_heads = 4, "6 query heads and 4 key heads");
+  EXPECT_REFUSED(valid_spec(), args.key_heads = 0, "6 query heads and 0 key heads");
+  EXPECT_REFUSED(valid_spec(), args.key_width = 257, "width is 257; use 1 to 256");
+  EXPECT_REFUSED(valid_spec(), args.value_width = 0, "width is 0");
+  EXPECT_REFUSED(valid_spec(), args.bias.heads = 3, "bias has shape [1, 3, 5, 7]");
+  EXPECT_REFUSED(valid_spec(), args.mask.keys = 0, "must broadcast to [2, 6, 5, 7]");
+  EXPECT_REFUSED(valid_spec(), args.bias_grad.queries = 7, "bias_grad has shape");
+}
+
+TEST(Checks, RefuseBadAttentionOptions) {
+  EXPECT_REFUSED(valid_spec(), args.window_left = kUnbounded + 1, "a side of the window");
+  EXPECT_REFUSED(valid_spec(), args.window_right = -kUnbounded - 1, "a side of the window");
+  EXPECT_REFUSED(valid_spec(), args.dtype = static_cast<DType>(3), "members of DType");
+  EXPECT_REFUSED(valid_spec(), args.bias_dtype = static_cast<DType>(-1), "members of DType");
+  EXPECT_REFUSED(valid_spec(), args.scale = kInfinity, "scale is inf");
+  EXPECT_REFUSED(valid_spec(), args.softcap = -1, "softcap -1");
+  EXPECT_REFUSED(valid_spec(), args.softcap = kNan, "must be finite");
+  EXPECT_REFUSED(valid_spec(), args.dropout_rate = 1, "dropout_rate is 1");
+  EXPECT_REFUSED(valid_spec(), args.dropout_rate = -0.5F, "dropout_rate is -0.5");
+  EXPECT_REFUSED(valid_spec(), args.dropout_rate = kNan, "dropout_rate is");
+}
+
+TEST(Checks, RefuseBadAttentionBuffers) {
+  const auto forward = valid_attention();
+  const int32_t ids[1] = {};
+  auto with_tokens = forward;
+  with_tokens.inputs.key_tokens.positions = ids;
+  with_tokens.inputs.spec.has_tokens = true;
+  EXPECT_REFUSED(with_tokens, args.inputs.spec.has_tokens = false, "set spec.has_tokens");
+  EXPECT_REFUSED(forward, args.inputs.workspace_bytes = 31, "asks for 32");
+  EXPECT_REFUSED(forward, args.inputs.workspace = nullptr, "null workspace");
+  EXPECT_REFUSED(forward, args.inputs.key = buffer + 1, "align the buffer");
+  EXPECT_REFUSED(forward, args.inputs.bias = nullptr, "null bias");
+  EXPECT_REFUSED(forward, args.inputs.mask = nullptr, "null mask");
+  EXPECT_REFUSED(forward, args.inputs.dropout_seeds = nullptr, "null dropout_seeds");
+  EXPECT_REFUSED(forward, args.log_sum_exp = nullptr, "null log_sum_exp");
+  const auto backward = valid_attention_backward();
+  EXPECT_REFUSED(backward, args.inputs.query = nullptr, "null query");
+  EXPECT_REFUSED(backward, args.out_grad = nullptr, "null out_grad");
+  EXPECT_REFUSED(backward, args.value_grad = nullptr, "null value_grad");
+  EXPECT_REFUSED(backward, args.bias_grad = nullptr, "null bias_grad");
+  EXPECT_REFUSED(backward, args.delta = nullptr, "null delta");
 }
 
 }  // namespace

@@ -6,11 +6,19 @@
 
 #include "core/checks.h"
 #include "cpu/parallel.h"
+#include "support/attention_problem.h"
 #include "support/backend.h"
 #include "support/formats.h"
 
 namespace narrowbit::test {
 namespace {
+
+void backwards(int64_t count, const std::function<void(int64_t)>& task) {
+  while (count > 0) task(--count);
+}
+
+/// Keeps a test of a huge array small. The last task holds the highest offsets.
+void last_task(int64_t count, const std::function<void(int64_t)>& task) { task(count - 1); }
 
 int64_t task_count(const Shape& shape) {
   int64_t tasks = 1;
@@ -20,9 +28,6 @@ int64_t task_count(const Shape& shape) {
 }
 
 TEST(CpuTasks, CoverEveryElementOnce) {
-  const cpu::ParallelFor backwards = [](int64_t count, const auto& task) {
-    while (count > 0) task(--count);
-  };
   for (const Shape& shape : kAwkwardShapes) {
     std::vector<int> visits(shape.size());
     cpu::for_each_region(shape, 5, 48, backwards, [&](const cpu::Region& region) {
@@ -56,8 +61,6 @@ std::shared_ptr<Value[]> sparse_buffer(int64_t count) {
 }
 
 TEST(CpuTasks, ReachElementsBeyond32BitOffsets) {
-  // Only the last task runs, which keeps the test small. It holds the highest offsets.
-  const cpu::ParallelFor last_task = [](int64_t count, const auto& task) { task(count - 1); };
   const Shape shape{1, 1, 65536 + 128, 65536};
   const int64_t size = shape.size();
   const auto input = sparse_buffer<float>(size);
@@ -81,6 +84,75 @@ TEST(CpuTasks, ReachElementsBeyond32BitOffsets) {
         cpu::dequantize({cast.out, {out.get(), DType::kFloat32, cast_shape}}, last_task)));
     EXPECT_EQ(out[size - 1], -3.0F);
   }
+}
+
+AttentionSpec float_attention(int64_t batch, int64_t length, int64_t heads, int64_t width) {
+  return {.batch = batch,
+          .queries = length,
+          .keys = length,
+          .query_heads = heads,
+          .key_heads = 1,
+          .key_width = width,
+          .value_width = width,
+          .dtype = DType::kFloat32};
+}
+
+TEST(CpuTasks, GiveAttentionTheSameBitsInAnyOrder) {
+  // Each bias makes other tasks add to the same elements, unless the schedule keeps them apart.
+  for (const PairShape& bias :
+       {PairShape{}, {1, 1, 600, 600}, {2, 1, 1, 600}, {1, 4, 600, 1}, {2, 4, 1, 1}}) {
+    AttentionSpec spec = float_attention(2, 600, 4, 8);
+    spec.key_heads = 2;
+    spec.bias = spec.bias_grad = bias;
+    const AttentionProblem problem({.spec = spec, .log_sum_exp_grad = true});
+    EXPECT_TRUE(run_attention(*make_cpu_backend_on(backwards), problem) ==
+                run_attention(*make_cpu_backend(), problem));
+  }
+}
+
+TEST(CpuTasks, ShareOutASingleHeadOfAttention) {
+  std::vector<int64_t> counts;
+  const auto backend = make_cpu_backend_on([&](int64_t count, const auto& task) {
+    counts.push_back(count);
+    backwards(count, task);
+  });
+  run_attention(*backend, AttentionProblem({float_attention(1, 1024, 1, 8)}));
+  // The forward pass, and the rounds of the backward one.
+  EXPECT_EQ(std::ranges::count(counts, 16), 1 + 16);
+}
+
+TEST(CpuTasks, ReachAttentionBeyond32BitOffsets) {
+  constexpr int kWidth = 256;
+  const AttentionSpec spec = float_attention((1 << 18) + 512, 64, 1, kWidth);
+  const int64_t rows = spec.batch * spec.queries;
+  const int64_t last = rows * kWidth - 1;
+  const int64_t workspace_bytes = cpu::attention_workspace_bytes(spec, Pass::kBackward);
+  const auto workspace = sparse_buffer<uint8_t>(workspace_bytes);
+  const auto zeros = sparse_buffer<float>(last + 1);
+  const auto value = sparse_buffer<float>(last + 1);
+  const auto out = sparse_buffer<float>(last + 1);
+  const auto unread = sparse_buffer<float>(last + 1);
+  const auto value_grad = sparse_buffer<float>(last + 1);
+  const auto log_sum_exp = sparse_buffer<float>(rows);
+  const auto delta = sparse_buffer<float>(rows);
+  const AttentionInputs inputs{.spec = spec,
+                               .query = zeros.get(),
+                               .key = zeros.get(),
+                               .value = value.get(),
+                               .workspace = workspace.get(),
+                               .workspace_bytes = workspace_bytes};
+  value[last] = 64.0F;
+  ASSERT_TRUE(
+      succeeded(cpu::attention({inputs, nullptr, out.get(), log_sum_exp.get()}, last_task)));
+  EXPECT_EQ(out[last], 1.0F);
+
+  const float* out_grad = value.get();
+  ASSERT_TRUE(succeeded(
+      cpu::attention_backward({inputs, out.get(), log_sum_exp.get(), out_grad, nullptr,
+                               unread.get(), unread.get(), value_grad.get(), nullptr, delta.get()},
+                              last_task)));
+  EXPECT_EQ(delta[rows - 1], 64.0F);
+  EXPECT_FLOAT_EQ(value_grad[last], 1.0F);
 }
 
 }  // namespace

@@ -89,6 +89,9 @@ std::unique_ptr<Backend> make_cuda_backend();
 /// It differs from the CUDA back end in attention alone.
 std::unique_ptr<Backend> make_hopper_backend();
 
+/// The CPU back end, with its tasks left to `parallel_for`.
+std::unique_ptr<Backend> make_cpu_backend_on(cpu::ParallelFor parallel_for);
+
 struct BackendFactory {
   const char* name;
   std::unique_ptr<Backend> (*make)();

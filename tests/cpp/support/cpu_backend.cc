@@ -33,7 +33,8 @@ bool flushes_subnormals() {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(bool flushing) : flushing_(flushing) {}
+  explicit CpuBackend(bool flushing, cpu::ParallelFor parallel_for = nullptr)
+      : flushing_(flushing), parallel_for_(std::move(parallel_for)) {}
 
   Status amax(const AmaxArgs& args) override { return call(cpu::amax, args); }
   Status quantize(const QuantizeArgs& args) override { return call(cpu::quantize, args); }
@@ -62,7 +63,7 @@ class CpuBackend final : public Backend {
 
   template <typename Op, typename Args>
   Status call(Op op, const Args& args) const {
-    const cpu::ParallelFor parallel_for = [this](int64_t count, const auto& task) {
+    const cpu::ParallelFor on_threads = [this](int64_t count, const auto& task) {
       std::atomic<int64_t> next = 0;
       const auto work = [&] {
         for (int64_t index = next++; index < count; index = next++) task(index);
@@ -70,16 +71,21 @@ class CpuBackend final : public Backend {
       const std::jthread workers[] = {start(work), start(work), start(work)};
     };
     Status status;
-    start([&] { status = op(args, parallel_for); }).join();
+    start([&] { status = op(args, parallel_for_ ? parallel_for_ : on_threads); }).join();
     return status;
   }
 
   bool flushing_;
+  cpu::ParallelFor parallel_for_;
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<CpuBackend>(false); }
+
+std::unique_ptr<Backend> make_cpu_backend_on(cpu::ParallelFor parallel_for) {
+  return std::make_unique<CpuBackend>(false, std::move(parallel_for));
+}
 
 std::unique_ptr<Backend> make_flushing_cpu_backend() {
 #if defined(__x86_64__) || defined(__aarch64__)
