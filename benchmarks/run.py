@@ -7,20 +7,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+
+import attention
 import casts
 import dense
-import jax
 from measure import Result
 
-_GPU_WORKLOADS = ("casts", *dense.GPU_SHAPES, "residuals")
-_CPU_WORKLOADS = ("dense-cpu", "residuals")
+_GPU_WORKLOADS = ("casts", *dense.GPU_SHAPES, "residuals", *attention.GPU_WORKLOADS)
+_CPU_WORKLOADS = ("dense-cpu", "residuals", *attention.CPU_WORKLOADS)
 
 
-def _run(workload: str, rounds: int) -> Iterator[Result]:
+def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
     on_gpu = jax.default_backend() == "gpu"
     layer = dense.on_gpu if on_gpu else dense.on_cpu
     kind, _, extents = workload.partition(":")
     shape: Any = tuple(int(e) if e.isdigit() else 0 for e in extents.split("x"))
+    if named := (attention.GPU_WORKLOADS if on_gpu else attention.CPU_WORKLOADS).get(workload):
+        return attention.run(workload, rounds, named, with_backward)
+    if kind == "attn" and len(shape) in (6, 7) and all(shape):
+        return attention.run(workload, rounds, attention.Workload(*shape), with_backward)
+    if not with_backward:
+        raise SystemExit(f"--forward is for attention alone, not for {workload!r}.")
     if workload in (_GPU_WORKLOADS if on_gpu else _CPU_WORKLOADS):
         if workload == "residuals":
             return dense.residuals(workload)
@@ -46,8 +54,11 @@ def main() -> None:
         "workloads",
         nargs="*",
         help=f"on a GPU {', '.join(_GPU_WORKLOADS)}; on a CPU {', '.join(_CPU_WORKLOADS)}; or a "
-        "shape, as dense:TOKENSxINxOUT or casts:ROWSxCOLUMNS (default: all for this machine)",
+        "shape, as dense:TOKENSxINxOUT, casts:ROWSxCOLUMNS or "
+        "attn:BATCHxLENGTHxHEADSxKEYHEADSxWIDTHxVALUEWIDTH[xWINDOW] "
+        "(default: all for this machine)",
     )
+    parser.add_argument("--forward", action="store_true", help="time attention's forward alone")
     parser.add_argument("--rounds", type=int, default=15, help="timed rounds (default: 15)")
     parser.add_argument(
         "--json", type=Path, default=Path("benchmarks.json"), help="default: %(default)s"
@@ -60,7 +71,7 @@ def main() -> None:
     records: list[dict[str, Any]] = []
     defaults = _GPU_WORKLOADS if jax.default_backend() == "gpu" else _CPU_WORKLOADS
     for workload in args.workloads or defaults:
-        for result in _run(workload, args.rounds):
+        for result in _run(workload, args.rounds, not args.forward):
             print(_row(result), flush=True)
             records.append(dataclasses.asdict(result) | {"ratio": result.ratio})
         report = {"device": device, "jax": jax.__version__, "results": records}

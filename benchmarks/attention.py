@@ -1,0 +1,184 @@
+"""Causal attention's forward and backward pass, against cuDNN on a GPU and XLA on the CPU."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import narrowbit as nb
+from measure import Result, check_close, median_milliseconds, normal
+
+
+class Workload(NamedTuple):
+    batch: int
+    length: int
+    query_heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    window: int | None = None
+    """How many earlier keys a query sees."""
+    must: float | None = None
+    goal: float | None = None
+    slots: int = 1
+    """If more than 1, a row has this many slots: a sequence, then a quarter of padding."""
+    implementation: str | None = None
+
+    @property
+    def slot_length(self) -> int:
+        return self.length // self.slots
+
+    @property
+    def sequence_length(self) -> int:
+        return self.length if self.slots == 1 else self.slot_length * 3 // 4
+
+    @property
+    def masking(self) -> dict[str, Any]:
+        window = None if self.window is None else (self.window, 0)
+        return {"is_causal": True, "local_window_size": window}
+
+
+GPU_WORKLOADS = {
+    "attn-window": Workload(2, 4096, 128, 8, 128, 128, window=128, must=2.0, goal=3.5),
+    "attn-causal": Workload(2, 8192, 32, 8, 128, 128, must=1.05, goal=1.25),
+    "attn-narrow-v": Workload(2, 4096, 128, 8, 128, 64, must=1.05, goal=1.25),
+    "attn-mla": Workload(1, 4096, 128, 128, 192, 128, must=1.00, goal=1.15),
+    "attn-packed": Workload(2, 65536, 128, 8, 128, 128, window=8192, must=1.1, goal=1.3, slots=4),
+    "attn-cuda": Workload(2, 8192, 32, 8, 128, 128, must=0.5, implementation="cuda"),
+}
+CPU_WORKLOADS = {
+    "causal-cpu": Workload(1, 2048, 16, 4, 64, 64, must=1.0),
+    "window-cpu": Workload(1, 2048, 16, 4, 64, 64, window=128, must=3.0),
+}
+
+_PARTS = ("out", "query gradient", "key gradient", "value gradient")
+# Between two bfloat16 kernels, or two float32 ones, each with its own rounding errors.
+_BOUNDS = {"bfloat16": 1e-2, "float32": 1e-5}
+# A packed round takes half a second, and varies little.
+_PACKED_ROUNDS = 3
+_SAMPLED_ROWS = 48
+
+Arrays = tuple[jax.Array, ...]
+
+
+def _peer(workload: Workload, query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
+    if jax.default_backend() != "gpu":
+        return jax.nn.dot_product_attention(query, key, value, **workload.masking)
+    if workload.key_width == workload.value_width:
+        return jax.nn.dot_product_attention(
+            query, key, value, implementation="cudnn", **workload.masking
+        )
+    # Only JAX's private entry point takes unequal widths.
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    return cudnn.dot_product_attention(
+        query,
+        key,
+        value,
+        scale=workload.key_width**-0.5,
+        mask_type=cudnn.MaskType.CAUSAL,
+        sliding_window_length=None if workload.window is None else workload.window + 1,
+    )
+
+
+def _passes(attention: Callable[..., Any], arrays: Arrays, with_backward: bool) -> Arrays:
+    """From the query, key, value and output gradient to `_PARTS`."""
+    *inputs, out_grad = arrays
+    if not with_backward:
+        return (attention(*inputs),)
+    out, backward = jax.vjp(attention, *inputs)
+    return out, *backward(out_grad)
+
+
+def _sequences(workload: Workload, dtype: Any) -> Arrays:
+    """The query, key, value and output gradient, with a row for each sequence and no padding."""
+    w = workload
+    count = w.batch * w.slots
+
+    def draw(seed: int, heads: int, width: int) -> jax.Array:
+        # One at a time, since the float32 temporaries of all would not fit.
+        shape = (1, w.sequence_length, heads, width)
+        return jnp.concatenate([normal(seed * count + i, shape, dtype) for i in range(count)])
+
+    return (
+        draw(0, w.query_heads, w.key_width),
+        draw(1, w.key_heads, w.key_width),
+        draw(2, w.key_heads, w.value_width),
+        draw(3, w.query_heads, w.value_width),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pack(workload: Workload, x: jax.Array) -> jax.Array:
+    padding = [(0, 0), (0, workload.slot_length - workload.sequence_length), (0, 0), (0, 0)]
+    return jnp.pad(x, padding, constant_values=1).reshape(workload.batch, -1, *x.shape[2:])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _unpack(workload: Workload, x: jax.Array) -> jax.Array:
+    return x.reshape(-1, workload.slot_length, *x.shape[2:])[:, : workload.sequence_length]
+
+
+def _segment_ids(workload: Workload) -> np.ndarray:
+    slot, offset = np.divmod(np.arange(workload.length, dtype=np.int32), workload.slot_length)
+    return np.tile((slot + 1) * (offset < workload.sequence_length), (workload.batch, 1))
+
+
+def _check_sampled_rows(name: str, workload: Workload, arrays: Arrays, results: Arrays) -> None:
+    """The output and the query gradient in the very last slot, against the reference."""
+    first, real = workload.length - workload.slot_length, workload.sequence_length
+    drawn = np.random.default_rng(0).integers(real, size=_SAMPLED_ROWS)
+    rows = first + np.array([0, *drawn, real - 2, real - 1, real, workload.slot_length - 1])
+    ids = _segment_ids(workload)[-1]
+    reference = functools.partial(
+        nb.dot_product_attention,
+        segment_ids=(ids[rows], ids[first:]),
+        positions=(rows - first, None),
+        implementation="reference",
+        **workload.masking,
+    )
+
+    @jax.jit
+    def sample(arrays: Arrays, results: Arrays) -> tuple[Arrays, Arrays]:
+        query, key, value, out_grad = arrays
+        sampled = query[-1, rows], key[-1, first:], value[-1, first:], out_grad[-1, rows]
+        return tuple(x[-1, rows] for x in results), _passes(reference, sampled, True)[:2]
+
+    for part, ours, exact in zip(_PARTS, *sample(arrays, results[:2]), strict=False):
+        check_close(f"The sampled {part} of {name}", ours, exact, _BOUNDS[ours.dtype.name])
+
+
+def run(name: str, rounds: int, workload: Workload, with_backward: bool) -> Iterator[Result]:
+    on_gpu, is_packed = jax.default_backend() == "gpu", workload.slots > 1
+    sequences = _sequences(workload, jnp.bfloat16 if on_gpu else jnp.float32)
+    arrays = tuple(_pack(workload, x) for x in sequences) if is_packed else sequences
+    ids = jnp.asarray(_segment_ids(workload)) if is_packed else None
+
+    @jax.jit
+    def ours(arrays: Arrays, ids: jax.Array | None) -> Arrays:
+        options = workload.masking | {"implementation": workload.implementation}
+        attention = functools.partial(nb.dot_product_attention, segment_ids=ids, **options)
+        return _passes(attention, arrays, with_backward)
+
+    @jax.jit
+    def peer(sequences: Arrays) -> Arrays:
+        return _passes(functools.partial(_peer, workload), sequences, with_backward)
+
+    def check(results: Arrays) -> None:
+        if is_packed:
+            _check_sampled_rows(name, workload, arrays, results)
+        for part, result, expected in zip(_PARTS, results, peer(sequences), strict=False):
+            actual = _unpack(workload, result) if is_packed else result
+            check_close(f"The {part} of {name}", actual, expected, _BOUNDS[actual.dtype.name])
+
+    check(ours(arrays, ids))
+    calls = {"ours": lambda: ours(arrays, ids), "peer": lambda: peer(sequences)}
+    times = median_milliseconds(calls, min(rounds, _PACKED_ROUNDS) if is_packed else rounds)
+    back_end = nb.explain(ours, arrays, ids).split(" -> ")[1].split()[0]
+    variant = f"{back_end}, {'both passes' if with_backward else 'forward alone'}"
+    targets = (workload.must, workload.goal) if with_backward else (None, None)
+    peer_name = "cuDNN" if on_gpu else "XLA float32"
+    yield Result(name, variant, peer_name, "ms", times["ours"], times["peer"], *targets)
