@@ -27,6 +27,10 @@ def stack_of_kernels():
     return jax.vmap(lambda w: nb.quantize(w, "nvfp4", axis=0))(np.stack([W] * 32))
 
 
+def float16_state():
+    return jax.tree.map(lambda leaf: leaf.astype(np.float16), nb.init_state(DELAYED))
+
+
 def second_derivative():
     return jax.grad(lambda x: jax.grad(lambda x: (dense(x) ** 2).sum())(x).sum())(X)
 
@@ -62,6 +66,15 @@ VALUE_ERRORS = {
     "dot_general: dimension_numbers is...of equal size": lambda: dot((([0], [0]), ([], []))),
     "dot_general: dimension_numbers is...at most once": lambda: dot((([-1], [0]), ([], []))),
     "dot_general: precision is 'F16_F16_F32'...pass None": lambda: dot(precision="F16_F16_F32"),
+    "dot_general: precision is ('highest', 'low')": lambda: dot(precision=("highest", "low")),
+    "dot_general: precision is ('high', 'high', 'high')": lambda: dot(precision=("high",) * 3),
+    "dot_general: dimension_numbers is (([1.5]": lambda: dot((([1.5], [0]), ([], []))),
+    "einsum: out_sharding is 'data'; pass a NamedSharding": lambda: nb.einsum(
+        "ij,jk", X, W, recipe=MX, out_sharding="data"
+    ),
+    "einsum: out_sharding is ...at most the result's 2 dimensions": lambda: nb.einsum(
+        "ij,jk", X, W, recipe=MX, out_sharding=jax.P(None, None, "data")
+    ),
     "einsum: subscripts is 'ij,ik'...one size": lambda: nb.einsum("ij,ik", X, W, recipe=MX),
     "einsum: subscripts is 'ij'...one label": lambda: nb.einsum("ij", X, W, recipe=MX),
     "einsum: lhs is ScaledTensor...reduce the array": lambda: nb.einsum(
@@ -109,6 +122,11 @@ TYPE_ERRORS = {
     "dense: key is ...[2,2]; pass one PRNG key": lambda: dense(
         recipe=NVFP4, key=jax.random.split(raw_key(0))
     ),
+    "dense: amax_axes is 0; pass the names": lambda: dense(amax_axes=0),
+    "dense: the state's amax_history is float16; keep it in float32": lambda: dense(
+        recipe=DELAYED, state=float16_state()
+    ),
+    "share_state: the state's amax_history is float16": lambda: nb.share_state(float16_state()),
     "dot_general: preferred_element_type is int32; use": lambda: dot(
         preferred_element_type=np.int32
     ),

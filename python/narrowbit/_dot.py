@@ -1,6 +1,7 @@
 """`dense` and `dot_general`."""
 
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import jax
@@ -125,7 +126,7 @@ def _checked_axes(
     try:
         contracting, batch = dimension_numbers
         lhs, rhs = (
-            Axes(shape, tuple(map(int, own_contracting)), tuple(map(int, own_batch)))
+            Axes(shape, tuple(map(index, own_contracting)), tuple(map(index, own_batch)))
             for shape, own_contracting, own_batch in zip(
                 (lhs_shape, rhs_shape), contracting, batch, strict=True
             )

@@ -94,6 +94,7 @@ def checked_state(op: str, recipe: Recipe | None, state: Any) -> State | None:
             f"{op}: state is {found}, but {recipe} needs {_shapes(recipe)}; "
             "pass state=nb.init_state(recipe), and replace it by its gradient each step."
         )
+    _check_dtypes(op, state)
     if _is_shared(state):
         return _unshared(dict(state))
     return {name: jnp.asarray(leaf, jnp.float32) for name, leaf in state.items()}
@@ -125,6 +126,16 @@ def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
     return {"amax_history": (3, recipe.amax_history_len), "last_amax": (3,), "uses": ()}
 
 
+def _check_dtypes(op: str, state: State) -> None:
+    """The next state takes the old one's dtype, in which a small amax must not become zero."""
+    for name, leaf in state.items():
+        if (dtype := jax.typeof(leaf).dtype) not in (jnp.float32, jnp.float64, fp32_max_grad):
+            raise TypeError(
+                f"{op}: the state's {name} is {dtype}; keep it in float32, and leave it out of "
+                "any cast of the model's variables."
+            )
+
+
 def _flattened(op: str, tree: Any) -> tuple[list[State], Callable[[list[State]], Any]]:
     """The states in a pytree, and a function that puts others in their places."""
 
@@ -138,6 +149,7 @@ def _flattened(op: str, tree: Any) -> tuple[list[State], Callable[[list[State]],
                 f"{op}: the leaf at {jax.tree_util.keystr(path) or 'the root'} is not part of a "
                 "state; pass what nb.init_state returns, or a pytree of such states."
             )
+        _check_dtypes(op, node)
 
     def rebuild(states: list[State]) -> Any:
         pairs = zip(found, states, strict=True)
