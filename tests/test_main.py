@@ -13,6 +13,7 @@ import pytest
 
 import narrowbit as nb
 from narrowbit import __main__, _device, _native
+from narrowbit._attention import native as attention_native
 from support import RECIPES
 
 
@@ -51,11 +52,13 @@ def test_the_command():
     routes = dict(line.split(maxsplit=1) for line in lines if line.startswith("  "))
     for recipe in RECIPES.values():
         assert routes[type(recipe).__name__].endswith("(a CPU has no FP8 or FP4 unit)")
+    assert routes["dot_product_attention"] == "cpu"
 
 
 def test_the_routes_of_a_gpu_come_with_their_reasons(run_on_gpu, monkeypatch):
     cpu_library = _native.library("cpu")
     monkeypatch.setattr(_native, "library", lambda _: cpu_library)
+    monkeypatch.setattr(attention_native, "refusal", lambda *_: "")
 
     status, report = run_on_gpu(89)
 
@@ -63,6 +66,7 @@ def test_the_routes_of_a_gpu_come_with_their_reasons(run_on_gpu, monkeypatch):
     assert "x sm_89 GPU" in report
     assert "FP8, fast accumulation its gradients cuda, cuBLASLt in FP8 Float8Current" in report
     assert "NVFP4BlockScaling cuda, dequantized for cuBLASLt in bfloat16 (cuBLASLt has no" in report
+    assert report.endswith("dot_product_attention cuda")
 
 
 @pytest.mark.usefixtures("cpu_library_alone")

@@ -4,6 +4,7 @@ The exit status is 1 if narrowbit cannot run on one of the devices.
 """
 
 import collections
+import functools
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ _PRESETS = (
     nb.NVFP4BlockScaling(),
 )
 _MATRIX = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+_HEADS = jax.ShapeDtypeStruct((1, 4096, 8, 128), jnp.bfloat16)
 
 
 def _versions() -> str:
@@ -73,6 +75,8 @@ def _rows(name: str, choices: list[_explain.Choice]) -> Iterator[str]:
 def _routes(device: Device) -> Iterator[str]:
     for recipe in _PRESETS:
         yield from _rows(type(recipe).__name__, _dense(device, recipe))
+    attention = functools.partial(nb.dot_product_attention, is_causal=True)
+    yield from _rows("dot_product_attention", _both_passes(device, attention, *[_HEADS] * 3))
 
 
 def main() -> int:
@@ -86,7 +90,8 @@ def main() -> int:
     for (kind, device), count in devices.items():
         print(f"\n{count} x {device}" + f" ({kind})" * (kind != device.platform))
         try:
-            print(*_routes(device), sep="\n")
+            for row in _routes(device):
+                print(row)
         except (RuntimeError, ValueError) as error:
             print(f"  ERROR: {error}")
             status = 1
