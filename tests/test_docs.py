@@ -1,0 +1,23 @@
+"""The manual's examples. Those of one page run in order, and share their variables."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", "docs/formats.md", "docs/recipes.md", "docs/state.md"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run_and_print_what_the_page_shows(page, capsys):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    blocks = list(re.finditer(r"^```python\n(.*?)^```$", text, re.MULTILINE | re.DOTALL))
+    assert blocks
+
+    variables = {"__name__": "example"}
+    for block in blocks:
+        # Blank lines in front make a traceback's line numbers those of the page.
+        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(source, ROOT / page, "exec"), variables)
+        assert capsys.readouterr().out in text[block.end() :]
