@@ -1,4 +1,5 @@
 // The symbols of libnarrowbit_xla_cuda.so: the CUDA back end on XLA's stream.
+#include "xla/attention.h"
 #include "xla/decode.h"
 
 namespace narrowbit::ffi {
@@ -43,6 +44,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_matmul, (handle<kMatmul, cuda::matmul>),
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     narrowbit_matmul_initialize, initialize_matmul,
     xla::ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs());
+NARROWBIT_DEFINE_ATTENTION_SYMBOLS(cuda, kCapturable)
 #pragma GCC visibility pop
 
 }  // namespace narrowbit::ffi
