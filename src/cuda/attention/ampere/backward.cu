@@ -42,14 +42,14 @@ class KeptStats {
  public:
   static constexpr int kStageBytes = 0;
 
-  __device__ __forceinline__ KeptStats(const RowStats& stats, const Place& place, char*) {
+  __device__ __forceinline__ KeptStats(const RowStats& stats, const Place& place, char* /*space*/) {
     const RowStat* const tile =
         stats.data + stats.index(place.batch_index, place.head, place.tile * kKept);
 #pragma unroll
     for (int row = 0; row < Scores::kLaneRows; ++row) rows_[row] = tile[Scores::row(row)];
   }
 
-  __device__ __forceinline__ RowStat operator()(int, int lane_row, int) const {
+  __device__ __forceinline__ RowStat operator()(int /*stage*/, int lane_row, int /*column*/) const {
     return rows_[lane_row];
   }
 
@@ -65,24 +65,26 @@ class MovingStats {
  public:
   static constexpr int kStageBytes = kMoving * sizeof(RowStat);
 
-  __device__ __forceinline__ MovingStats(const RowStats&, const Place&, char* space)
-      : stages_(reinterpret_cast<float4*>(space)) {}
+  __device__ __forceinline__ MovingStats(const RowStats& /*stats*/, const Place& /*place*/,
+                                         char* space)
+      : stages_(reinterpret_cast<Stage*>(space)) {}
 
   __device__ __forceinline__ void fetch(const RowStat* tile, int stage) const {
     if (threadIdx.x >= kChunks) return;
-    ptx::copy_async(stages_ + stage * kChunks + threadIdx.x,
+    ptx::copy_async(stages_[stage] + threadIdx.x,
                     reinterpret_cast<const float4*>(tile) + threadIdx.x, true);
   }
 
-  __device__ __forceinline__ RowStat operator()(int stage, int, int column) const {
-    const float4 two = (stages_ + stage * kChunks + threadIdx.x % 4)[column >> 1];
+  __device__ __forceinline__ RowStat operator()(int stage, int /*lane_row*/, int column) const {
+    const float4 two = (stages_[stage] + threadIdx.x % 4)[column >> 1];
     return (column & 1) == 0 ? RowStat{two.x, two.y} : RowStat{two.z, two.w};
   }
 
  private:
   static constexpr int kChunks = kStageBytes / kChunkBytes;
+  using Stage = float4[kChunks];
 
-  float4* stages_;
+  Stage* stages_;
 };
 
 /// `differentiate` for one block, with any features.

@@ -56,7 +56,9 @@ struct Fragment {
     return warp_row() + threadIdx.x % kWarpSize / 4 + 8 * lane_row;
   }
 
-  static __device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
+  static __device__ __forceinline__ int first_column() {
+    return static_cast<int>(threadIdx.x % 4 * 2);
+  }
 
   /// Calls `function(value, lane_row, column)`, where columns count from `first_column()`.
   template <typename Function>

@@ -78,7 +78,7 @@ struct Pairs {
                                            const Function& function) const {
     const int64_t first = shape.index(batch_index, head, query, key);
     const int64_t query_stride = shape.queries == 1 ? 0 : shape.keys;
-    const int key_stride = shape.keys == 1 ? 0 : 1;
+    const int64_t key_stride = shape.keys == 1 ? 0 : 1;
 #pragma unroll
     for (int i = 0; i < Block::kValues; ++i) {
       if (has_bit(set, i))

@@ -85,12 +85,14 @@ struct Tile {
 
   template <int kSlices>
   [[nodiscard]] __device__ __forceinline__ Tile<kRows, kWidth / kSlices> slice(int index) const {
-    return {data + index * (kBytes / kSlices)};
+    const int offset = index * (kBytes / kSlices);
+    return {data + offset};
   }
 
   /// Where a chunk of the first panel lies.
   [[nodiscard]] __device__ __forceinline__ char* chunk(uint32_t row, uint32_t index) const {
-    return data + row * kPanelRowBytes + (index ^ row % kPanelChunks) * kChunkBytes;
+    const uint32_t offset = row * kPanelRowBytes + (index ^ row % kPanelChunks) * kChunkBytes;
+    return data + offset;
   }
 
   /// Starts to copy the tile in. Padding tokens and missing columns become zeros.
