@@ -49,7 +49,12 @@ AttentionCase with_widths(AttentionCase description, Pair widths) {
 Cases across_kernels(Cases cases) {
   for (size_t i = 0; i < cases.size(); ++i) {
     cases[i] = with_widths(cases[i], kHopperWidths[i % std::size(kHopperWidths)]);
-    cases[i].spec.deterministic = i % 3 == 2;
+    AttentionSpec& spec = cases[i].spec;
+    spec.deterministic = i % 3 == 2;
+    // Only a bias gradient that is not broadcast can be deterministic on a GPU.
+    if (spec.deterministic && spec.bias_grad.size() != 0) {
+      spec.bias_grad = {spec.batch, spec.query_heads, spec.queries, spec.keys};
+    }
   }
   return cases;
 }
@@ -337,7 +342,7 @@ TEST_P(AttentionTest, Dropout) {
 }
 
 TEST_P(AttentionTest, RandomCombinations) {
-  std::mt19937 random(3);
+  std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
   const auto side = [&] { return below(2) == 0 ? kUnbounded : below(200); };
   Cases cases;
@@ -376,6 +381,27 @@ TEST_P(AttentionTest, RefusesBadArgumentsBeforeItStarts) {
     inputs.spec.key_heads = 0;
   }
 }
+
+#ifdef NARROWBIT_TEST_CUDA_ATTENTION
+TEST(CudaAttentionTest, SaysWhatItCannotServe) {
+  const AttentionSpec served = with_widths(make_case(2, {8, 8}, {2, 1}, kCausal), {64, 64}).spec;
+  const auto refusal = [&](const auto& change) {
+    AttentionSpec spec = served;
+    change(spec);
+    return cuda::check_attention(spec).message();
+  };
+  EXPECT_TRUE(succeeded(cuda::check_attention(served)));
+  EXPECT_THAT(refusal([](AttentionSpec& spec) { spec.dtype = DType::kFloat32; }),
+              testing::HasSubstr("cast to bfloat16"));
+  EXPECT_THAT(refusal([](AttentionSpec& spec) { spec.value_width = 20; }),
+              testing::HasSubstr("multiples of 8"));
+  EXPECT_THAT(refusal([](AttentionSpec& spec) {
+                spec.deterministic = true;
+                spec.bias = spec.bias_grad = {1, 2, 8, 8};
+              }),
+              testing::HasSubstr("give it the full shape"));
+}
+#endif
 
 constexpr BackendFactory kAttentionBackends[] = {
     {"Cpu", make_cpu_backend},
