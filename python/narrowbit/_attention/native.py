@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit import _native
-from narrowbit._attention.problem import Inputs, Outputs, Settings
+from narrowbit._attention.problem import EMPTY_LOG_SUM_EXP, Inputs, Outputs, Settings
 from narrowbit._formats import DTYPES
 from narrowbit._packed import round_up
 
@@ -153,6 +153,8 @@ def backward(
     bias_shape: Shape | None,
 ) -> dict[str, jax.Array]:
     """The gradients by name. That of the bias is float32, of a shape that it broadcasts to."""
+    shifts_whole_rows = x.bias is not None and x.bias.shape[3] == 1
+    bias_shape = None if shifts_whole_rows else bias_shape
     spec = _spec(back_end, settings, x, bias_shape)
     operands = {
         "out": _resized(outputs.out, spec.value_width),
@@ -172,7 +174,14 @@ def backward(
         name: _resized(results[f"{name}_grad"], getattr(x, name).shape[3])
         for name in ("query", "key", "value")
     }
+    sink_grads = jnp.zeros_like(outputs.log_sum_exp)
     if x.sinks is not None:
-        shares = jnp.exp(x.sinks[:, :, None] - outputs.log_sum_exp)
-        gradients["sinks"] = -(shares * results["delta"]).sum(axis=2)
-    return gradients | {"bias": results["bias_grad"]}
+        sink_grads = -jnp.exp(x.sinks[:, :, None] - outputs.log_sum_exp) * results["delta"]
+        gradients["sinks"] = sink_grads.sum(axis=2)
+    if not shifts_whole_rows:
+        return gradients | {"bias": results["bias_grad"]}
+    # A row's logit gradients, the sink's included, add up to that of its log-sum-exp. Summing
+    # them instead would leave the rounding errors of terms that cancel.
+    total = 0 if grads.log_sum_exp is None else grads.log_sum_exp
+    is_empty = outputs.log_sum_exp == EMPTY_LOG_SUM_EXP
+    return gradients | {"bias": jnp.where(is_empty, 0, total - sink_grads)[..., None]}
