@@ -1,4 +1,4 @@
-"""One suite for every back end. `-k cuda` selects exactly the tests that need a GPU."""
+"""One suite for every back end. `-k "cuda or hopper"` selects exactly the tests that need a GPU."""
 
 import os
 from pathlib import Path
@@ -10,9 +10,11 @@ from hypothesis import HealthCheck, Phase, settings
 
 # Lets several workers share one GPU.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Keeps the workers' NumPy oracles from each taking every core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "attention_support")
 
 # Every example is compiled, which makes shrinking too slow.
 settings.register_profile(
@@ -54,8 +56,10 @@ def on_cpu():
 
 
 def _on_device_of(implementation):
-    if implementation == "cuda" and jax.default_backend() != "gpu":
+    if implementation in ("cuda", "hopper") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if implementation == "hopper" and jax.devices()[0].compute_capability != "9.0":
+        pytest.skip("needs a GPU of compute capability 9.0")
     with jax.default_device(jax.devices("cpu" if implementation == "cpu" else None)[0]):
         yield implementation
 
@@ -69,6 +73,12 @@ def backend(request, on_cpu):
 @pytest.fixture(params=["cpu", "cuda"])
 def native(request, on_cpu):
     """Like `backend`, without the slow reference."""
+    yield from _on_device_of(request.param)
+
+
+@pytest.fixture(params=["reference", "cpu", "cuda", "hopper"])
+def attention_backend(request, on_cpu):
+    """Like `backend`, with the one that only attention has."""
     yield from _on_device_of(request.param)
 
 
