@@ -83,7 +83,7 @@ TEST(Visibility, PlainSummariesMatchThoseOfTheirTokens) {
 }
 
 TEST(Visibility, KindsAgreeWithEveryPair) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   const auto side = [&] {
     return random() % 3 == 0 ? kUnbounded : static_cast<int64_t>(random() % 9) - 2;
   };

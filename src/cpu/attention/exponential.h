@@ -21,8 +21,8 @@ struct Exponential {
     // Adding this rounds to an integer, and leaves that integer's exponent field in the low bits.
     constexpr float kRounder = 0x1.8p23F + 127;
     // ln 2 in two parts, the first so short that its multiples are exact.
-    constexpr float kLn2High = 0x1.62E4p-1F;
-    constexpr float kLn2Low = 0x1.7F7D1Cp-20F;
+    constexpr float kLn2High = static_cast<int>(std::numbers::ln2 * 0x1p16) * 0x1p-16F;
+    constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
     const float rounded = x * std::numbers::log2e_v<float> + kRounder;
     const float exponent = rounded - kRounder;
     const float rest = x - exponent * kLn2High - exponent * kLn2Low;

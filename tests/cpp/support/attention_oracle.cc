@@ -108,8 +108,8 @@ class Naive {
   }
 
   /// Indexed by key: the dot products of a row with the keys or the values that the query sees.
-  std::vector<Real> dots(const std::vector<float>& rows, const std::vector<float>& columns,
-                         int64_t width) const {
+  [[nodiscard]] std::vector<Real> dots(const std::vector<float>& rows,
+                                       const std::vector<float>& columns, int64_t width) const {
     std::vector<Real> sums(spec_.keys);
     if (pairs_.empty()) return sums;
     const int64_t first = pairs_.front().key;
