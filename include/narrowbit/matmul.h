@@ -13,8 +13,6 @@ struct MatmulPlan {
   bool widen;   ///< The GPU has no unit for these formats: they become bfloat16 first, exactly.
   DType dtype;  ///< Of the result: the one asked for where the kernel can write it, else float32.
   bool fuses_bias;
-  int64_t rows;     ///< Of the result, with any padding that the kernel needs.
-  int64_t columns;  ///< Likewise.
   int64_t workspace_bytes;
 };
 
@@ -25,8 +23,8 @@ MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype
 struct MatmulArgs {
   ScaledView lhs;              ///< [tensors or 1, batch, m, k]
   ScaledView rhs;              ///< [tensors or 1, batch, n, k]
-  View out;                    ///< [tensors, batch, plan.rows, plan.columns] of plan.dtype
-  const void* bias = nullptr;  ///< [plan.columns] of plan.dtype, if plan.fuses_bias.
+  View out;                    ///< [tensors, batch, m, n] of plan.dtype
+  const void* bias = nullptr;  ///< [n] of plan.dtype, if plan.fuses_bias.
   /// Lets FP8 tensor cores keep the whole sum in their truncating accumulator.
   bool fast_accumulation = false;
   int capability = 0;  ///< As given to `plan_matmul`.

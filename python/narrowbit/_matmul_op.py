@@ -24,8 +24,6 @@ class _Plan(ctypes.Structure):
         ("widen", ctypes.c_bool),
         ("dtype", ctypes.c_int32),
         ("fuses_bias", ctypes.c_bool),
-        ("rows", ctypes.c_int64),
-        ("columns", ctypes.c_int64),
         ("workspace_bytes", ctypes.c_int64),
     )
 
@@ -100,13 +98,13 @@ class Matmul(Op):
 
     def _cublaslt(self, capability: int, lhs: Packed, rhs: Packed, bias: jax.Array | None) -> Named:
         plan = _plan(lhs, rhs, self.dtype, capability)
-        dtype, columns = DTYPES[plan.dtype], rhs.layout.rows
+        dtype = DTYPES[plan.dtype]
         fused = None
         if bias is not None and plan.fuses_bias and len(bias) == 1:
-            fused, bias = jnp.pad(bias[0].astype(dtype), (0, plan.columns - columns)), None
+            fused, bias = bias[0].astype(dtype), None
         lanes, batch = max(lhs.shape[0], rhs.shape[0]), lhs.shape[1]
         results = (
-            jax.ShapeDtypeStruct((lanes, batch, plan.rows, plan.columns), dtype),
+            jax.ShapeDtypeStruct((lanes, batch, lhs.layout.rows, rhs.layout.rows), dtype),
             jax.ShapeDtypeStruct((plan.workspace_bytes,), jnp.uint8),
         )
         attributes = {
@@ -117,4 +115,4 @@ class Matmul(Op):
             "capability": capability,
         }
         product, _ = _native.call("matmul", results, [lhs, rhs, fused], attributes)
-        return self._finish(product[..., : lhs.layout.rows, :columns], bias)
+        return self._finish(product, bias)

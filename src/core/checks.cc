@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cstdlib>
 
+#include "core/matmul_plan.h"
+
 namespace narrowbit {
 namespace {
 
@@ -142,8 +144,7 @@ Status check(const MatmulArgs& args) {
                                     " has the Hadamard transform; apply it to both or to neither");
   }
   const MatmulPlan plan = plan_matmul(args.lhs, args.rhs, args.out.dtype, args.capability);
-  const Shape expected{lhs.tensors == 1 ? rhs.tensors : lhs.tensors, lhs.batch, plan.rows,
-                       plan.columns};
+  const Shape expected = result_shape(lhs, rhs);
   if (args.out.shape != expected || args.out.dtype != plan.dtype) {
     return Status::invalid_argument("matmul: out has shape ", args.out.shape, " and dtype ",
                                     static_cast<int>(args.out.dtype), "; plan_matmul asks for ",
@@ -153,7 +154,7 @@ Status check(const MatmulArgs& args) {
     if (!plan.fuses_bias) {
       return Status::invalid_argument("matmul: this plan takes no bias; add it to the result");
     }
-    NARROWBIT_RETURN_IF_ERROR(check_buffer("matmul: bias", "data", args.bias, plan.columns));
+    NARROWBIT_RETURN_IF_ERROR(check_buffer("matmul: bias", "data", args.bias, rhs.rows));
   }
   if (args.workspace_bytes < plan.workspace_bytes) {
     return Status::invalid_argument("matmul: workspace_bytes is ", args.workspace_bytes,

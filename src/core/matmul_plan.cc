@@ -15,7 +15,9 @@ bool has_fp8_kernel(Format lhs, Format rhs, int capability) {
 
 }  // namespace
 
-MatmulWorkspace::MatmulWorkspace(const ScaledView& lhs, const ScaledView& rhs, bool widen) {
+MatmulWorkspace::MatmulWorkspace(const ScaledView& lhs, const ScaledView& rhs, DType dtype,
+                                 bool widen)
+    : product_shape(result_shape(lhs.shape, rhs.shape)) {
   constexpr int64_t kAlignment = 1024;
   if (widen) {
     const int64_t depth = std::min(lhs.layout().columns, rhs.layout().columns);
@@ -23,22 +25,26 @@ MatmulWorkspace::MatmulWorkspace(const ScaledView& lhs, const ScaledView& rhs, b
     rhs_shape = {rhs.shape.tensors, rhs.shape.batch, rhs.layout().rows, depth};
   }
   rhs_values = lhs_values + round_up(2 * lhs_shape.size(), kAlignment);
-  factors = rhs_values + round_up(2 * rhs_shape.size(), kAlignment);
-  end = factors + int64_t{sizeof(Factors)} * std::max(lhs.shape.tensors, rhs.shape.tensors);
+  product = rhs_values + round_up(2 * rhs_shape.size(), kAlignment);
+
+  product_shape.columns = rhs.layout().rows;
+  if (!widen && is_block128(lhs.format.scaling)) product_shape.rows = lhs.layout().rows;
+  const int64_t element_bytes =
+      product_shape == result_shape(lhs.shape, rhs.shape) ? 0 : size_of(dtype);
+  bias = product + round_up(element_bytes * product_shape.size(), kAlignment);
+  factors = bias + round_up(element_bytes * product_shape.columns, kAlignment);
+  end = factors + int64_t{sizeof(Factors)} * product_shape.tensors;
 }
 
 MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype, int capability) {
   const bool widen = !has_fp8_kernel(lhs.format, rhs.format, capability);
   const DType written = widen && dtype == DType::kFloat16 ? DType::kFloat32 : dtype;
-  const bool block_kernel = !widen && is_block128(lhs.format.scaling);
   return {
       .widen = widen,
       .dtype = written,
       // The FP8 kernels take only a 16-bit bias.
       .fuses_bias = lhs.shape.columns > 0 && (widen || written != DType::kFloat32),
-      .rows = block_kernel ? lhs.layout().rows : lhs.shape.rows,
-      .columns = rhs.layout().rows,
-      .workspace_bytes = MatmulWorkspace(lhs, rhs, widen).end,
+      .workspace_bytes = MatmulWorkspace(lhs, rhs, written, widen).end,
   };
 }
 

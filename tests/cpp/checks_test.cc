@@ -32,7 +32,7 @@ DequantizeArgs valid_dequantize() {
 MatmulArgs valid_matmul() {
   return {.lhs = scaled(kFp8, kShape),
           .rhs = scaled(kFp8, {2, 3, 30, 40}),
-          .out = {buffer, DType::kBfloat16, {2, 3, 20, 32}},
+          .out = {buffer, DType::kBfloat16, {2, 3, 20, 30}},
           .bias = buffer,
           .capability = 90,
           .workspace = buffer,
@@ -167,7 +167,7 @@ TEST(Checks, RefuseOperandsThatDisagree) {
 
 TEST(Checks, RefuseMatmulsThatDepartFromTheirPlan) {
   const MatmulArgs valid = valid_matmul();
-  EXPECT_REFUSED(valid, args.out.shape.columns = 30, "plan_matmul asks for [2, 3, 20, 32]");
+  EXPECT_REFUSED(valid, args.out.shape.columns = 32, "plan_matmul asks for [2, 3, 20, 30]");
   EXPECT_REFUSED(valid, (args.capability = 80, args.out.dtype = DType::kFloat16), "and dtype 2");
   EXPECT_REFUSED(valid, args.out.dtype = DType::kFloat32, "this plan takes no bias");
   EXPECT_REFUSED(valid, args.bias = buffer + 1, "bias has data at");

@@ -50,21 +50,27 @@ TEST(MatmulPlan, FusesABiasOnlyWhereAKernelTakesIt) {
 }
 
 TEST(MatmulPlan, PadsColumnsAlwaysAndRowsForTheBlockKernel) {
-  EXPECT_EQ(plan(kFp8, kFp8, 90).columns, 32);
-  EXPECT_EQ(plan(kFp8, kFp8, 90).rows, 19);
-  EXPECT_EQ(plan(kRowBlocks, kTileBlocks, 90).rows, 24);
-  EXPECT_EQ(plan(kRowBlocks, kTileBlocks, 80).rows, 19);
+  const auto product = [](Format format, bool widen) {
+    return MatmulWorkspace({.format = format, .shape = {1, 1, 19, 40}},
+                           {.format = format, .shape = {1, 1, 27, 40}}, DType::kBfloat16, widen)
+        .product_shape;
+  };
+  EXPECT_EQ(product(kFp8, false), (Shape{1, 1, 19, 32}));
+  EXPECT_EQ(product(kRowBlocks, false), (Shape{1, 1, 24, 32}));
+  EXPECT_EQ(product(kRowBlocks, true), (Shape{1, 1, 19, 32}));
 }
 
 TEST(MatmulPlan, KeepsThePartsOfTheWorkspaceApart) {
   const ScaledView lhs{.format = kRowBlocks, .shape = {3, 2, 19, 40}};
   const ScaledView rhs{.format = kNvfp4, .shape = {1, 2, 27, 40}};
-  const MatmulWorkspace parts(lhs, rhs, /*widen=*/true);
+  const MatmulWorkspace parts(lhs, rhs, DType::kBfloat16, /*widen=*/true);
   EXPECT_EQ(parts.lhs_shape, (Shape{3, 2, 19, 64}));
   EXPECT_EQ(parts.rhs_shape, (Shape{1, 2, 32, 64}));
   EXPECT_GE(parts.lhs_values, MatmulWorkspace::kCublasBytes);
   EXPECT_GE(parts.rhs_values, parts.lhs_values + 2 * parts.lhs_shape.size());
-  EXPECT_GE(parts.factors, parts.rhs_values + 2 * parts.rhs_shape.size());
+  EXPECT_GE(parts.product, parts.rhs_values + 2 * parts.rhs_shape.size());
+  EXPECT_GE(parts.bias, parts.product + 2 * parts.product_shape.size());
+  EXPECT_GE(parts.factors, parts.bias + 2 * parts.product_shape.columns);
   EXPECT_GE(parts.end, parts.factors + 3 * int64_t{sizeof(MatmulWorkspace::Factors)});
   EXPECT_EQ(parts.rhs_values % kBufferAlignment, 0);
   EXPECT_EQ(plan_matmul(lhs, rhs, DType::kBfloat16, 90).workspace_bytes, parts.end);

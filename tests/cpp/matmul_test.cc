@@ -99,8 +99,9 @@ class CudaMatmulTest : public testing::Test {
     const MatmulPlan plan = plan_matmul(args.lhs, args.rhs, product.dtype, capability);
     const int64_t tensors = lhs.shape.tensors == 1 ? rhs.shape.tensors : lhs.shape.tensors;
     const Array bias =
-        Array::normal(plan.dtype, {1, 1, 1, product.bias && plan.fuses_bias ? plan.columns : 0});
-    args.out = gpu_.poisoned(plan.dtype, {tensors, lhs.shape.batch, plan.rows, plan.columns});
+        Array::normal(plan.dtype, {1, 1, 1, product.bias && plan.fuses_bias ? rhs.shape.rows : 0});
+    args.out =
+        gpu_.poisoned(plan.dtype, {tensors, lhs.shape.batch, lhs.shape.rows, rhs.shape.rows});
     args.bias = gpu_.upload(bias).data;
     args.workspace_bytes = plan.workspace_bytes;
     const Status status = gpu_.matmul(args);
@@ -126,6 +127,7 @@ TEST_F(CudaMatmulTest, MultipliesAlignedShapes) {
 TEST_F(CudaMatmulTest, MultipliesUnalignedShapes) {
   expect_accurate_products({{1, 1, 1, 5}, {1, 1, 3, 5}});
   expect_accurate_products({{1, 1, 131, 200}, {1, 1, 137, 200}});
+  expect_accurate_products({{1, 1, 9, 8}, {1, 1, 2101, 8}});
   expect_accurate_products({{1, 1, 9, 2051}, {1, 1, 20, 2051}});
 }
 

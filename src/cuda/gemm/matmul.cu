@@ -3,6 +3,7 @@
 
 #include "core/checks.h"
 #include "core/matmul_plan.h"
+#include "cuda/gemm/crop.h"
 #include "cuda/gemm/cublaslt.h"
 #include "cuda/launch.cuh"
 #include "narrowbit/dequantize.h"
@@ -65,10 +66,12 @@ bool is_aligned(const float* scale) {
 Status multiply(const MatmulArgs& args, cudaStream_t stream) {
   const ScaledView& lhs = args.lhs;
   const ScaledView& rhs = args.rhs;
-  const View& out = args.out;
-  const Shape& shape = out.shape;
-  const bool widens = plan_matmul(lhs, rhs, out.dtype, args.capability).widen;
-  const MatmulWorkspace parts(lhs, rhs, widens);
+  const bool widens = plan_matmul(lhs, rhs, args.out.dtype, args.capability).widen;
+  const MatmulWorkspace parts(lhs, rhs, args.out.dtype, widens);
+  const Shape& shape = parts.product_shape;
+  const bool is_padded = shape != args.out.shape;
+  const View out =
+      is_padded ? View{offset(args.workspace, parts.product), args.out.dtype, shape} : args.out;
   const View lhs_values{offset(args.workspace, parts.lhs_values), DType::kBfloat16,
                         parts.lhs_shape};
   const View rhs_values{offset(args.workspace, parts.rhs_values), DType::kBfloat16,
@@ -97,6 +100,13 @@ Status multiply(const MatmulArgs& args, cudaStream_t stream) {
   matmul.batch = widens || per_tensor_fp8 ? shape.batch : 1;
   matmul.out_type = kTypes[static_cast<int>(out.dtype)];
   matmul.bias = args.bias;
+  if (is_padded && args.bias != nullptr) {
+    char* const padded_bias = offset(args.workspace, parts.bias);
+    const int64_t bytes = args.out.shape.columns * size_of(out.dtype);
+    NARROWBIT_RETURN_IF_ERROR(checked(
+        kOp, cudaMemcpyAsync(padded_bias, args.bias, bytes, cudaMemcpyDeviceToDevice, stream)));
+    matmul.bias = padded_bias;
+  }
   matmul.fast_accumulation = per_tensor_fp8 && args.fast_accumulation;
   matmul.workspace = args.workspace;
   matmul.workspace_bytes = MatmulWorkspace::kCublasBytes;
@@ -120,7 +130,7 @@ Status multiply(const MatmulArgs& args, cudaStream_t stream) {
     matmul.out = offset(out.data, matrix * shape.rows * shape.columns * size_of(out.dtype));
     NARROWBIT_RETURN_IF_ERROR(run(matmul, stream));
   }
-  return {};
+  return is_padded ? crop(out, args.out, stream) : Status{};
 }
 
 }  // namespace
