@@ -8,8 +8,18 @@ endif()
 add_library(narrowbit_cuda STATIC attention/ampere/attention.cc attention/ampere/backward.cu
                                   attention/ampere/forward.cu
                                   attention/row_stats.cu attention/tile_map.cu
-                                  gemm/cublaslt.cc gemm/matmul.cu quantize/amax.cu
+                                  gemm/crop.cu gemm/cublaslt.cc gemm/matmul.cu quantize/amax.cu
                                   quantize/dequantize.cu quantize/quantize.cu)
 target_link_libraries(narrowbit_cuda PUBLIC narrowbit_core CUDA::cudart_static CUDA::cublasLt)
 set_target_properties(narrowbit_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
 target_compile_options(narrowbit_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
+
+# wgmma exists on sm_90a alone, so these kernels have that one target whatever the others are.
+add_library(narrowbit_hopper OBJECT attention/hopper/attention.cu attention/hopper/forward.cu
+            attention/hopper/key_grads.cu attention/hopper/query_grad.cu
+            attention/hopper/tensor_maps.cu)
+target_link_libraries(narrowbit_hopper PRIVATE narrowbit_core)
+set_target_properties(narrowbit_hopper PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
+                                                  CUDA_ARCHITECTURES OFF)
+target_compile_options(narrowbit_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+target_sources(narrowbit_cuda PRIVATE $<TARGET_OBJECTS:narrowbit_hopper>)

@@ -10,7 +10,8 @@ namespace narrowbit::cuda {
 /// function both sizes and divides a workspace.
 class Workspace {
  public:
-  explicit Workspace(void* data = nullptr) : data_(static_cast<char*>(data)) {}
+  Workspace() = default;
+  explicit Workspace(void* data) : data_(static_cast<char*>(data)) {}
 
   template <typename Value>
   Value* take(int64_t count) {
@@ -23,7 +24,7 @@ class Workspace {
   [[nodiscard]] int64_t bytes() const { return bytes_; }
 
  private:
-  char* data_;
+  char* data_ = nullptr;
   int64_t bytes_ = 0;
 };
 

@@ -1,0 +1,115 @@
+// The Hopper back end's entry points, and its choice of kernels.
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "core/attention_checks.h"
+#include "cuda/attention/hopper/backward.cuh"
+
+namespace narrowbit::hopper {
+namespace {
+
+constexpr std::array<std::pair<int64_t, int64_t>, 5> kWidths{
+    {{64, 64}, {128, 64}, {128, 128}, {192, 128}, {256, 256}}};
+
+/// Summing the query gradient in the key gradients' kernel saves two products of seven, but costs
+/// three passes over a float32 buffer. That pays once a query sees about this many keys.
+constexpr int64_t kKeysWorthFusing = 384;
+
+/// Blocks that walk over more than this, in queries and gradients, drift too far apart to meet in
+/// the L2 cache. Split, a block walks over the smaller figure at most.
+constexpr int64_t kLongestWalkBytes = int64_t{48} << 20;
+constexpr int64_t kSplitWalkBytes = int64_t{16} << 20;
+
+/// Two waves on a whole Hopper chip.
+constexpr int64_t kEnoughBlocks = 256;
+
+KeyGradsPlan plan_key_grads(const AttentionSpec& spec) {
+  if (spec.deterministic) return {false, 1};
+  const int64_t window = spec.window_left + spec.window_right;
+  const bool is_one_sided = std::min(spec.window_left, spec.window_right) <= 0;
+  const int64_t keys_seen = std::min(is_one_sided ? spec.keys / 2 : spec.keys, window);
+  const bool fuses = spec.key_width == kFusedKeyWidth && keys_seen >= kKeysWorthFusing;
+
+  const int64_t row_bytes = (fuses ? 6 : 2) * spec.key_width + 2 * spec.value_width;
+  const int64_t head_bytes = std::min(spec.queries, window) * row_bytes;
+  const bool walks_far = spec.group() * head_bytes > kLongestWalkBytes;
+  const int64_t blocks = spec.batch * spec.key_heads * ceil_div(spec.keys, kKeptRows);
+  const auto suffices = [&](int64_t splits) {
+    return spec.group() % splits == 0 && blocks * splits >= kEnoughBlocks &&
+           (!walks_far || spec.group() / splits * head_bytes <= kSplitWalkBytes);
+  };
+  int32_t splits = 1;
+  while (splits < spec.group() && !suffices(splits)) ++splits;
+  return {fuses, splits};
+}
+
+Status backward(const AttentionBackwardArgs& args, Launch& launch) {
+  const AttentionSpec& spec = args.inputs.spec;
+  const KeyGradsPlan plan = plan_key_grads(spec);
+  const int32_t shift = pack_shift_of(spec.group() / plan.splits);
+  const RowStats stats(spec, shift, query_step_rows(spec.key_width) >> shift, launch.workspace);
+  if (!launch.measures_only) NARROWBIT_RETURN_IF_ERROR(stats.fill(args, launch.stream));
+  NARROWBIT_RETURN_IF_ERROR(key_grads(args, stats, plan, launch));
+  return plan.with_query_grad ? Status{} : query_grad(args, stats, launch);
+}
+
+template <typename Args>
+Status run(Status (*kernels)(const Args&, Launch&), const Args& args, Pass pass,
+           cudaStream_t stream) {
+  NARROWBIT_RETURN_IF_ERROR(check_attention(args.inputs.spec));
+  NARROWBIT_RETURN_IF_ERROR(check(args, attention_workspace_bytes(args.inputs.spec, pass)));
+  Launch launch{cuda::Workspace(args.inputs.workspace), false, stream};
+  int device = 0;
+  int major = 0;
+  NARROWBIT_RETURN_IF_ERROR(cuda::checked(kOp, cudaGetDevice(&device)));
+  const auto read = [&](int& value, cudaDeviceAttr name) {
+    return cuda::checked(kOp, cudaDeviceGetAttribute(&value, name, device));
+  };
+  NARROWBIT_RETURN_IF_ERROR(read(major, cudaDevAttrComputeCapabilityMajor));
+  NARROWBIT_RETURN_IF_ERROR(read(launch.processors, cudaDevAttrMultiProcessorCount));
+  if (major != 9) {
+    return Status::invalid_argument(kOp, ": the hopper back end needs compute capability 9, not ",
+                                    major, "; use cuda");
+  }
+  return kernels(args, launch);
+}
+
+}  // namespace
+
+Status check_attention(const AttentionSpec& spec) {
+  NARROWBIT_RETURN_IF_ERROR(check(spec));
+  const auto refuse = [](const auto&... what) {
+    return Status::invalid_argument(kOp, ": the hopper kernels do not take ", what...);
+  };
+  if (spec.dtype == DType::kFloat32) return refuse("float32; use bfloat16 or float16");
+  if (std::ranges::find(kWidths, std::pair{spec.key_width, spec.value_width}) == kWidths.end()) {
+    return refuse("head widths ", spec.key_width, '/', spec.value_width,
+                  "; they take 64/64, 128/64, 128/128, 192/128 and 256/256");
+  }
+  if (spec.bias.size() != 0) return refuse("a bias; the cuda ones do");
+  if (spec.mask.size() != 0) return refuse("a boolean mask; the cuda ones do");
+  if (spec.dropout_rate != 0) return refuse("dropout; the cuda ones do");
+  if (spec.scale <= 0)
+    return refuse("the scale ", spec.scale, ", which is not positive; the cuda ones do");
+  return {};
+}
+
+int64_t attention_workspace_bytes(const AttentionSpec& spec, Pass pass) {
+  if (!check_attention(spec).ok()) return 0;
+  Launch launch{};
+  // Measuring cannot fail.
+  static_cast<void>(pass == Pass::kForward ? forward({{spec}}, launch)
+                                           : backward({{spec}}, launch));
+  return launch.workspace.bytes();
+}
+
+Status attention(const AttentionArgs& args, cuda::Stream stream) {
+  return run(forward, args, Pass::kForward, stream);
+}
+
+Status attention_backward(const AttentionBackwardArgs& args, cuda::Stream stream) {
+  return run(backward, args, Pass::kBackward, stream);
+}
+
+}  // namespace narrowbit::hopper

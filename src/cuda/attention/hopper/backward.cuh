@@ -1,0 +1,31 @@
+// The kernels of the backward pass. `stats` is filled before they run.
+#pragma once
+
+#include "cuda/attention/hopper/setup.cuh"
+#include "cuda/attention/row_stats.cuh"
+
+namespace narrowbit::hopper {
+
+using cuda::RowStats;
+
+/// The query rows of a step of `key_grads`: as many as fit in registers beside the gradients.
+constexpr int query_step_rows(int64_t key_width) {
+  if (key_width <= 128) return key_width == 64 ? 128 : 64;
+  return key_width == 192 ? 48 : 32;
+}
+
+/// The key width at which `key_grads` can give the query gradient too.
+inline constexpr int kFusedKeyWidth = 128;
+
+/// How `key_grads` divides its work. Either choice makes the order of summation vary.
+struct KeyGradsPlan {
+  bool with_query_grad;
+  int32_t splits;  ///< The blocks among which the query heads of a key head are divided.
+};
+
+Status key_grads(const AttentionBackwardArgs& args, const RowStats& stats, KeyGradsPlan plan,
+                 Launch& launch);
+
+Status query_grad(const AttentionBackwardArgs& args, const RowStats& stats, Launch& launch);
+
+}  // namespace narrowbit::hopper

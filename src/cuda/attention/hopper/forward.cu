@@ -1,0 +1,181 @@
+// The forward pass. A warpgroup's softmax of one step overlaps its product with the values of the
+// step before, and the other warpgroup's products (Shah et al., FlashAttention-3, 2024).
+#include "cuda/attention/hopper/query_walk.cuh"
+#include "cuda/attention/hopper/softmax.cuh"
+
+namespace narrowbit::hopper {
+namespace {
+
+template <DType kType, int kKeys, int kValues>
+struct Config {
+  static constexpr DType kDType = kType;
+  static constexpr int kKeyWidth = kKeys;
+  static constexpr int kValueWidth = kValues;
+  // 144 keys hold a window of 128 for a tile of up to 16 tokens in a single step.
+  static constexpr int kNarrowKeyRows = kKeys <= 128 ? 144 : 128;
+  static constexpr int kKeyRows = kKeys == 256 ? 64 : kNarrowKeyRows;
+  static constexpr int kQueryStages = kKeys <= 128 ? 2 : 1;
+  static constexpr int kKeyStages = 2;
+  static constexpr int kValueStages = 2;
+};
+
+struct Params {
+  QueryWalk walk;
+  Logits logits;
+  const float* sinks;
+  HeadArray out;
+  float* log_sum_exp;
+};
+
+template <typename Config>
+class Consumer {
+ public:
+  using Shared = QueryWalkShared<Config, false>;
+
+  __device__ __forceinline__ Consumer(const Params& params, Shared& shared, int warpgroup)
+      : params_(params), shared_(shared), warpgroup_(warpgroup), turns_(warpgroup) {}
+
+  __device__ __forceinline__ void run() {
+    for (;; query_at_.advance()) {
+      const Item::State state = shared_.wait_for_item(query_at_);
+      if (state == Item::State::kNoMoreWork) return;
+      const TileOrigin origin = shared_.items[query_at_.stage].origin;
+      OnlineSoftmax softmax;
+      Fragment<Config::kValueWidth> sums;
+      sums.clear();
+      if (state == Item::State::kHasKeys) {
+        attend(softmax, sums);
+      } else {
+        shared_.query_ring.release(query_at_);
+      }
+      store(origin, softmax, sums);
+    }
+  }
+
+ private:
+  static constexpr DType kDType = Config::kDType;
+  using Scores = Fragment<Config::kKeyRows>;
+  using Sums = Fragment<Config::kValueWidth>;
+  using Weights = NarrowFragment<kDType, Config::kKeyRows>;
+
+  __device__ __forceinline__ void attend(OnlineSoftmax& softmax, Sums& sums) {
+    Weights weights;
+    bool is_last = false;
+    {
+      Scores scores;
+      shared_.key_ring.wait_full(key_at_);
+      multiply_keys(scores);
+      is_last = absorb<0>(scores, softmax);
+      weights.set(scores);
+    }
+    while (!is_last) {
+      Scores scores;
+      shared_.key_ring.wait_full(key_at_);
+      turns_.take();
+      multiply_keys(scores);
+      multiply_values(sums, weights);
+      turns_.pass();
+      is_last = absorb<1>(scores, softmax);
+      finish_values(sums, weights);
+      softmax.rescale(sums);
+      weights.set(scores);
+    }
+    multiply_values(sums, weights);
+    finish_values(sums, weights);
+  }
+
+  __device__ __forceinline__ void multiply_keys(Scores& scores) {
+    ptx::wgmma_fence();
+    start_scores<kDType>(scores, shared_.kept[query_at_.stage].query, warpgroup_,
+                         shared_.keys[key_at_.stage]);
+    ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void multiply_values(Sums& sums, Weights& weights) {
+    shared_.value_ring.wait_full(value_at_);
+    ptx::pin(sums.values);
+    ptx::pin(weights.words);
+    ptx::wgmma_fence();
+    start_sums(sums, weights, shared_.values[value_at_.stage]);
+    ptx::wgmma_commit();
+  }
+
+  /// Waits for the scores, behind which `kPending` products run on, and makes them weights.
+  /// Returns whether the step was the last.
+  template <int kPending>
+  __device__ __forceinline__ bool absorb(Scores& scores, OnlineSoftmax& softmax) {
+    const Step step = shared_.steps[key_at_.stage].of_lane(0);
+    const auto mask = shared_.mask(params_.walk, step, query_at_.stage, key_at_.stage);
+    ptx::wgmma_wait<kPending>();
+    ptx::pin(scores.values);
+    shared_.key_ring.release(key_at_);
+    key_at_.advance();
+    if (step.is_last) shared_.query_ring.release(query_at_);
+    softmax.absorb(scores, mask, params_.logits);
+    ptx::pin(scores.values);
+    return step.is_last;
+  }
+
+  __device__ __forceinline__ void finish_values(Sums& sums, Weights& weights) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums.values);
+    ptx::pin(weights.words);
+    shared_.value_ring.release(value_at_);
+    value_at_.advance();
+  }
+
+  __device__ __forceinline__ void store(TileOrigin origin, const OnlineSoftmax& softmax,
+                                        Sums& sums) {
+    const HeadArray& out = params_.out;
+    const int shift = params_.walk.pack_shift;
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row() + 8 * half;
+      const int32_t token = origin.token + (row >> shift);
+      const int64_t head =
+          int64_t{origin.batch_index} * out.heads + origin.head + (row & ((1 << shift) - 1));
+      const auto total =
+          softmax.finish(half, params_.sinks != nullptr ? params_.sinks[head] : -INFINITY);
+      factors[half] = total.factor;
+      if (first_column() == 0 && token < out.length)
+        params_.log_sum_exp[head * out.length + token] = total.log_sum_exp;
+    }
+    shared_.scratch.template store<kDType, Config::kValueWidth>(sums, factors, out, origin, shift);
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  int warpgroup_;
+  Turns<> turns_;
+  Cursor<Config::kQueryStages> query_at_;
+  Cursor<Config::kKeyStages> key_at_;
+  Cursor<Config::kValueStages> value_at_;
+};
+
+template <typename Config>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    forward_kernel(const __grid_constant__ Params params) {
+  auto& shared = shared_memory<typename Consumer<Config>::Shared>();
+  specialize(
+      shared, [&] { shared.produce(params.walk); },
+      [&](int warpgroup) { Consumer<Config>(params, shared, warpgroup).run(); });
+}
+
+}  // namespace
+
+Status forward(const AttentionArgs& args, Launch& launch) {
+  const AttentionSpec& spec = args.inputs.spec;
+  return dispatch(spec, [&]<DType kDType, int kKeyWidth, int kValueWidth>() {
+    using Chosen = Config<kDType, kKeyWidth, kValueWidth>;
+    Params params{QueryWalk(args.inputs, pack_shift_of(spec.group()), Chosen::kKeyRows, launch),
+                  Logits(spec), args.sinks, HeadArray(args.out, spec.queries, spec.query_heads),
+                  args.log_sum_exp};
+    if (launch.measures_only) return Status{};
+    NARROWBIT_RETURN_IF_ERROR(params.walk.prepare(args.inputs, nullptr, launch.stream));
+    return launch.run(forward_kernel<Chosen>, params, params.walk.blocks(launch.processors),
+                      sizeof(typename Consumer<Chosen>::Shared));
+  });
+}
+
+}  // namespace narrowbit::hopper

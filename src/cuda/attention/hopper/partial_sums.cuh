@@ -1,0 +1,96 @@
+// Float32 buffers in which thread blocks add up a gradient. They are laid out as the consumers hold
+// their fragments, so every addition is a coalesced vector; a last kernel puts the sums in order.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/attention/hopper/setup.cuh"
+#include "cuda/attention/hopper/tiles.cuh"
+
+namespace narrowbit::hopper {
+
+/// How the two warpgroups divide a tile.
+enum class Halves { kByRows, kByColumns };
+
+/// [batch, packs, tiles] tiles, each a Fragment<columns> of every consumer thread.
+struct PartialSums {
+  float4* data = nullptr;
+  int64_t batch = 0;
+  int32_t packs = 0;
+  int32_t tiles = 0;
+  int64_t vectors = 0;
+
+  PartialSums() = default;
+  PartialSums(int64_t batch, int32_t packs, int32_t tiles, int64_t columns,
+              cuda::Workspace& workspace)
+      : batch(batch),
+        packs(packs),
+        tiles(tiles),
+        vectors(batch * packs * tiles * columns / 8 * kConsumerThreads) {
+    data = workspace.take<float4>(vectors);
+  }
+
+  Status clear(cudaStream_t stream) const {
+    return vectors == 0
+               ? Status{}
+               : cuda::checked(kOp, cudaMemsetAsync(data, 0, vectors * sizeof(float4), stream));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint32_t index(int32_t batch_index, int32_t pack,
+                                                          int32_t tile) const {
+    return (batch_index * packs + pack) * tiles + tile;
+  }
+
+  /// Where this thread's values 0 to 3 lie. The next four are kConsumerThreads further on.
+  template <int kColumns>
+  [[nodiscard]] __device__ __forceinline__ float4* place(uint32_t index) const {
+    return data + uint64_t{index} * (kColumns / 8 * kConsumerThreads) + threadIdx.x;
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ void add(uint32_t index, const Fragment<kColumns>& share) const {
+    float4* const target = place<kColumns>(index);
+#pragma unroll
+    for (int i = 0; i < share.kSize; i += 4)
+      ptx::add_to_global(target + i / 4 * kConsumerThreads, share.values + i);
+  }
+
+  /// Enqueues the kernel that writes the sums, times `factor`, to `result`.
+  template <DType kDType, int kColumns, Halves kHalves>
+  Status round_into(const HeadArray& result, int pack_shift, float factor,
+                    cudaStream_t stream) const;
+};
+
+template <DType kDType, int kColumns, Halves kHalves>
+__global__ void __launch_bounds__(kConsumerThreads)
+    round_sums_kernel(PartialSums sums, HeadArray result, int pack_shift, float factor,
+                      cuda::GridOrigin grid) {
+  constexpr bool kByRows = kHalves == Halves::kByRows;
+  constexpr int kRows = kByRows ? kKeptRows : kWarpgroupRows;
+  __shared__ StoreScratch scratch;
+  const auto batch_index = static_cast<int32_t>(grid.z + blockIdx.z);
+  const auto pack = static_cast<int32_t>(blockIdx.x);
+  const auto tile = static_cast<int32_t>(grid.y + blockIdx.y);
+  const float4* const source = sums.place<kColumns>(sums.index(batch_index, pack, tile));
+  Fragment<kColumns> fragment;
+#pragma unroll
+  for (int i = 0; i < fragment.kSize; i += 4) {
+    const float4 vector = __ldcs(source + i / 4 * kConsumerThreads);
+    memcpy(fragment.values + i, &vector, sizeof(vector));
+  }
+  scratch.store<kDType, kByRows ? kColumns : 2 * kColumns>(
+      fragment, {factor, factor}, result,
+      {batch_index, tile * (kRows >> pack_shift), pack << pack_shift}, pack_shift,
+      warp_row() % kRows, warp_row() / kRows * (kColumns / kPanelWidth));
+}
+
+template <DType kDType, int kColumns, Halves kHalves>
+Status PartialSums::round_into(const HeadArray& result, int pack_shift, float factor,
+                               cudaStream_t stream) const {
+  return cuda::launch_grid(kOp, packs, tiles, batch, [&](dim3 grid, cuda::GridOrigin origin) {
+    round_sums_kernel<kDType, kColumns, kHalves>
+        <<<grid, kConsumerThreads, 0, stream>>>(*this, result, pack_shift, factor, origin);
+  });
+}
+
+}  // namespace narrowbit::hopper

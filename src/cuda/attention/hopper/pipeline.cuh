@@ -1,0 +1,180 @@
+// The roles of a thread block's warps, and the rings of shared memory between them.
+//
+// One producer warp loads tiles with the TMA. Two consumer warpgroups each keep 64 rows of the
+// block's results in registers.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "cuda/ptx/warpgroup.cuh"
+#include "cuda/quantize/values.cuh"
+
+namespace narrowbit::hopper {
+
+namespace ptx = cuda::ptx;
+using cuda::kAllLanes;
+using cuda::kWarpSize;
+
+inline constexpr int kConsumerThreads = 2 * ptx::kWarpgroupThreads;
+inline constexpr int kConsumerWarps = kConsumerThreads / kWarpSize;
+inline constexpr int kBlockThreads = kConsumerThreads + ptx::kWarpgroupThreads;
+
+/// The rows that a warpgroup, and a thread block, keeps.
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kKeptRows = 2 * kWarpgroupRows;
+
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+inline constexpr int kLaunchRegisters = 65536 / kBlockThreads / 8 * 8;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+/// Tells the compiler that a value is the same across the warp, so that it uses uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <typename Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  extern __shared__ __align__(1024) char swizzle_aligned_bytes[];
+  return *reinterpret_cast<Shared*>(swizzle_aligned_bytes);
+}
+
+/// Makes ordinary stores to shared memory visible to the tensor cores and the TMA.
+__device__ __forceinline__ void publish_to_async() {
+  ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_shared);
+}
+
+/// Initialises `shared`, then runs `produce()` in one warp and `consume(warpgroup)` in two
+/// warpgroups, which get the registers of the third.
+template <int kProducerRegisters = 40, typename Shared, typename Produce, typename Consume>
+__device__ __forceinline__ void specialize(Shared& shared, const Produce& produce,
+                                           const Consume& consume) {
+  if (threadIdx.x == 0) {
+    shared.initialize();
+    publish_to_async();
+  }
+  __syncthreads();
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  if (warp >= kConsumerWarps) {
+    ptx::lower_registers<kProducerRegisters>();
+    if (warp == kConsumerWarps) produce();
+  } else {
+    ptx::raise_registers<(3 * kLaunchRegisters - kProducerRegisters) / 2>();
+    consume(warp / 4);
+  }
+}
+
+struct Barrier {
+  uint64_t state;
+
+  __device__ __forceinline__ void initialize(int arrivals) {
+    ::cuda::ptx::mbarrier_init(&state, arrivals);
+  }
+
+  __device__ __forceinline__ void wait(uint32_t parity) {
+    while (!::cuda::ptx::mbarrier_try_wait_parity(&state, parity)) {
+    }
+  }
+
+  /// One arrival for the whole warp, after all that its lanes have done.
+  __device__ __forceinline__ void arrive() {
+    __syncwarp();
+    if (lane() == 0) static_cast<void>(::cuda::ptx::mbarrier_arrive(&state));
+  }
+
+  /// By one thread: an arrival that completes when `bytes` have been copied.
+  __device__ __forceinline__ void expect(uint32_t bytes) {
+    using namespace ::cuda::ptx;
+    static_cast<void>(
+        mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state, bytes));
+  }
+};
+
+/// A place in a ring.
+template <int kStages>
+struct Cursor {
+  uint32_t stage = 0;
+  uint32_t parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+/// The barriers of `kStages` buffers, which writers fill and the consumers then drain.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  __device__ __forceinline__ void initialize(int writing_warps = 1) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].initialize(writing_warps);
+      empty[stage].initialize(kConsumerWarps);
+    }
+  }
+
+  __device__ __forceinline__ void wait_empty(Cursor<kStages> at) {
+    empty[at.stage].wait(at.parity ^ 1);
+  }
+  __device__ __forceinline__ void wait_full(Cursor<kStages> at) { full[at.stage].wait(at.parity); }
+  __device__ __forceinline__ void release(Cursor<kStages> at) { empty[at.stage].arrive(); }
+};
+
+/// The producer's way to fill a buffer. The rows of padding tokens may hold NaN, which a product
+/// with a masked probability would spread; so a tile with such rows is scrubbed on its way.
+class Loader {
+ public:
+  __device__ __forceinline__ explicit Loader(Barrier& arrival) : arrival_(arrival) {}
+
+  /// `copy(barrier)` starts copies of `bytes` in all; `scrub()` zeroes the padding rows.
+  template <typename Copy, typename Scrub>
+  __device__ __forceinline__ void load(Barrier& full, uint32_t bytes, bool has_padding,
+                                       const Copy& copy, const Scrub& scrub) {
+    Barrier& barrier = has_padding ? arrival_ : full;
+    __syncwarp();
+    if (lane() == 0) {
+      barrier.expect(bytes);
+      copy(barrier);
+    }
+    if (!has_padding) return;
+    arrival_.wait(parity_);
+    parity_ ^= 1;
+    scrub();
+    publish_to_async();
+    full.arrive();
+  }
+
+ private:
+  Barrier& arrival_;
+  uint32_t parity_ = 0;
+};
+
+/// Makes the two consumer warpgroups pass a stretch of code in turn, so that one's softmax runs
+/// while the tensor cores work for the other. Both must take the same number of turns.
+template <bool kEnabled = true>
+class Turns {
+ public:
+  __device__ __forceinline__ explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == 1) pass();
+  }
+
+  __device__ __forceinline__ void take() const {
+    if (kEnabled) ptx::barrier_sync<kConsumerThreads>(1 + warpgroup_);
+  }
+  __device__ __forceinline__ void pass() const {
+    if (kEnabled) ptx::barrier_arrive<kConsumerThreads>(2 - warpgroup_);
+  }
+
+ private:
+  int warpgroup_;
+};
+
+}  // namespace narrowbit::hopper

@@ -1,0 +1,117 @@
+// The query gradient by itself. It computes the scores a second time, but needs no float32 buffer
+// and no atomics: so it repeats bit for bit, wins in narrow windows, and fits wide heads.
+#include "cuda/attention/hopper/backward.cuh"
+#include "cuda/attention/hopper/query_walk.cuh"
+#include "cuda/attention/hopper/softmax.cuh"
+
+namespace narrowbit::hopper {
+namespace {
+
+template <DType kType, int kKeys, int kValues>
+struct Config {
+  static constexpr DType kDType = kType;
+  static constexpr int kKeyWidth = kKeys;
+  static constexpr int kValueWidth = kValues;
+  static constexpr int kKeyRows = kKeys == 256 ? 32 : 80;
+  static constexpr int kQueryStages = kKeys <= 128 ? 2 : 1;
+  static constexpr int kKeyStages = kKeys == 128 && kValues == 128 ? 2 : 3;
+  static constexpr int kValueStages = 2;
+};
+
+struct Params {
+  QueryWalk walk;
+  Logits logits;
+  RowStats stats;
+  HeadArray query_grad;
+  float scale;
+};
+
+template <typename Config>
+__device__ __forceinline__ void consume(const Params& params, QueryWalkShared<Config, true>& shared,
+                                        int warpgroup) {
+  constexpr DType kDType = Config::kDType;
+  const int shift = params.walk.pack_shift;
+  Cursor<Config::kKeyStages> key_at;
+  Cursor<Config::kValueStages> value_at;
+  for (Cursor<Config::kQueryStages> query_at;; query_at.advance()) {
+    const Item::State state = shared.wait_for_item(query_at);
+    if (state == Item::State::kNoMoreWork) return;
+    const TileOrigin origin = shared.items[query_at.stage].origin;
+    const auto& kept = shared.kept[query_at.stage];
+    RowStat stats[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t rows = (params.stats.queries - origin.token) << shift;
+      stats[half] =
+          params.stats
+              .data[params.stats.index(origin.batch_index, origin.head >> shift, origin.token) +
+                    min(int64_t{first_row() + 8 * half}, rows - 1)];
+    }
+    Fragment<Config::kKeyWidth> sums;
+    sums.clear();
+
+    bool is_last = state == Item::State::kSeesNothing;
+    if (is_last) shared.query_ring.release(query_at);
+    while (!is_last) {
+      Fragment<Config::kKeyRows> scores;
+      Fragment<Config::kKeyRows> grads;
+      shared.key_ring.wait_full(key_at);
+      shared.value_ring.wait_full(value_at);
+      ptx::wgmma_fence();
+      start_scores<kDType>(scores, kept.query, warpgroup, shared.keys[key_at.stage]);
+      start_scores<kDType>(grads, kept.out_grad, warpgroup, shared.values[value_at.stage]);
+      ptx::wgmma_commit();
+      const Step step = shared.steps[key_at.stage].of_lane(0);
+      const auto mask = shared.mask(params.walk, step, query_at.stage, key_at.stage);
+      is_last = step.is_last;
+      ptx::wgmma_wait<0>();
+      ptx::pin(scores.values);
+      ptx::pin(grads.values);
+      shared.value_ring.release(value_at);
+      if (is_last) shared.query_ring.release(query_at);
+
+      softmax_backward(scores, grads, mask, params.logits,
+                       [&](int i) { return stats[scores.half(i)]; });
+      NarrowFragment<kDType, Config::kKeyRows> weights;
+      weights.set(grads);
+      ptx::pin(weights.words);
+      ptx::pin(sums.values);
+      ptx::wgmma_fence();
+      start_sums(sums, weights, shared.keys[key_at.stage]);
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      ptx::pin(sums.values);
+      shared.key_ring.release(key_at);
+      key_at.advance();
+      value_at.advance();
+    }
+    shared.scratch.template store<kDType, Config::kKeyWidth>(sums, {params.scale, params.scale},
+                                                             params.query_grad, origin, shift);
+  }
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    query_grad_kernel(const __grid_constant__ Params params) {
+  auto& shared = shared_memory<QueryWalkShared<Config, true>>();
+  specialize(
+      shared, [&] { shared.produce(params.walk); },
+      [&](int warpgroup) { consume(params, shared, warpgroup); });
+}
+
+}  // namespace
+
+Status query_grad(const AttentionBackwardArgs& args, const RowStats& stats, Launch& launch) {
+  const AttentionSpec& spec = args.inputs.spec;
+  return dispatch(spec, [&]<DType kDType, int kKeyWidth, int kValueWidth>() {
+    using Chosen = Config<kDType, kKeyWidth, kValueWidth>;
+    Params params{QueryWalk(args.inputs, stats.pack_shift, Chosen::kKeyRows, launch), Logits(spec),
+                  stats, HeadArray(args.query_grad, spec.queries, spec.query_heads), spec.scale};
+    if (launch.measures_only) return Status{};
+    NARROWBIT_RETURN_IF_ERROR(params.walk.prepare(args.inputs, args.out_grad, launch.stream));
+    return launch.run(query_grad_kernel<Chosen>, params, params.walk.blocks(launch.processors),
+                      sizeof(QueryWalkShared<Chosen, true>));
+  });
+}
+
+}  // namespace narrowbit::hopper

@@ -1,0 +1,173 @@
+// The producer of the kernels that keep queries and walk along the keys: the forward pass and the
+// query gradient. Their blocks are persistent, so one item's loads overlap the last one's stores.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/attention/hopper/setup.cuh"
+#include "cuda/attention/hopper/steps.cuh"
+
+namespace narrowbit::hopper {
+
+struct QueryWalk {
+  TensorMaps maps;
+  int32_t pack_shift;
+  int32_t key_heads;
+  int32_t packs_per_key_head;
+  TileMap map;
+  WorkOrder order;
+  uint32_t* items_taken;
+
+  QueryWalk(const AttentionInputs& inputs, int32_t pack_shift, int key_rows, Launch& launch)
+      : maps{},
+        pack_shift(pack_shift),
+        key_heads(static_cast<int32_t>(inputs.spec.key_heads)),
+        packs_per_key_head(static_cast<int32_t>(inputs.spec.group() >> pack_shift)),
+        map(inputs, kKeptRows >> pack_shift, key_rows, Side::kQueries, launch.workspace),
+        order(inputs.spec.batch * key_heads, int64_t{map.queries.tiles} * packs_per_key_head,
+              launch.processors),
+        items_taken(launch.workspace.take<uint32_t>(1)) {}
+
+  Status prepare(const AttentionInputs& inputs, const void* out_grad, cudaStream_t stream) {
+    NARROWBIT_RETURN_IF_ERROR(maps.encode(inputs, out_grad, pack_shift, kKeptRows, map.keys.size));
+    NARROWBIT_RETURN_IF_ERROR(map.fill(inputs.spec.batch, stream));
+    return cuda::checked(kOp, cudaMemsetAsync(items_taken, 0, sizeof(uint32_t), stream));
+  }
+
+  [[nodiscard]] uint32_t blocks(int processors) const {
+    return std::min<uint32_t>(order.size(), processors);
+  }
+};
+
+/// A tile of queries to work on.
+struct alignas(16) Item {
+  enum class State : int32_t { kHasKeys, kSeesNothing, kNoMoreWork };
+
+  TileOrigin origin;
+  State state;
+};
+
+/// `Config` gives the widths, kKeyRows, and kQueryStages, kKeyStages and kValueStages.
+template <typename Config, bool kWithOutGrad>
+struct QueryWalkShared {
+  using OutGradTile = SharedTile<kKeptRows, Config::kValueWidth>;
+  struct Queries {
+    SharedTile<kKeptRows, Config::kKeyWidth> query;
+  };
+  struct QueriesAndGrads : Queries {
+    OutGradTile out_grad;
+  };
+
+  std::conditional_t<kWithOutGrad, QueriesAndGrads, Queries> kept[Config::kQueryStages];
+  SharedTile<Config::kKeyRows, Config::kKeyWidth> keys[Config::kKeyStages];
+  SharedTile<Config::kKeyRows, Config::kValueWidth> values[Config::kValueStages];
+  StoreScratch scratch;
+  // These belong to the stage of the queries,
+  Item items[Config::kQueryStages];
+  Token query_tokens[Config::kQueryStages][kKeptRows];
+  // and these to that of the keys.
+  Step steps[Config::kKeyStages];
+  Token key_tokens[Config::kKeyStages][Config::kKeyRows];
+  Ring<Config::kQueryStages> query_ring;
+  Ring<Config::kKeyStages> key_ring;
+  Ring<Config::kValueStages> value_ring;
+  Barrier arrival;
+
+  __device__ __forceinline__ void initialize() {
+    query_ring.initialize();
+    key_ring.initialize();
+    value_ring.initialize();
+    arrival.initialize(1);
+  }
+
+  __device__ __forceinline__ Item::State wait_for_item(Cursor<Config::kQueryStages> at) {
+    query_ring.wait_full(at);
+    return static_cast<Item::State>(uniform(static_cast<int>(items[at.stage].state)));
+  }
+
+  __device__ __forceinline__ Mask<Side::kQueries, Config::kKeyRows> mask(const QueryWalk& walk,
+                                                                         Step step,
+                                                                         uint32_t query_stage,
+                                                                         uint32_t key_stage) const {
+    return {step, query_tokens[query_stage], key_tokens[key_stage], walk.map.window,
+            walk.pack_shift};
+  }
+
+  __device__ __forceinline__ void produce(const QueryWalk& walk) {
+    Loader loader(arrival);
+    Cursor<Config::kQueryStages> query_at;
+    Cursor<Config::kKeyStages> key_at;
+    Cursor<Config::kValueStages> value_at;
+    const TileMap& map = walk.map;
+
+    for (uint32_t index = blockIdx.x; index < walk.order.size(); query_at.advance()) {
+      const uint2 work = walk.order[index];
+      // Asked for now, so that the answer is there when this item is done.
+      const uint32_t next = lane() == 0 ? gridDim.x + atomicAdd(walk.items_taken, 1) : 0;
+      const int32_t batch_index = work.x / walk.key_heads;
+      const int32_t key_head = work.x % walk.key_heads;
+      const int32_t tile = map.queries.tiles - 1 - work.y / walk.packs_per_key_head;
+      const int32_t pack = key_head * walk.packs_per_key_head + work.y % walk.packs_per_key_head;
+      const TileOrigin origin{batch_index, tile * map.queries.size, pack << walk.pack_shift};
+      const Range range = map.range(batch_index, tile);
+      const TileSummary summary = map.queries.summary(batch_index, origin.token);
+
+      query_ring.wait_empty(query_at);
+      const auto state = range.end == 0 ? Item::State::kSeesNothing : Item::State::kHasKeys;
+      if (lane() == 0) items[query_at.stage] = {origin, state};
+      if (range.end == 0) {
+        query_ring.full[query_at.stage].arrive();
+      } else {
+        load_queries(walk, loader, query_at.stage, origin, summary.count);
+        for_each_step<Side::kQueries>(
+            map, batch_index, summary, range, [&](int32_t first, Step step) {
+              const bool padded = has_padding(map.keys, first, step.moving_count);
+              Token* const tokens = key_tokens[key_at.stage];
+              const auto load = [&](auto& target, const CUtensorMap& source, Barrier& full) {
+                loader.load(
+                    full, target.kBytes, padded,
+                    [&](Barrier& barrier) {
+                      target.load(source, {batch_index, first, key_head}, barrier);
+                    },
+                    [&] { target.zero_padding(tokens, 0); });
+              };
+              key_ring.wait_empty(key_at);
+              if (lane() == 0) steps[key_at.stage] = step;
+              if (padded || step.kind() == TileKind::kGeneral)
+                copy_tokens(tokens, map.keys, batch_index, first);
+              load(keys[key_at.stage], walk.maps.key, key_ring.full[key_at.stage]);
+              value_ring.wait_empty(value_at);
+              load(values[value_at.stage], walk.maps.value, value_ring.full[value_at.stage]);
+              key_at.advance();
+              value_at.advance();
+            });
+      }
+      index = uniform(next);
+    }
+    query_ring.wait_empty(query_at);
+    if (lane() == 0) items[query_at.stage].state = Item::State::kNoMoreWork;
+    query_ring.full[query_at.stage].arrive();
+  }
+
+  __device__ __forceinline__ void load_queries(const QueryWalk& walk, Loader& loader,
+                                               uint32_t stage, TileOrigin origin, int32_t count) {
+    const TileAxis& axis = walk.map.queries;
+    if (axis.summaries != nullptr)
+      copy_tokens(query_tokens[stage], axis, origin.batch_index, origin.token);
+    loader.load(
+        query_ring.full[stage], sizeof(kept[0]), has_padding(axis, origin.token, count),
+        [&](Barrier& barrier) {
+          kept[stage].query.load(walk.maps.query, origin, barrier);
+          if constexpr (kWithOutGrad)
+            kept[stage].out_grad.load(walk.maps.out_grad, origin, barrier);
+        },
+        [&] {
+          kept[stage].query.zero_padding(query_tokens[stage], walk.pack_shift);
+          if constexpr (kWithOutGrad)
+            kept[stage].out_grad.zero_padding(query_tokens[stage], walk.pack_shift);
+        });
+  }
+};
+
+}  // namespace narrowbit::hopper

@@ -1,0 +1,126 @@
+// The arithmetic between the products: from scores to probabilities, and to their gradients.
+#pragma once
+
+#include "cuda/attention/hopper/tiles.cuh"
+#include "cuda/attention/row_stats.cuh"
+
+namespace narrowbit::hopper {
+
+using cuda::kLog2E;
+using cuda::RowStat;
+
+__device__ __forceinline__ float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+/// How a score q.k becomes a logit in base 2: squashed if there is a soft cap, then multiplied.
+struct Logits {
+  float squash_rate;  ///< 0 without a soft cap.
+  float multiplier;
+
+  explicit Logits(const AttentionSpec& spec)
+      : squash_rate(spec.softcap > 0 ? 2 * kLog2E * spec.scale / spec.softcap : 0.0F),
+        multiplier(kLog2E * (spec.softcap > 0 ? spec.softcap : spec.scale)) {}
+
+  [[nodiscard]] __device__ __forceinline__ bool is_capped() const { return squash_rate != 0.0F; }
+
+  /// tanh, by an exponential: the hardware's own has 11 bits, an error that the cap multiplies.
+  [[nodiscard]] __device__ __forceinline__ float squash(float score) const {
+    return 1.0F - __fdividef(2.0F, fast_exp2(score * squash_rate) + 1.0F);
+  }
+};
+
+/// The running maximum and sum of a thread's two rows, in base 2.
+class OnlineSoftmax {
+ public:
+  /// Turns scores into weights relative to the new maximum.
+  template <int kColumns, typename Mask>
+  __device__ __forceinline__ void absorb(Fragment<kColumns>& scores, const Mask& mask,
+                                         const Logits& logits) {
+    if (logits.is_capped()) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) scores[i] = logits.squash(scores[i]);
+    }
+    mask.apply(scores);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half];
+      float odd = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 2 * half + 4; i < scores.kSize; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
+      }
+      float largest = fmaxf(even, odd);
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+      largest = fmaxf(maximum_[half], largest * logits.multiplier);
+      decay_[half] = fast_exp2(maximum_[half] - largest);
+      maximum_[half] = largest;
+      sum_[half] *= decay_[half];
+    }
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], logits.multiplier, -maximum_[scores.half(i)]));
+      sum_[scores.half(i)] += scores[i];
+    }
+  }
+
+  /// Brings the sums of earlier steps to the maximum of the latest `absorb`.
+  template <int kColumns>
+  __device__ __forceinline__ void rescale(Fragment<kColumns>& sums) const {
+    // Along a long row the maximum seldom moves.
+    if (__all_sync(kAllLanes, decay_[0] == 1.0F && decay_[1] == 1.0F)) return;
+#pragma unroll
+    for (int i = 0; i < sums.kSize; ++i) sums[i] *= decay_[sums.half(i)];
+  }
+
+  struct Total {
+    float factor;  ///< Normalises the row's sums.
+    float log_sum_exp;
+  };
+
+  /// `sink` is minus infinity if there is none.
+  [[nodiscard]] __device__ __forceinline__ Total finish(int half, float sink) const {
+    float sum = sum_[half];
+    sum += __shfl_xor_sync(kAllLanes, sum, 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    if (sum == 0.0F) return {0.0F, fmaxf(sink, kEmptyLogSumExp)};
+    const float largest = fmaxf(maximum_[half], sink * kLog2E);
+    const float decay = fast_exp2(maximum_[half] - largest);
+    sum = sum * decay + fast_exp2(sink * kLog2E - largest);
+    return {__fdividef(decay, sum), (largest + __log2f(sum)) * (1 / kLog2E)};
+  }
+
+ private:
+  // Finite, so that a row that has seen nothing yet subtracts no infinity from another.
+  float maximum_[2] = {-kFloatMax, -kFloatMax};
+  float sum_[2] = {};
+  float decay_[2];
+};
+
+/// Turns `scores` into probabilities, and `grads`, which holds their gradients, into those of the
+/// scores before the scale. `stat_of(i)` is the RowStat of value i's query.
+template <int kColumns, typename Mask, typename StatOf>
+__device__ __forceinline__ void softmax_backward(Fragment<kColumns>& scores,
+                                                 Fragment<kColumns>& grads, const Mask& mask,
+                                                 const Logits& logits, const StatOf& stat_of) {
+  if (logits.is_capped()) {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      scores[i] = logits.squash(scores[i]);
+      // Leaves what the loop below needs to apply tanh's derivative too.
+      grads[i] -= (grads[i] - stat_of(i).delta) * scores[i] * scores[i];
+    }
+  }
+  mask.apply(scores);
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) {
+    const RowStat stat = stat_of(i);
+    scores[i] = fast_exp2(fmaf(scores[i], logits.multiplier, -stat.log2_sum));
+    grads[i] = scores[i] * (grads[i] - stat.delta);
+  }
+}
+
+}  // namespace narrowbit::hopper

@@ -1,0 +1,198 @@
+// Tiles of heads in shared memory and in registers, and their products.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "core/visibility.h"
+#include "cuda/attention/hopper/pipeline.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace narrowbit::hopper {
+
+/// The TMA's swizzle spans 128 bytes, so a tile is made of panels that wide.
+inline constexpr int kPanelWidth = 64;
+inline constexpr int kPanelRowBytes = 128;
+
+/// Where a tile lies in a [batch, length, heads, width] array. Row r holds token r >> pack_shift
+/// and head r % 2^pack_shift: query heads that share a key head share a tile.
+struct TileOrigin {
+  int32_t batch_index;
+  int32_t token;
+  int32_t head;
+};
+
+__device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
+  return row * kPanelRowBytes + (chunk ^ row % 8) * 16;
+}
+
+template <int kRowCount, int kColumnCount>
+struct alignas(1024) SharedTile {
+  static constexpr int kRows = kRowCount;
+  static constexpr int kWidth = kColumnCount;
+  static constexpr int kPanels = kWidth / kPanelWidth;
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  char bytes[kBytes];
+
+  /// By one thread. Rows past the array's end arrive as zeros.
+  __device__ __forceinline__ void load(const CUtensorMap& map, TileOrigin origin,
+                                       Barrier& barrier) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int32_t corner[] = {panel * kPanelWidth, origin.head, origin.token, origin.batch_index};
+      ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_cluster, ::cuda::ptx::space_global,
+                                        bytes + panel * kPanelBytes, &map, corner, &barrier.state);
+    }
+  }
+
+  /// By one warp.
+  __device__ __forceinline__ void zero_padding(const Token* tokens, int pack_shift) {
+#pragma unroll 1
+    for (int chunk = lane(); chunk < kPanelBytes / 16; chunk += kWarpSize) {
+      if (tokens[chunk / 8 >> pack_shift].segment != 0) continue;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        reinterpret_cast<uint4*>(bytes + panel * kPanelBytes)[chunk] = {};
+      }
+    }
+  }
+
+  __device__ __forceinline__ ptx::Descriptor descriptor(int row = 0, int panel = 0) const {
+    return {shared_address(bytes) + panel * kPanelBytes + row * kPanelRowBytes, kPanelBytes};
+  }
+};
+
+/// A warpgroup's 64 x kColumns floats. A thread has rows `first_row()` and that plus 8; its value
+/// i is in the row `half(i)` and the column `column(i)` + `first_column()`.
+template <int kColumns>
+struct Fragment {
+  static constexpr int kSize = kColumns / 2;
+  float values[kSize];
+
+  static __device__ constexpr int half(int i) { return i / 2 % 2; }
+  static __device__ constexpr int column(int i) { return i / 4 * 8 + i % 2; }
+  __device__ __forceinline__ float& operator[](int i) { return values[i]; }
+
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] = 0.0F;
+  }
+};
+
+/// Among the rows that the thread block keeps.
+__device__ __forceinline__ int warp_row() { return threadIdx.x / kWarpSize * 16; }
+__device__ __forceinline__ int first_row() { return warp_row() + lane() / 4; }
+__device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
+
+template <DType kDType>
+__device__ __forceinline__ uint32_t narrow_pair(float first, float second) {
+  if constexpr (kDType == DType::kBfloat16) return ptx::to_bfloat16x2(first, second);
+  const __half2 pair = __floats2half2_rn(first, second);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+/// A fragment rounded to 16 bits, which is the layout of a product's left operand.
+template <DType kDType, int kColumns>
+struct NarrowFragment {
+  uint32_t words[kColumns / 4];
+
+  __device__ __forceinline__ void set(Fragment<kColumns>& source) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i)
+      words[i] = narrow_pair<kDType>(source[2 * i], source[2 * i + 1]);
+  }
+};
+
+/// Starts scores = (a warpgroup's rows of kept) * moving^T.
+template <DType kDType, typename Kept, typename Moving>
+__device__ __forceinline__ void start_scores(Fragment<Moving::kRows>& scores, const Kept& kept,
+                                             int warpgroup, const Moving& moving) {
+  const ptx::Descriptor a = kept.descriptor(warpgroup * kWarpgroupRows);
+  const ptx::Descriptor b = moving.descriptor();
+#pragma unroll
+  for (int depth = 0; depth < Kept::kWidth; depth += 16) {
+    const int panel = depth / kPanelWidth;
+    const int within = depth % kPanelWidth * 2;
+    ptx::Wgmma<kDType, Moving::kRows>::template shared<ptx::Major::kDepth, ptx::Major::kDepth>(
+        scores.values, a.at(panel * Kept::kPanelBytes + within),
+        b.at(panel * Moving::kPanelBytes + within), depth > 0);
+  }
+}
+
+/// Starts sums += weights * moving.
+template <DType kDType, typename Moving>
+__device__ __forceinline__ void start_sums(Fragment<Moving::kWidth>& sums,
+                                           const NarrowFragment<kDType, Moving::kRows>& weights,
+                                           const Moving& moving) {
+  constexpr int kPanelsAtOnce = Moving::kPanels % 2 == 0 ? 2 : 1;
+  const ptx::Descriptor b = moving.descriptor();
+#pragma unroll
+  for (int row = 0; row < Moving::kRows; row += 16) {
+#pragma unroll
+    for (int panel = 0; panel < Moving::kPanels; panel += kPanelsAtOnce) {
+      ptx::Wgmma<kDType, kPanelsAtOnce * kPanelWidth>::template registers<ptx::Major::kRows>(
+          sums.values + panel * kPanelWidth / 2, weights.words + row / 4,
+          b.at(panel * Moving::kPanelBytes + row * kPanelRowBytes), true);
+    }
+  }
+}
+
+/// A [batch, length, heads, width] result.
+struct HeadArray {
+  void* data;
+  int32_t length;
+  int32_t heads;
+
+  HeadArray(void* data, int64_t length, int64_t heads)
+      : data(data), length(static_cast<int32_t>(length)), heads(static_cast<int32_t>(heads)) {}
+};
+
+/// Eight rows of a panel for each warp, through which fragments turn into whole cache lines.
+struct alignas(128) StoreScratch {
+  char bytes[kConsumerWarps][8 * kPanelRowBytes];
+
+  /// Stores `sums`, times each row's factor, as the 16 rows from `first` of the tile at
+  /// `origin`, from `first_panel` on. Rows past the array's end are left out.
+  template <DType kDType, int kWidth, int kColumns>
+  __device__ __forceinline__ void store(Fragment<kColumns>& sums, const float (&factors)[2],
+                                        const HeadArray& array, TileOrigin origin, int pack_shift,
+                                        int first = warp_row(), int first_panel = 0) {
+    char* const own = bytes[threadIdx.x / kWarpSize];
+    uint4* const corner =
+        static_cast<uint4*>(array.data) + first_panel * 8 + lane() % 8 +
+        ((int64_t{origin.batch_index} * array.length + origin.token) * array.heads + origin.head) *
+            (kWidth / 8);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int panel = 0; panel < kColumns / kPanelWidth; ++panel) {
+        const auto word = [&](int chunk) {
+          const int i = 4 * (8 * panel + chunk) + 2 * half;
+          return narrow_pair<kDType>(sums[i] * factors[half], sums[i + 1] * factors[half]);
+        };
+        __syncwarp();
+#pragma unroll
+        for (int chunk = 0; chunk < 8; chunk += 4) {
+          ptx::store_matrices(shared_address(own) + swizzled(lane() % 8, chunk + lane() / 8),
+                              {word(chunk), word(chunk + 1), word(chunk + 2), word(chunk + 3)});
+        }
+        __syncwarp();
+#pragma unroll
+        for (int step = 0; step < 8; step += 4) {
+          const int row = first + 8 * half + step + lane() / 8;
+          const int token = row >> pack_shift;
+          const int64_t offset = int64_t{token} * array.heads + (row - (token << pack_shift));
+          const uint4 chunk =
+              *reinterpret_cast<const uint4*>(own + swizzled(step + lane() / 8, lane() % 8));
+          if (token < array.length - origin.token)
+            corner[offset * (kWidth / 8) + panel * 8] = chunk;
+        }
+      }
+    }
+  }
+};
+
+}  // namespace narrowbit::hopper

@@ -1,0 +1,126 @@
+// Hopper's asynchronous matrix product of a warpgroup (sm_90a), on 128-byte-swizzled operands.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowbit/format.h"
+
+namespace narrowbit::cuda::ptx {
+
+/// Which dimension of an operand is contiguous in shared memory.
+enum class Major : int { kDepth, kRows };
+
+/// The half of a matrix descriptor that varies. An operand is made of panels, each 128 bytes wide,
+/// that lie `panel_bytes` apart.
+struct Descriptor {
+  uint32_t bits;
+
+  __device__ __forceinline__ Descriptor(uint32_t address, uint32_t panel_bytes)
+      : bits(address / 16 + (panel_bytes / 16 << 16)) {}
+
+  __device__ __forceinline__ uint32_t at(uint32_t bytes) const { return bits + bytes / 16; }
+};
+
+/// Comes before products whose registers other instructions have touched.
+__device__ __forceinline__ void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Waits for all but the `kPending` latest groups of products.
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Keeps the compiler from moving work on these registers across a fence or a wait.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t (&words)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(words[i])::"memory");
+}
+
+/// sums[64, kN] (+)= a[64, 16] * b[kN, 16]^T, with kN / 2 sums in each thread.
+/// `shared` takes a from shared memory, and `registers` from four words of each thread.
+template <DType kDType, int kN>
+struct Wgmma;
+
+#define NARROWBIT_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NARROWBIT_NAMES_32 NARROWBIT_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NARROWBIT_NAMES_48 NARROWBIT_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NARROWBIT_NAMES_64 NARROWBIT_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NARROWBIT_NAMES_80 NARROWBIT_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NARROWBIT_NAMES_96 NARROWBIT_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NARROWBIT_NAMES_112 NARROWBIT_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NARROWBIT_NAMES_128 NARROWBIT_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NARROWBIT_NAMES_144 NARROWBIT_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+
+#define NARROWBIT_EIGHT(i)                                                      \
+  "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
+      "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
+#define NARROWBIT_SUMS_16 NARROWBIT_EIGHT(0)
+#define NARROWBIT_SUMS_32 NARROWBIT_SUMS_16, NARROWBIT_EIGHT(8)
+#define NARROWBIT_SUMS_48 NARROWBIT_SUMS_32, NARROWBIT_EIGHT(16)
+#define NARROWBIT_SUMS_64 NARROWBIT_SUMS_48, NARROWBIT_EIGHT(24)
+#define NARROWBIT_SUMS_80 NARROWBIT_SUMS_64, NARROWBIT_EIGHT(32)
+#define NARROWBIT_SUMS_96 NARROWBIT_SUMS_80, NARROWBIT_EIGHT(40)
+#define NARROWBIT_SUMS_112 NARROWBIT_SUMS_96, NARROWBIT_EIGHT(48)
+#define NARROWBIT_SUMS_128 NARROWBIT_SUMS_112, NARROWBIT_EIGHT(56)
+#define NARROWBIT_SUMS_144 NARROWBIT_SUMS_128, NARROWBIT_EIGHT(64)
+
+// The other half of every descriptor: 1024 bytes per eight rows, and the 128-byte swizzle.
+#define NARROWBIT_DESCRIPTOR(name, operand) \
+  ".reg .b64 " name "; mov.b64 " name ", {%" #operand ", 0x40000040};"
+
+// i0 to i6 number the operands that follow the sums.
+#define NARROWBIT_TYPED_WGMMA(dtype, type, n, i0, i1, i2, i3, i4, i5, i6)                         \
+  template <>                                                                                     \
+  struct Wgmma<DType::dtype, n> {                                                                 \
+    template <Major kA, Major kB>                                                                 \
+    static __device__ __forceinline__ void shared(float* sums, uint32_t a, uint32_t b,            \
+                                                  bool adds) {                                    \
+      asm volatile("{" NARROWBIT_DESCRIPTOR("a", i0) NARROWBIT_DESCRIPTOR(                        \
+                       "b", i1) ".reg .pred p; setp.ne.b32 p, %" #i2                              \
+                                ", 0;"                                                            \
+                                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type   \
+                                " {" NARROWBIT_NAMES_##n "}, a, b, p, 1, 1, %" #i3 ", %" #i4 ";}" \
+                   : NARROWBIT_SUMS_##n                                                           \
+                   : "r"(a), "r"(b), "r"(static_cast<int>(adds)), "n"(static_cast<int>(kA)),      \
+                     "n"(static_cast<int>(kB)));                                                  \
+    }                                                                                             \
+    template <Major kB>                                                                           \
+    static __device__ __forceinline__ void registers(float* sums, const uint32_t* a, uint32_t b,  \
+                                                     bool adds) {                                 \
+      asm volatile("{" NARROWBIT_DESCRIPTOR("b", i4) ".reg .pred p; setp.ne.b32 p, %" #i5         \
+                                                     ", 0;"                                       \
+                                                     "wgmma.mma_async.sync.aligned.m64n" #n       \
+                                                     "k16.f32." type "." type                     \
+                                                     " {" NARROWBIT_NAMES_##n                     \
+                   "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, b, p, 1, 1, %" #i6 ";}"          \
+                   : NARROWBIT_SUMS_##n                                                           \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b),                          \
+                     "r"(static_cast<int>(adds)), "n"(static_cast<int>(kB)));                     \
+    }                                                                                             \
+  };
+
+#define NARROWBIT_WGMMA(...)                            \
+  NARROWBIT_TYPED_WGMMA(kBfloat16, "bf16", __VA_ARGS__) \
+  NARROWBIT_TYPED_WGMMA(kFloat16, "f16", __VA_ARGS__)
+
+NARROWBIT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+NARROWBIT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+NARROWBIT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+NARROWBIT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+NARROWBIT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+NARROWBIT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+
+}  // namespace narrowbit::cuda::ptx
