@@ -29,7 +29,7 @@ class Result:
 
 
 def median_milliseconds(
-    calls: Mapping[str, Callable[[], Any]], rounds: int, round_seconds: float = 0.02
+    calls: Mapping[str, Callable[[], Any]], rounds: int, round_seconds: float = 0.04
 ) -> dict[str, float]:
     """Times the calls in turn, so that they share the card's clocks and heat.
 
@@ -45,7 +45,12 @@ def median_milliseconds(
 
     for call in calls.values():
         seconds(call, 2)
-    repeats = {name: 1 + int(round_seconds / seconds(call, 2)) for name, call in calls.items()}
+    # The first estimate is mostly latency, so a second follows.
+    repeats = dict.fromkeys(calls, 1)
+    for _ in range(2):
+        repeats = {
+            n: 1 + int(round_seconds / seconds(call, repeats[n])) for n, call in calls.items()
+        }
     times: dict[str, list[float]] = {name: [] for name in calls}
     names = list(calls)
     for index in range(rounds):
