@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kLanes* kRowsPerBlock)
   uint32_t words[kChunksPerLane][5] = {};
 #pragma unroll
   for (int step = 0; step < kChunksPerLane; ++step) {
-    const int64_t chunk = first + step * kLanes;
+    const int64_t chunk = first + int64_t{step} * kLanes;
 #pragma unroll
     for (int i = 0; i < 5; ++i) {
       if (chunk < chunks && (i < 4 || is_odd)) {
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kLanes* kRowsPerBlock)
   }
 #pragma unroll
   for (int step = 0; step < kChunksPerLane; ++step) {
-    const int64_t chunk = first + step * kLanes;
+    const int64_t chunk = first + int64_t{step} * kLanes;
     const auto word = [&](int i) {
       return __funnelshift_r(words[step][i], words[step][i + 1], is_odd ? 16 : 0);
     };
