@@ -382,7 +382,7 @@ TEST_P(AttentionTest, RefusesBadArgumentsBeforeItStarts) {
   }
 }
 
-#ifdef NARROWBIT_TEST_CUDA_ATTENTION
+#ifdef NARROWBIT_TEST_CUDA
 TEST(CudaAttentionTest, SaysWhatItCannotServe) {
   const AttentionSpec served = with_widths(make_case(2, {8, 8}, {2, 1}, kCausal), {64, 64}).spec;
   const auto refusal = [&](const auto& change) {
@@ -407,8 +407,6 @@ constexpr BackendFactory kAttentionBackends[] = {
     {"Cpu", make_cpu_backend},
 #ifdef NARROWBIT_TEST_CUDA_ATTENTION
     {"Cuda", make_cuda_backend},
-#endif
-#ifdef NARROWBIT_TEST_HOPPER
     {"Hopper", make_hopper_backend},
 #endif
 };

@@ -14,13 +14,9 @@ void require(cudaError_t error) {
 
 }  // namespace
 
-#ifdef NARROWBIT_TEST_CUDA_ATTENTION
 CudaBackend::CudaBackend()
     : attention_{cuda::check_attention, cuda::attention_workspace_bytes, cuda::attention,
                  cuda::attention_backward} {}
-#else
-CudaBackend::CudaBackend() = default;
-#endif
 
 int CudaBackend::capability() {
   int devices = 0;
@@ -58,13 +54,11 @@ std::unique_ptr<Backend> make_cuda_backend() {
   return CudaBackend::capability() > 0 ? std::make_unique<CudaBackend>() : nullptr;
 }
 
-#ifdef NARROWBIT_TEST_HOPPER
 std::unique_ptr<Backend> make_hopper_backend() {
   if (CudaBackend::capability() != 90) return nullptr;
   return std::make_unique<CudaBackend>(GpuAttention{hopper::check_attention,
                                                     hopper::attention_workspace_bytes,
                                                     hopper::attention, hopper::attention_backward});
 }
-#endif
 
 }  // namespace narrowbit::test

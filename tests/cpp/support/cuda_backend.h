@@ -47,7 +47,7 @@ class CudaBackend final : public Backend {
   /// The outcome of an op, once its kernels have ended.
   static Status wait(const Status& launch);
 
-  GpuAttention attention_{};
+  GpuAttention attention_;
 };
 
 }  // namespace narrowbit::test
