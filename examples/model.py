@@ -1,6 +1,7 @@
 """A byte-level GPT with float32 parameters and bfloat16 arithmetic.
 
-Only `Block.dense` knows of narrowbit. The embedding and the output head stay in bfloat16.
+Only `Block.dense` and `Block.attend` know of narrowbit. The embedding and the output head stay
+in bfloat16.
 """
 
 import jax
@@ -15,7 +16,10 @@ DTYPE = jnp.bfloat16
 
 
 class GPT(nn.Module):
-    """Maps bytes [batch, sequence] to float32 logits for the byte after each."""
+    """Maps bytes [batch, sequence] to float32 logits for the byte after each.
+
+    A token attends only within its segment, so that packed documents do not see each other.
+    """
 
     width: int
     head_width: int
@@ -23,13 +27,16 @@ class GPT(nn.Module):
     recipe: nb.Recipe | None = None
 
     @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
+    def __call__(
+        self, tokens: jax.Array, segment_ids: jax.Array, positions: jax.Array
+    ) -> jax.Array:
         # As a matmul, the embedding sums its gradient in float32 and in a fixed order.
         one_hot = jax.nn.one_hot(tokens, VOCABULARY, dtype=DTYPE)
         embedding = self.param("embedding", nn.initializers.normal(1.0), (VOCABULARY, self.width))
         x = one_hot @ embedding.astype(DTYPE)
         for _ in range(self.layers):
-            x = Block(self.head_width, branch_variance=0.5 / self.layers, recipe=self.recipe)(x)
+            block = Block(self.head_width, branch_variance=0.5 / self.layers, recipe=self.recipe)
+            x = block(x, segment_ids, positions)
         head = nn.Dense(VOCABULARY, dtype=DTYPE, kernel_init=_normal(0.1), name="head")
         return head(nn.RMSNorm(dtype=DTYPE)(x)).astype(jnp.float32)
 
@@ -42,10 +49,11 @@ class Block(nn.Module):
     recipe: nb.Recipe | None
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, segment_ids: jax.Array, positions: jax.Array) -> jax.Array:
         width = x.shape[-1]
         qkv = self.dense("qkv", 3 * width)(nn.RMSNorm(dtype=DTYPE)(x))
-        x += self.dense("out", width, self.branch_variance)(self.attend(qkv).reshape(x.shape))
+        context = self.attend(qkv, segment_ids, positions).reshape(x.shape)
+        x += self.dense("out", width, self.branch_variance)(context)
         hidden = self.dense("up", MLP_EXPANSION * width)(nn.RMSNorm(dtype=DTYPE)(x))
         return x + self.dense("down", width, self.branch_variance)(jax.nn.gelu(hidden))
 
@@ -61,15 +69,17 @@ class Block(nn.Module):
         )
 
     @nn.nowrap
-    def attend(self, qkv: jax.Array) -> jax.Array:
+    def attend(self, qkv: jax.Array, segment_ids: jax.Array, positions: jax.Array) -> jax.Array:
         heads = qkv.reshape(*qkv.shape[:2], -1, self.head_width)
         query, key, value = jnp.split(heads, 3, axis=2)
         # Normalised queries and keys bound the logits, which keeps training calm.
-        query, key = (_rotate(nn.RMSNorm(use_scale=False, dtype=DTYPE)(x)) for x in (query, key))
-        on_gpu = jax.default_backend() == "gpu"
-        return jax.nn.dot_product_attention(
-            query, key, value, is_causal=True, implementation="cudnn" if on_gpu else "xla"
+        query, key = (
+            _rotate(nn.RMSNorm(use_scale=False, dtype=DTYPE)(x), positions) for x in (query, key)
         )
+        context: jax.Array = nb.dot_product_attention(
+            query, key, value, is_causal=True, segment_ids=segment_ids, positions=positions
+        )
+        return context
 
 
 def _normal(variance: float) -> nn.initializers.Initializer:
@@ -77,11 +87,11 @@ def _normal(variance: float) -> nn.initializers.Initializer:
     return nn.initializers.variance_scaling(variance, "fan_in", "normal")
 
 
-def _rotate(x: jax.Array) -> jax.Array:
+def _rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     """Applies rotary positions to [batch, sequence, heads, head_width]."""
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     frequencies = jnp.geomspace(1, 1e-4, first.shape[-1])
-    angles = jnp.outer(jnp.arange(x.shape[1]), frequencies)[None, :, None, :]
+    angles = positions[:, :, None, None] * frequencies[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     rotated = jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
     return rotated.astype(x.dtype)

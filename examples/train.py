@@ -130,7 +130,8 @@ def main() -> None:
         f"{settings.batch * settings.sequence:,} tokens a step, on {device}"
     )
     console = Console(markup=False, highlight=False, soft_wrap=True)
-    console.print(f"{title}; {dataset.training.size:,} bytes of training text")
+    training_bytes = dataset.training.size * settings.sequence
+    console.print(f"{title}; {training_bytes:,} bytes of training text")
 
     results = {"bf16": train("bf16", None, 0, settings, dataset)}
     for name in dict.fromkeys(args.recipes):

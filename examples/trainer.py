@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from data import Dataset
+from data import Batch, Dataset
 from model import GPT
 
 Tree = Any
@@ -41,9 +41,9 @@ class Trainer:
         params_key, init_key, training_key, validation_key = jax.random.split(
             jax.random.key(seed), 4
         )
-        tokens = dataset.validation[0, :, :-1]
-        params = _initial_params(self.model.clone(recipe=None), params_key, tokens)
-        state, optimizer_state = self._initial_states(params, init_key, tokens)
+        example = dataset.batch(dataset.validation[0])
+        params = _initial_params(self.model.clone(recipe=None), params_key, example)
+        state, optimizer_state = self._initial_states(params, init_key, example)
 
         def dispatch_steps() -> Iterator[jax.Array]:
             nonlocal params, state, optimizer_state
@@ -61,7 +61,8 @@ class Trainer:
             finish_times.append(time.perf_counter())
             on_step(losses[-1])
 
-        validation_loss = self._validate(params, state, dataset.validation, validation_key)
+        validation = dataset.batch(dataset.validation)
+        validation_loss = self._validate(params, state, validation, validation_key)
         intervals = (end - start for start, end in itertools.pairwise(finish_times))
         return Result(float(validation_loss), statistics.median(intervals), losses)
 
@@ -72,19 +73,16 @@ class Trainer:
         )
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.95))
 
-    def _loss(
-        self, params: Tree, state: Collections, batch: jax.Array, key: jax.Array
-    ) -> jax.Array:
-        batch = batch.astype(jnp.int32)
-        logits = self.model.apply({"params": params, **state}, batch[:, :-1], rngs={"sr_rng": key})
-        return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]))
+    def _loss(self, params: Tree, state: Collections, batch: Batch, key: jax.Array) -> jax.Array:
+        logits = self.model.apply({"params": params, **state}, *batch.inputs, rngs={"sr_rng": key})
+        return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets))
 
     @partial(jax.jit, static_argnames="self")
     def _initial_states(
-        self, params: Tree, key: jax.Array, tokens: jax.Array
+        self, params: Tree, key: jax.Array, batch: Batch
     ) -> tuple[Collections, optax.OptState]:
         """The recipe's state, which only delayed scaling has, and the optimizer's."""
-        variables = self.model.init({"params": key, "sr_rng": key}, tokens)
+        variables = self.model.init({"params": key, "sr_rng": key}, *batch.inputs)
         state = {name: tree for name, tree in variables.items() if name != "params"}
         return state, self._optimizer.init(params)
 
@@ -96,7 +94,7 @@ class Trainer:
         params: Tree,
         state: Collections,
         optimizer_state: optax.OptState,
-        batch: jax.Array,
+        batch: Batch,
         key: jax.Array,
         step: jax.Array,
     ) -> tuple[Tree, Collections, optax.OptState, jax.Array]:
@@ -109,15 +107,15 @@ class Trainer:
 
     @partial(jax.jit, static_argnames="self")
     def _validate(
-        self, params: Tree, state: Collections, batches: jax.Array, key: jax.Array
+        self, params: Tree, state: Collections, batches: Batch, key: jax.Array
     ) -> jax.Array:
-        keys = jax.random.split(key, len(batches))
+        keys = jax.random.split(key, len(batches.tokens))
         return jnp.mean(jax.lax.map(lambda x: self._loss(params, state, *x), (batches, keys)))
 
 
 @partial(jax.jit, static_argnames="model")
-def _initial_params(model: GPT, key: jax.Array, tokens: jax.Array) -> Tree:
-    return model.init(key, tokens)["params"]
+def _initial_params(model: GPT, key: jax.Array, batch: Batch) -> Tree:
+    return model.init(key, *batch.inputs)["params"]
 
 
 def _one_behind(losses: Iterator[jax.Array]) -> Iterator[jax.Array]:
