@@ -405,7 +405,7 @@ TEST(CudaAttentionTest, SaysWhatItCannotServe) {
 
 constexpr BackendFactory kAttentionBackends[] = {
     {"Cpu", make_cpu_backend},
-#ifdef NARROWBIT_TEST_CUDA_ATTENTION
+#ifdef NARROWBIT_TEST_CUDA
     {"Cuda", make_cuda_backend},
     {"Hopper", make_hopper_backend},
 #endif
