@@ -70,7 +70,12 @@ PairShape broadcast(const AttentionSpec& spec, uint32_t full) {
 bool promises(std::string_view backend, const AttentionSpec& spec) {
   if (backend == "Cpu") return true;
   if (spec.scale <= 0) return false;
-  if (backend == "Cuda") return spec.key_width % 8 == 0 && spec.value_width % 8 == 0;
+  if (backend == "Cuda") {
+    const bool sums_bias_grad =
+        spec.bias_grad.size() > 0 && spec.bias_grad.size() < broadcast(spec, 0b1111).size();
+    return spec.key_width % 8 == 0 && spec.value_width % 8 == 0 &&
+           (!spec.deterministic || !sums_bias_grad);
+  }
   return std::ranges::count(kHopperWidths, Pair{spec.key_width, spec.value_width}) == 1 &&
          spec.bias.size() == 0 && spec.mask.size() == 0 && spec.dropout_rate == 0;
 }
