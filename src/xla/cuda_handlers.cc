@@ -45,6 +45,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     narrowbit_matmul_initialize, initialize_matmul,
     xla::ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs());
 NARROWBIT_DEFINE_ATTENTION_SYMBOLS(cuda, kCapturable)
+NARROWBIT_DEFINE_ATTENTION_SYMBOLS(hopper, kCapturable)
 #pragma GCC visibility pop
 
 }  // namespace narrowbit::ffi
