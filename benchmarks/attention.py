@@ -159,7 +159,7 @@ def run(name: str, rounds: int, workload: Workload, with_backward: bool) -> Iter
 
     @jax.jit
     def ours(arrays: Arrays, ids: jax.Array | None) -> Arrays:
-        options = workload.masking | {"implementation": workload.implementation}
+        options: dict[str, Any] = workload.masking | {"implementation": workload.implementation}
         attention = functools.partial(nb.dot_product_attention, segment_ids=ids, **options)
         return _passes(attention, arrays, with_backward)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from attention_support import check, inputs, out_grad_for, with_nan_padding
+from narrowbit._attention import native
 from support import BF16, F16, F32, normal, raw_key
 
 GROUPS = (1, 2, 3, 4, 16, 32)
@@ -146,3 +147,9 @@ def test_a_narrow_window_over_many_heads_is_accurate(attention_backend):
 
 def test_large_logits_are_accurate(attention_backend):
     check(attention_backend, inputs(260) | {"scale": 4.0, "is_causal": True})
+
+
+def test_padding_the_widths_changes_nothing(monkeypatch):
+    """The route that GPUs take for widths that are no multiple of 8."""
+    monkeypatch.setitem(native._WIDTH_MULTIPLE, "cpu", 8)
+    check("cpu", inputs(33, widths=(13, 3)) | {"is_causal": True})
