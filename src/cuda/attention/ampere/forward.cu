@@ -93,20 +93,22 @@ class Softmax {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) maxima[row] = references_[row];
     scores.for_each([&](float score, int row, int) { maxima[row] = fmaxf(maxima[row], score); });
-    bool lags = false;
+    const auto lags = [&](int row, float maximum) {
+      return (maximum - references_[row]) * log2_scale() > kMaxLag;
+    };
+    bool any_lags = false;
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      lags |= (maxima[row] - references_[row]) * log2_scale() > kMaxLag;
-    }
-    if (__any_sync(kAllLanes, static_cast<int>(lags)) == 0) return;
+    for (int row = 0; row < kLaneRows; ++row) any_lags |= lags(row, maxima[row]);
+    if (__any_sync(kAllLanes, static_cast<int>(any_lags)) == 0) return;
 
     float decays[kLaneRows];
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const float maximum = fold_row(maxima[row], [](float a, float b) { return fmaxf(a, b); });
-      decays[row] =
-          maximum == kHidden ? 1.0F : ptx::exp2((references_[row] - maximum) * log2_scale());
-      references_[row] = maximum;
+      // Only a row's own scores move it, or a later token would change an earlier one's rounding.
+      const bool moves = lags(row, maximum);
+      decays[row] = moves ? ptx::exp2((references_[row] - maximum) * log2_scale()) : 1.0F;
+      if (moves) references_[row] = maximum;
       totals_[row] *= decays[row];
     }
     sums.for_each([&](float& sum, int row, int) { sum *= decays[row]; });
