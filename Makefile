@@ -40,8 +40,9 @@ ifneq ($(CUDA_ARCHS),)
                  -DCMAKE_CUDA_ARCHITECTURES="$(subst $() ,;,$(CUDA_ARCHS:=-real))"
 endif
 # clang-tidy cannot read nvcc's command lines.
-CLANG_CUDA_FLAGS = -xcuda -std=c++20 --cuda-host-only --cuda-path=$(CUDA_ROOT) -Iinclude -Isrc \
-                   -isystem $(CUDA_ROOT)/include/cccl -Wno-unknown-cuda-version
+CLANG_CUDA_FLAGS = -xcuda -std=c++20 --cuda-host-only --cuda-path=$(CUDA_ROOT) \
+                   -I$(CURDIR)/include -I$(CURDIR)/src -isystem $(CUDA_ROOT)/include/cccl \
+                   -Wno-unknown-cuda-version
 
 CPP_FILES = $(filter %.h %.cc %.cu %.cuh,$(shell find include src tests -type f))
 

@@ -54,7 +54,9 @@ struct AttentionSpec {
   int64_t window_right = kUnbounded;
   PairShape bias;
   PairShape mask;
-  PairShape bias_grad;  ///< The bias's shape or a less broadcast one; backward only.
+  /// Backward only: the bias's shape or a less broadcast one. A GPU sums over broadcast axes in no
+  /// fixed order, so there `deterministic` takes the full shape.
+  PairShape bias_grad;
   DType dtype = DType::kBfloat16;
   DType bias_dtype = DType::kBfloat16;
   float scale = 1.0F;

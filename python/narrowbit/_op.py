@@ -199,7 +199,12 @@ def _run_kernel(kernel: Kernel, call: Call, *leaves: jax.Array) -> list[jax.Arra
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
-    (platform,) = ctx.platforms or ctx.module_context.platforms
+    platform, *others = ctx.platforms or ctx.module_context.platforms
+    if others:
+        raise ValueError(
+            f"{call.op.caller}: the program is lowered for {(platform, *others)}, but a kernel "
+            "belongs to one platform; export it once for each."
+        )
     kernel = call.kernel(_device.local_device(platform), ctx.avals_in)
     if kernel.has_partitioning_rule:
         alone = mlir.ShardingContext(1, (jax.local_devices()[0],))

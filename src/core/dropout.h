@@ -12,7 +12,7 @@ namespace narrowbit {
 /// One Philox call serves the eight pairs that a tensor-core thread holds of a 16x16 block:
 /// queries q and q + 8, by keys k, k + 1, k + 8 and k + 9.
 struct Dropout {
-  uint32_t seed[2];
+  uint32_t seed[2];  // NOLINT(modernize-use-default-member-init): it comes from an argument.
   uint32_t head;
   uint32_t threshold;  ///< A pair is dropped if its bits are below this.
 

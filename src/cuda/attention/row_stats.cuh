@@ -4,13 +4,14 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <numbers>
 
 #include "cuda/attention/workspace.h"
 #include "narrowbit/attention.h"
 
 namespace narrowbit::cuda {
 
-inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// With these, p = exp2(logit * kLog2E - log2_sum) and the logit's gradient is p * (dp - delta).
 /// A row that is padding, lies past the end or sees nothing has +inf and 0, so that both vanish.

@@ -10,10 +10,10 @@ constexpr int kBlockThreads = 128;
 /// A thread a tile; blockIdx.y chooses the side.
 __global__ void summaries_kernel(const __grid_constant__ TileMap map, GridOrigin origin) {
   const TileAxis& axis = blockIdx.y == 0 ? map.queries : map.keys;
-  const int64_t batch_index = origin.z + blockIdx.z;
+  const auto batch_index = static_cast<int32_t>(origin.z + blockIdx.z);
   const int32_t tile = blockIdx.x * kBlockThreads + threadIdx.x;
   if (tile >= axis.tiles) return;
-  axis.summaries[batch_index * axis.tiles + tile] =
+  axis.summaries[int64_t{batch_index} * axis.tiles + tile] =
       summarize(axis.row(batch_index), tile * axis.size, axis.size);
 }
 

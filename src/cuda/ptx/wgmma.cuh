@@ -116,11 +116,13 @@ struct Wgmma;
   NARROWBIT_TYPED_WGMMA(kBfloat16, "bf16", __VA_ARGS__) \
   NARROWBIT_TYPED_WGMMA(kFloat16, "f16", __VA_ARGS__)
 
+// NOLINTBEGIN(readability-non-const-parameter): the assembly writes the sums.
 NARROWBIT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 NARROWBIT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 NARROWBIT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 NARROWBIT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 NARROWBIT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 NARROWBIT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+// NOLINTEND(readability-non-const-parameter)
 
 }  // namespace narrowbit::cuda::ptx

@@ -151,10 +151,12 @@ class Tile {
     constexpr int kInFlight = 4;
     const int column = threadIdx.x % kChunksPerRow * kChunkLength;
     const int first_row = threadIdx.x / kChunksPerRow;
-    const auto start = reinterpret_cast<uintptr_t>(corner + uint64_t{pitch} * first_row + column);
+    const auto* start =
+        reinterpret_cast<const char*>(corner + uint64_t{pitch} * first_row + column);
     // Steps are an even number of rows, so a thread's misalignment stays the same.
-    const int shift = start % 4 * 8;
-    const auto* source = reinterpret_cast<const uint32_t*>(start - start % 4);
+    const uint32_t misalignment = reinterpret_cast<uintptr_t>(start) % 4;
+    const uint32_t shift = misalignment * 8;
+    const auto* source = reinterpret_cast<const uint32_t*>(start - misalignment);
 #pragma unroll 1
     for (int band = 0; band < kTileSide; band += kInFlight * kRowsPerStep) {
       uint32_t words[kInFlight][5] = {};

@@ -92,6 +92,11 @@ Status check_attention(const AttentionSpec& spec) {
   if (spec.dropout_rate != 0) return refuse("dropout; the cuda ones do");
   if (spec.scale <= 0)
     return refuse("the scale ", spec.scale, ", which is not positive; the cuda ones do");
+  // Tiles are numbered in 32 bits. No GPU's memory holds this many unless they are nearly empty.
+  if (spec.batch * spec.query_heads * ceil_div(std::max(spec.queries, spec.keys), kWarpgroupRows) >
+      kMaxExtent) {
+    return refuse("more than ", kMaxExtent, " tiles; split the batch");
+  }
   return {};
 }
 

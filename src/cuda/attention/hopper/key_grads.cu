@@ -250,12 +250,47 @@ __device__ __forceinline__ bool misses(Step step, int warpgroup) {
                                             first_key + kWarpgroupRows + step.highest <= 0);
 }
 
+/// A step's probabilities and the gradients of its scores.
+template <typename Config>
+struct StepWeights {
+  NarrowFragment<Config::kDType, Config::kQueryRows> probabilities;
+  NarrowFragment<Config::kDType, Config::kQueryRows> score_grads;
+
+  __device__ __forceinline__ StepWeights(const Params& params, Shared<Config>& shared,
+                                         int warpgroup, uint32_t stage, Step step) {
+    constexpr DType kDType = Config::kDType;
+    Fragment<Config::kQueryRows> scores;
+    Fragment<Config::kQueryRows> grads;
+    if constexpr (!Config::kKeyGrad) grads.clear();
+    ptx::wgmma_fence();
+    start_scores<kDType>(scores, shared.keys, warpgroup, shared.queries[stage]);
+    if constexpr (Config::kKeyGrad)
+      start_scores<kDType>(grads, shared.values, warpgroup, shared.out_grads[stage]);
+    ptx::wgmma_commit();
+    const Mask<Side::kKeys, Config::kQueryRows> mask(step, shared.key_tokens,
+                                                     shared.query_tokens[stage], params.map.window,
+                                                     params.stats.pack_shift);
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores.values);
+    if constexpr (Config::kKeyGrad) ptx::pin(grads.values);
+
+    // One load brings the statistics of two adjacent columns.
+    const auto* stats = reinterpret_cast<const float4*>(shared.stats[stage] + first_column());
+    softmax_backward(scores, grads, mask, params.logits, [&](int i) {
+      const float4 pair = stats[scores.column(i) / 2];
+      return i % 2 == 0 ? RowStat{pair.x, pair.y} : RowStat{pair.z, pair.w};
+    });
+    probabilities.set(scores);
+    score_grads.set(grads);
+    if constexpr (Config::kValueGrad) ptx::pin(probabilities.words);
+    if constexpr (Config::kKeyGrad) ptx::pin(score_grads.words);
+  }
+};
+
 template <typename Config>
 __device__ __forceinline__ void walk(const Params& params, Shared<Config>& shared, int warpgroup,
                                      Fragment<Config::kKeyWidth>& key_sums,
                                      Fragment<Config::kValueWidth>& value_sums) {
-  constexpr DType kDType = Config::kDType;
-  constexpr int kColumns = Config::kQueryRows;
   LateQueryGrad<Config> query_grad(params, shared, warpgroup);
   const Turns<Config::kQueryGrad> turns(warpgroup);
   shared.keys_full.wait(0);
@@ -266,45 +301,21 @@ __device__ __forceinline__ void walk(const Params& params, Shared<Config>& share
     is_last = step.is_last;
     if (!Config::kQueryGrad && misses(step, warpgroup)) continue;
 
-    Fragment<kColumns> scores;
-    Fragment<kColumns> grads;
-    if constexpr (!Config::kKeyGrad) grads.clear();
     turns.take();
-    ptx::wgmma_fence();
-    start_scores<kDType>(scores, shared.keys, warpgroup, shared.queries[at.stage]);
-    if constexpr (Config::kKeyGrad)
-      start_scores<kDType>(grads, shared.values, warpgroup, shared.out_grads[at.stage]);
-    ptx::wgmma_commit();
-    const Mask<Side::kKeys, kColumns> mask(step, shared.key_tokens, shared.query_tokens[at.stage],
-                                           params.map.window, params.stats.pack_shift);
-    ptx::wgmma_wait<0>();
-    ptx::pin(scores.values);
-    if constexpr (Config::kKeyGrad) ptx::pin(grads.values);
-
-    // One load brings the statistics of two adjacent columns.
-    const auto* stats = reinterpret_cast<const float4*>(shared.stats[at.stage] + first_column());
-    softmax_backward(scores, grads, mask, params.logits, [&](int i) {
-      const float4 pair = stats[scores.column(i) / 2];
-      return i % 2 == 0 ? RowStat{pair.x, pair.y} : RowStat{pair.z, pair.w};
-    });
-    NarrowFragment<kDType, kColumns> probabilities;
-    NarrowFragment<kDType, kColumns> score_grads;
-    probabilities.set(scores);
-    score_grads.set(grads);
-    if constexpr (Config::kValueGrad) ptx::pin(probabilities.words);
-    if constexpr (Config::kKeyGrad) ptx::pin(score_grads.words);
+    const StepWeights<Config> weights(params, shared, warpgroup, at.stage, step);
     turns.pass();
 
     QueryShare share;
     if constexpr (Config::kQueryGrad) {
-      query_grad.publish(score_grads);
+      query_grad.publish(weights.score_grads);
       query_grad.wait();
     }
     ptx::wgmma_fence();
     if constexpr (Config::kQueryGrad) query_grad.start(share);
     if constexpr (Config::kValueGrad)
-      start_sums(value_sums, probabilities, shared.out_grads[at.stage]);
-    if constexpr (Config::kKeyGrad) start_sums(key_sums, score_grads, shared.queries[at.stage]);
+      start_sums(value_sums, weights.probabilities, shared.out_grads[at.stage]);
+    if constexpr (Config::kKeyGrad)
+      start_sums(key_sums, weights.score_grads, shared.queries[at.stage]);
     ptx::wgmma_commit();
     if constexpr (Config::kQueryGrad) {
       ptx::wgmma_wait<1>();
@@ -347,7 +358,7 @@ template <typename Config>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     key_grads_kernel(const __grid_constant__ Params params) {
   auto& shared = shared_memory<Shared<Config>>();
-  // The consumers need every register they can get; the producer's few spills cost nothing.
+  // The widest heads need every register that the producer can spare.
   specialize<24>(
       shared, [&] { produce(params, shared); },
       [&](int warpgroup) { consume(params, shared, warpgroup); });

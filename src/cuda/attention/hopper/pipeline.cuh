@@ -88,9 +88,9 @@ struct Barrier {
 
   /// By one thread: an arrival that completes when `bytes` have been copied.
   __device__ __forceinline__ void expect(uint32_t bytes) {
-    using namespace ::cuda::ptx;
-    static_cast<void>(
-        mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state, bytes));
+    namespace toolkit = ::cuda::ptx;
+    static_cast<void>(toolkit::mbarrier_arrive_expect_tx(toolkit::sem_release, toolkit::scope_cta,
+                                                         toolkit::space_shared, &state, bytes));
   }
 };
 

@@ -115,7 +115,7 @@ struct QueryWalkShared {
 
       query_ring.wait_empty(query_at);
       const auto state = range.end == 0 ? Item::State::kSeesNothing : Item::State::kHasKeys;
-      if (lane() == 0) items[query_at.stage] = {origin, state};
+      if (lane() == 0) items[query_at.stage] = Item{origin, state};
       if (range.end == 0) {
         query_ring.full[query_at.stage].arrive();
       } else {

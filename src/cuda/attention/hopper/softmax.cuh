@@ -3,16 +3,12 @@
 
 #include "cuda/attention/hopper/tiles.cuh"
 #include "cuda/attention/row_stats.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace narrowbit::hopper {
 
 using cuda::kLog2E;
 using cuda::RowStat;
-
-__device__ __forceinline__ float fast_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
 
 /// How a score q.k becomes a logit in base 2: squashed if there is a soft cap, then multiplied.
 struct Logits {
@@ -27,7 +23,7 @@ struct Logits {
 
   /// tanh, by an exponential: the hardware's own has 11 bits, an error that the cap multiplies.
   [[nodiscard]] __device__ __forceinline__ float squash(float score) const {
-    return 1.0F - __fdividef(2.0F, fast_exp2(score * squash_rate) + 1.0F);
+    return 1.0F - __fdividef(2.0F, ptx::exp2(score * squash_rate) + 1.0F);
   }
 };
 
@@ -56,13 +52,13 @@ class OnlineSoftmax {
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
       largest = fmaxf(maximum_[half], largest * logits.multiplier);
-      decay_[half] = fast_exp2(maximum_[half] - largest);
+      decay_[half] = ptx::exp2(maximum_[half] - largest);
       maximum_[half] = largest;
       sum_[half] *= decay_[half];
     }
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], logits.multiplier, -maximum_[scores.half(i)]));
+      scores[i] = ptx::exp2(fmaf(scores[i], logits.multiplier, -maximum_[scores.half(i)]));
       sum_[scores.half(i)] += scores[i];
     }
   }
@@ -88,8 +84,8 @@ class OnlineSoftmax {
     sum += __shfl_xor_sync(kAllLanes, sum, 2);
     if (sum == 0.0F) return {0.0F, fmaxf(sink, kEmptyLogSumExp)};
     const float largest = fmaxf(maximum_[half], sink * kLog2E);
-    const float decay = fast_exp2(maximum_[half] - largest);
-    sum = sum * decay + fast_exp2(sink * kLog2E - largest);
+    const float decay = ptx::exp2(maximum_[half] - largest);
+    sum = sum * decay + ptx::exp2(sink * kLog2E - largest);
     return {__fdividef(decay, sum), (largest + __log2f(sum)) * (1 / kLog2E)};
   }
 
@@ -118,7 +114,7 @@ __device__ __forceinline__ void softmax_backward(Fragment<kColumns>& scores,
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
     const RowStat stat = stat_of(i);
-    scores[i] = fast_exp2(fmaf(scores[i], logits.multiplier, -stat.log2_sum));
+    scores[i] = ptx::exp2(fmaf(scores[i], logits.multiplier, -stat.log2_sum));
     grads[i] = scores[i] * (grads[i] - stat.delta);
   }
 }

@@ -87,13 +87,6 @@ __device__ __forceinline__ int warp_row() { return threadIdx.x / kWarpSize * 16;
 __device__ __forceinline__ int first_row() { return warp_row() + lane() / 4; }
 __device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
 
-template <DType kDType>
-__device__ __forceinline__ uint32_t narrow_pair(float first, float second) {
-  if constexpr (kDType == DType::kBfloat16) return ptx::to_bfloat16x2(first, second);
-  const __half2 pair = __floats2half2_rn(first, second);
-  return reinterpret_cast<const uint32_t&>(pair);
-}
-
 /// A fragment rounded to 16 bits, which is the layout of a product's left operand.
 template <DType kDType, int kColumns>
 struct NarrowFragment {
@@ -102,7 +95,7 @@ struct NarrowFragment {
   __device__ __forceinline__ void set(Fragment<kColumns>& source) {
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i)
-      words[i] = narrow_pair<kDType>(source[2 * i], source[2 * i + 1]);
+      words[i] = ptx::to_pair<kDType>(source[2 * i], source[2 * i + 1]);
   }
 };
 
@@ -171,7 +164,7 @@ struct alignas(128) StoreScratch {
       for (int panel = 0; panel < kColumns / kPanelWidth; ++panel) {
         const auto word = [&](int chunk) {
           const int i = 4 * (8 * panel + chunk) + 2 * half;
-          return narrow_pair<kDType>(sums[i] * factors[half], sums[i + 1] * factors[half]);
+          return ptx::to_pair<kDType>(sums[i] * factors[half], sums[i + 1] * factors[half]);
         };
         __syncwarp();
 #pragma unroll
