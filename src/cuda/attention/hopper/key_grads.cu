@@ -80,9 +80,9 @@ struct Shared {
 
   __device__ __forceinline__ void initialize() {
     ring.initialize();
-    score_ring.initialize(kConsumerWarps);
-    keys_full.initialize(1);
-    arrival.initialize(1);
+    score_ring.initialize(kConsumerThreads);
+    keys_full.initialize(kWarpSize);
+    arrival.initialize(kWarpSize);
   }
 };
 

@@ -68,6 +68,8 @@ __device__ __forceinline__ void specialize(Shared& shared, const Produce& produc
   }
 }
 
+/// Every thread arrives for itself. One lane could speak for its warp, but that is no faster, and
+/// compute-sanitizer cannot follow it.
 struct Barrier {
   uint64_t state;
 
@@ -80,13 +82,11 @@ struct Barrier {
     }
   }
 
-  /// One arrival for the whole warp, after all that its lanes have done.
   __device__ __forceinline__ void arrive() {
-    __syncwarp();
-    if (lane() == 0) static_cast<void>(::cuda::ptx::mbarrier_arrive(&state));
+    static_cast<void>(::cuda::ptx::mbarrier_arrive(&state));
   }
 
-  /// By one thread: an arrival that completes when `bytes` have been copied.
+  /// An arrival that completes when `bytes` have been copied.
   __device__ __forceinline__ void expect(uint32_t bytes) {
     namespace toolkit = ::cuda::ptx;
     static_cast<void>(toolkit::mbarrier_arrive_expect_tx(toolkit::sem_release, toolkit::scope_cta,
@@ -114,10 +114,10 @@ struct Ring {
   Barrier full[kStages];
   Barrier empty[kStages];
 
-  __device__ __forceinline__ void initialize(int writing_warps = 1) {
+  __device__ __forceinline__ void initialize(int writers = kWarpSize) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].initialize(writing_warps);
-      empty[stage].initialize(kConsumerWarps);
+      full[stage].initialize(writers);
+      empty[stage].initialize(kConsumerThreads);
     }
   }
 
@@ -143,6 +143,8 @@ class Loader {
     if (lane() == 0) {
       barrier.expect(bytes);
       copy(barrier);
+    } else {
+      barrier.arrive();
     }
     if (!has_padding) return;
     arrival_.wait(parity_);

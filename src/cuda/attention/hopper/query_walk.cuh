@@ -78,7 +78,7 @@ struct QueryWalkShared {
     query_ring.initialize();
     key_ring.initialize();
     value_ring.initialize();
-    arrival.initialize(1);
+    arrival.initialize(kWarpSize);
   }
 
   __device__ __forceinline__ Item::State wait_for_item(Cursor<Config::kQueryStages> at) {
