@@ -254,6 +254,32 @@ TEST_P(AttentionTest, Windows) {
   check(all);
 }
 
+/// With this many keys to a query, both GPU back ends sum the query gradient with atomics.
+TEST_P(AttentionTest, LongRows) {
+  Cases cases;
+  for (const Segments segments :
+       {Segments::kNone, Segments::kTrailingPadding, Segments::kDocuments, Segments::kScattered}) {
+    cases.push_back(with_widths(make_case(1, {790, 790}, {2, 1}, kCausal, segments), {128, 128}));
+    cases.push_back(with_widths(make_case(2, {141, 400}, {3, 1}, {300, 200}, segments), {128, 64}));
+  }
+  cases.push_back(with_widths(make_case(1, {37, 385}, {32, 2}, kEverything), {128, 128}));
+  cases.push_back(with_widths(make_case(1, {0, 400}, {2, 1}, kEverything), {128, 128}));
+  cases.push_back(with_widths(make_case(1, {70, 400}, {2, 1}, kEverything), {104, 72}));
+  // Enough thread blocks that each takes a whole group of heads.
+  cases.push_back(with_widths(make_case(8, {9, 400}, {16, 8}, kEverything), {128, 128}));
+
+  AttentionCase featured = with_widths(
+      make_case(1, {150, 420}, {4, 2}, {350, 90}, Segments::kKeyPadding, Positions::kShuffled),
+      {128, 128});
+  featured.spec.softcap = 5.0F;
+  featured.sinks = featured.log_sum_exp_grad = true;
+  cases.push_back(featured);
+  featured.spec.dropout_rate = 0.25F;
+  featured.spec.mask = featured.spec.bias = broadcast(featured.spec, 0b1100);
+  cases.push_back(featured);
+  check(cases);
+}
+
 TEST_P(AttentionTest, MoreTilesThanProcessors) {
   check({with_widths(make_case(35, {135, 135}, {4, 4}, kCausal), {64, 64}),
          with_widths(make_case(9, {520, 520}, {8, 4}, {12, 0}), {64, 64}),

@@ -1,6 +1,7 @@
 // The backward pass: one kernel, run once for each side. A thread block keeps a tile of that side
 // and owns its gradients, so nothing is summed across thread blocks but a broadcast bias's
-// gradient. The price is that both runs compute the probabilities.
+// gradient. The price is that both runs compute the probabilities; so where it can, the run that
+// keeps keys sums the query gradient too, and the other is left out.
 //
 //   keeps     moves along   logits     their gradients   sums
 //   Q, dO     K, V          Q . K^T    from dO . V^T     dQ += dS . K
@@ -10,7 +11,9 @@
 #include <type_traits>
 
 #include "cuda/attention/ampere/passes.h"
+#include "cuda/attention/ampere/query_shares.cuh"
 #include "cuda/attention/ampere/scores.cuh"
+#include "cuda/attention/fusion.h"
 #include "cuda/ptx/math.cuh"
 
 namespace narrowbit::cuda::ampere {
@@ -34,6 +37,7 @@ struct BackwardParams {
   float* bias_grad;   ///< Where queries are kept; or null.
   PairShape bias_grad_shape;
   int32_t group;
+  QueryShares query_shares;  ///< Where keys are kept; or none.
 };
 
 /// The statistics of the queries, where those are a tile's rows. They stay in registers.
@@ -158,6 +162,7 @@ struct Layout {
   static constexpr int kKept = kTiling.kept;
   static constexpr int kMoving = kTiling.moving;
   static constexpr int kSlices = kTiling.slices;
+  static constexpr bool kCanShare = !kKeepsQueries && QueryShares::serves(kVariants[kVariant]);
 
   using Kept = TilePair<kKept, kKeyWidth, kValueWidth>;
   using Stage = TilePair<kMoving, kKeyWidth, kValueWidth>;
@@ -210,6 +215,13 @@ __global__ void __launch_bounds__(kBlockThreads)
         }
         add_weighted_rows<kDType>(key_like_grad, grads,
                                   moving.key_like.template slice<L::kSlices>(slice));
+        if constexpr (L::kCanShare) {
+          if (!params.query_shares.wanted()) return;
+          __syncthreads();  // The gradients of the scores take the place of the output's.
+          params.query_shares.template add<kDType>(
+              gather<kDType>(grads, moving.value_like.data), kept.key_like,
+              params.stats.index(place.batch_index, first_moving_head + step.member, step.first));
+        }
       });
 
   const TileRows rows = sweep.template kept_rows<L::kKept>(place);
@@ -229,6 +241,7 @@ struct Plan {
   RowStats stats;
   Sweep<Side::kQueries> queries;
   Sweep<Side::kKeys> keys;
+  QueryShares query_shares;
 
   Plan(const AttentionInputs& inputs, Workspace& workspace)
       : Plan(inputs, variant_of(inputs.spec), workspace) {}
@@ -238,7 +251,14 @@ struct Plan {
       : stats(inputs.spec, 0, std::lcm(variant.query_grad.kept, variant.key_grad.moving),
               workspace),
         queries(inputs, variant.query_grad, workspace),
-        keys(inputs, variant.key_grad, workspace) {}
+        keys(inputs, variant.key_grad, workspace) {
+    // The run that keeps queries also gives the bias's gradient.
+    const AttentionSpec& spec = inputs.spec;
+    if (QueryShares::serves(variant) && spec.bias_grad.size() == 0 &&
+        fusing_query_grad_pays(spec)) {
+      query_shares = {spec, stats, workspace};
+    }
+  }
 };
 
 template <Side kSide>
@@ -248,6 +268,18 @@ Status launch(const AttentionSpec& spec, const BackwardParams<kSide>& params, cu
     return params.sweep.template launch<L::kSharedBytes>(backward_kernel<kDType, kSide, L>, params,
                                                          stream);
   });
+}
+
+Status round_shares(const AttentionSpec& spec, const Plan& plan, const Output& query_grad,
+                    cudaStream_t stream) {
+  auto* const kernel = spec.dtype == DType::kBfloat16 ? round_shares_kernel<DType::kBfloat16>
+                                                      : round_shares_kernel<DType::kFloat16>;
+  return launch_grid(kOp, spec.query_heads, ceil_div(spec.queries, QueryShares::kRows), spec.batch,
+                     [&](dim3 grid, GridOrigin origin) {
+                       kernel<<<grid, kBlockThreads, 0, stream>>>(
+                           plan.query_shares, plan.stats, query_grad,
+                           static_cast<int32_t>(spec.queries), spec.scale, origin);
+                     });
 }
 
 }  // namespace
@@ -270,6 +302,8 @@ Status backward(const AttentionBackwardArgs& args, Stream stream) {
         checked(kOp, cudaMemsetAsync(bias_grad, 0, spec.bias_grad.size() * sizeof(float), stream)));
   }
 
+  if (plan.query_shares.wanted()) NARROWBIT_RETURN_IF_ERROR(plan.query_shares.clear(stream));
+
   const Scoring scoring(inputs);
   const SideInputs queries{{inputs.query, spec.queries, spec.query_heads, spec.key_width},
                            {args.out_grad, spec.queries, spec.query_heads, spec.value_width}};
@@ -279,13 +313,32 @@ Status backward(const AttentionBackwardArgs& args, Stream stream) {
   const Output key_grad(args.key_grad, spec.keys, spec.key_heads, spec.key_width);
   const Output value_grad(args.value_grad, spec.keys, spec.key_heads, spec.value_width);
   const auto group = static_cast<int32_t>(spec.group());
-  NARROWBIT_RETURN_IF_ERROR(launch<Side::kKeys>(
-      spec,
-      {plan.keys, scoring, plan.stats, keys, queries, key_grad, value_grad, nullptr, {}, group},
-      stream));
+  NARROWBIT_RETURN_IF_ERROR(launch<Side::kKeys>(spec,
+                                                {plan.keys,
+                                                 scoring,
+                                                 plan.stats,
+                                                 keys,
+                                                 queries,
+                                                 key_grad,
+                                                 value_grad,
+                                                 nullptr,
+                                                 {},
+                                                 group,
+                                                 plan.query_shares},
+                                                stream));
+  if (plan.query_shares.wanted()) return round_shares(spec, plan, query_grad, stream);
   return launch<Side::kQueries>(spec,
-                                {plan.queries, scoring, plan.stats, queries, keys, query_grad,
-                                 value_grad, bias_grad, spec.bias_grad, group},
+                                {plan.queries,
+                                 scoring,
+                                 plan.stats,
+                                 queries,
+                                 keys,
+                                 query_grad,
+                                 value_grad,
+                                 bias_grad,
+                                 spec.bias_grad,
+                                 group,
+                                 {}},
                                 stream);
 }
 

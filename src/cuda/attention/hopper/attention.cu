@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/attention_checks.h"
+#include "cuda/attention/fusion.h"
 #include "cuda/attention/hopper/backward.cuh"
 
 namespace narrowbit::hopper {
@@ -11,10 +12,6 @@ namespace {
 
 constexpr std::array<std::pair<int64_t, int64_t>, 5> kWidths{
     {{64, 64}, {128, 64}, {128, 128}, {192, 128}, {256, 256}}};
-
-/// Summing the query gradient in the key gradients' kernel saves two products of seven, but costs
-/// three passes over a float32 buffer. That pays once a query sees about this many keys.
-constexpr int64_t kKeysWorthFusing = 384;
 
 /// Blocks that walk over more than this, in queries and gradients, drift too far apart to meet in
 /// the L2 cache. Split, a block walks over the smaller figure at most.
@@ -27,9 +24,7 @@ constexpr int64_t kEnoughBlocks = 256;
 KeyGradsPlan plan_key_grads(const AttentionSpec& spec) {
   if (spec.deterministic) return {false, 1};
   const int64_t window = spec.window_left + spec.window_right;
-  const bool is_one_sided = std::min(spec.window_left, spec.window_right) <= 0;
-  const int64_t keys_seen = std::min(is_one_sided ? spec.keys / 2 : spec.keys, window);
-  const bool fuses = spec.key_width == kFusedKeyWidth && keys_seen >= kKeysWorthFusing;
+  const bool fuses = spec.key_width == kFusedKeyWidth && cuda::fusing_query_grad_pays(spec);
 
   const int64_t row_bytes = (fuses ? 6 : 2) * spec.key_width + 2 * spec.value_width;
   const int64_t head_bytes = std::min(spec.queries, window) * row_bytes;
