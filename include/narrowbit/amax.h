@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "narrowbit/executor.h"
+#include "narrowbit/groups.h"
 #include "narrowbit/status.h"
 #include "narrowbit/tensor.h"
 
@@ -13,6 +16,7 @@ struct AmaxArgs {
   float* plain = nullptr;
   float* hadamard_rowwise = nullptr;     ///< After the Hadamard transform along rows.
   float* hadamard_columnwise = nullptr;  ///< After the Hadamard transform along columns.
+  std::optional<Groups> groups;          ///< Of a single matrix: each counts as a tensor.
 };
 
 namespace cpu {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "narrowbit/executor.h"
+#include "narrowbit/groups.h"
 #include "narrowbit/status.h"
 #include "narrowbit/tensor.h"
 
@@ -23,9 +24,6 @@ struct Cast {
   uint32_t stream = 0;
 };
 
-/// The rows that one partial column sum covers.
-inline constexpr int kBandRows = 128;
-
 /// Everything that is wanted of the input, from one pass over it. Each result is optional.
 struct QuantizeArgs {
   ConstView input;
@@ -35,6 +33,10 @@ struct QuantizeArgs {
   /// [matrices, ceil(rows / kBandRows), columns]. The bands add up to a bias gradient, which
   /// thus needs no atomics and repeats bit for bit.
   float* column_sums = nullptr;
+  /// Casts each group of a single matrix as a tensor of its own. The copies and the column sums
+  /// are then those of the banded matrix; amaxes and tensor scales are one per group, empty ones
+  /// included; and a seed is still two words.
+  std::optional<Groups> groups;
 };
 
 namespace cpu {
