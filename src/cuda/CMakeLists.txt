@@ -8,7 +8,8 @@ endif()
 add_library(narrowbit_cuda STATIC attention/ampere/attention.cc attention/ampere/backward.cu
                                   attention/ampere/forward.cu
                                   attention/row_stats.cu attention/tile_map.cu
-                                  gemm/crop.cu gemm/cublaslt.cc gemm/matmul.cu quantize/amax.cu
+                                  gemm/crop.cu gemm/cublaslt.cc gemm/matmul.cu
+                                  gemm/value_product.cc quantize/amax.cu
                                   quantize/dequantize.cu quantize/quantize.cu)
 target_link_libraries(narrowbit_cuda PUBLIC narrowbit_core CUDA::cudart_static CUDA::cublasLt)
 set_target_properties(narrowbit_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)

@@ -1,0 +1,158 @@
+#include "core/ragged_plan.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <variant>
+
+#include "core/checks.h"
+
+namespace narrowbit {
+namespace {
+
+constexpr const char* kLhs = "ragged_matmul: lhs";
+constexpr const char* kRhs = "ragged_matmul: rhs";
+constexpr const char* kOut = "ragged_matmul: out";
+
+constexpr int64_t kWorkspaceAlignment = 1024;
+
+Shape with_columns(Shape shape, int64_t columns) {
+  shape.columns = columns;
+  return shape;
+}
+
+int64_t bfloat16_bytes(const Shape& shape) {
+  return round_up(size_of(DType::kBfloat16) * shape.size(), kWorkspaceAlignment);
+}
+
+Status check_division(Ragged ragged, const Groups& groups) {
+  if (ragged != Ragged::kRows && ragged != Ragged::kDepth) {
+    return Status::invalid_argument("ragged_matmul: ragged is ", static_cast<int>(ragged),
+                                    "; use a member of Ragged");
+  }
+  if (std::min(groups.count, groups.rows) < 0 || std::max(groups.count, groups.rows) > kMaxExtent ||
+      groups.banded_rows() > kMaxExtent) {
+    return Status::invalid_argument("ragged_matmul: groups has count ", groups.count, " and rows ",
+                                    groups.rows, "; keep both, and banded_rows(), from 0 to ",
+                                    kMaxExtent);
+  }
+  if (groups.count > 0 && groups.sizes == nullptr) {
+    return Status::invalid_argument("ragged_matmul: groups has null sizes; pass ", groups.count);
+  }
+  return {};
+}
+
+Status check_shape(const char* name, const Shape& shape, const Shape& expected) {
+  NARROWBIT_RETURN_IF_ERROR(check(name, shape));
+  if (shape == expected) return {};
+  return Status::invalid_argument(name, " has shape ", shape, "; beside the groups and the other ",
+                                  "arguments it must be ", expected);
+}
+
+Status check_result(const RaggedMatmulArgs& args) {
+  const View& out = args.out;
+  if (out.dtype < DType::kBfloat16 || out.dtype > DType::kFloat32) {
+    return Status::invalid_argument(kOut, " has dtype ", static_cast<int>(out.dtype),
+                                    "; use a member of DType");
+  }
+  NARROWBIT_RETURN_IF_ERROR(
+      check_shape(kOut, out.shape,
+                  args.ragged == Ragged::kRows
+                      ? Shape{1, 1, args.groups.rows, out.shape.columns}
+                      : Shape{args.groups.count, 1, out.shape.rows, out.shape.columns}));
+  return check_buffer(kOut, "data", out.data, out.shape.size());
+}
+
+Status check_operand(const char* name, const ConstView& operand, const Shape& unpadded) {
+  NARROWBIT_RETURN_IF_ERROR(
+      check_shape(name, operand.shape, with_columns(unpadded, round_up(unpadded.columns, 8))));
+  return check_buffer(name, "data", operand.data, operand.shape.size());
+}
+
+Status check_operands(const RaggedMatmulArgs& args, const ValueOperands& operands) {
+  const auto& [lhs, rhs, rhs_depth_last] = operands;
+  if (lhs.dtype != rhs.dtype || (lhs.dtype != DType::kBfloat16 && lhs.dtype != DType::kFloat16)) {
+    return Status::invalid_argument(kLhs, " has dtype ", static_cast<int>(lhs.dtype), " and rhs ",
+                                    static_cast<int>(rhs.dtype),
+                                    "; make both kBfloat16 or both kFloat16");
+  }
+  NARROWBIT_RETURN_IF_ERROR(check(kLhs, lhs.shape));
+  NARROWBIT_RETURN_IF_ERROR(check(kRhs, rhs.shape));
+  const Groups& groups = args.groups;
+  const int64_t n = args.out.shape.columns;
+  if (args.ragged == Ragged::kDepth) {
+    if (rhs_depth_last) {
+      return Status::invalid_argument("ragged_matmul: rhs_depth_last is set with Ragged::kDepth; ",
+                                      "clear it, and pass rhs as [rows, n]");
+    }
+    NARROWBIT_RETURN_IF_ERROR(check_operand(kLhs, lhs, {1, 1, groups.rows, args.out.shape.rows}));
+    return check_operand(kRhs, rhs, {1, 1, groups.rows, n});
+  }
+  const int64_t depth = rhs_depth_last ? lhs.shape.columns : rhs.shape.rows;
+  NARROWBIT_RETURN_IF_ERROR(check_operand(kLhs, lhs, {1, 1, groups.rows, depth}));
+  return check_operand(
+      kRhs, rhs,
+      rhs_depth_last ? Shape{groups.count, 1, n, depth} : Shape{groups.count, 1, depth, n});
+}
+
+Status check_operand(const char* name, const ScaledView& operand, const Shape& expected,
+                     int64_t groups) {
+  NARROWBIT_RETURN_IF_ERROR(check(name, operand.format));
+  NARROWBIT_RETURN_IF_ERROR(check_shape(name, operand.shape, expected));
+  if (has_tensor_scale(operand.format.scaling) && groups > 0 && operand.tensor_scales == nullptr) {
+    return Status::invalid_argument(name, " has null tensor_scales; its format needs one a group");
+  }
+  const ScaledLayout layout = operand.layout();
+  NARROWBIT_RETURN_IF_ERROR(
+      check_buffer(name, "codes", operand.codes, expected.tensors * layout.code_bytes()));
+  return check_buffer(name, "scales", operand.scales, expected.tensors * layout.scale_bytes());
+}
+
+Status check_operands(const RaggedMatmulArgs& args, const ScaledOperands& operands) {
+  const auto& [lhs, rhs] = operands;
+  if (lhs.hadamard != rhs.hadamard) {
+    return Status::invalid_argument("ragged_matmul: only ", lhs.hadamard ? "lhs" : "rhs",
+                                    " has the Hadamard transform; apply it to both or to neither");
+  }
+  const int64_t count = args.groups.count;
+  const int64_t banded = args.groups.banded_rows();
+  const Shape& out = args.out.shape;
+  if (args.ragged == Ragged::kDepth) {
+    NARROWBIT_RETURN_IF_ERROR(check_operand(kLhs, lhs, {1, 1, out.rows, banded}, count));
+    return check_operand(kRhs, rhs, {1, 1, out.columns, banded}, count);
+  }
+  NARROWBIT_RETURN_IF_ERROR(check_operand(kLhs, lhs, {1, 1, banded, lhs.shape.columns}, count));
+  return check_operand(kRhs, rhs, {count, 1, out.columns, lhs.shape.columns}, count);
+}
+
+}  // namespace
+
+WidenedOperands::WidenedOperands(const ScaledOperands& operands) {
+  // Either padding holds the whole last run of a Hadamard transform.
+  const int64_t depth = std::min(operands.lhs.layout().columns, operands.rhs.layout().columns);
+  lhs_shape = with_columns(operands.lhs.shape, depth);
+  rhs_shape = with_columns(operands.rhs.shape, depth);
+  rhs_offset = bfloat16_bytes(lhs_shape);
+  end = rhs_offset + bfloat16_bytes(rhs_shape);
+}
+
+Status check(const RaggedMatmulArgs& args, const RaggedMatmulPlan& plan) {
+  NARROWBIT_RETURN_IF_ERROR(check_division(args.ragged, args.groups));
+  NARROWBIT_RETURN_IF_ERROR(check_result(args));
+  NARROWBIT_RETURN_IF_ERROR(std::visit(
+      [&](const auto& operands) { return check_operands(args, operands); }, args.operands));
+  if (args.workspace_bytes < plan.workspace_bytes) {
+    return Status::invalid_argument("ragged_matmul: workspace_bytes is ", args.workspace_bytes,
+                                    "; plan_ragged_matmul asks for ", plan.workspace_bytes);
+  }
+  return check_buffer("ragged_matmul: workspace", "data", args.workspace, plan.workspace_bytes);
+}
+
+RaggedMatmulPlan cuda::plan_ragged_matmul(const RaggedMatmulArgs& args) {
+  const auto* const scaled = std::get_if<ScaledOperands>(&args.operands);
+  if (scaled == nullptr) return {.widen = false, .workspace_bytes = 0};
+  // Planning comes before the checks, and the size of a shape that they refuse may overflow.
+  const bool is_sized = check(kLhs, scaled->lhs.shape).ok() && check(kRhs, scaled->rhs.shape).ok();
+  return {.widen = true, .workspace_bytes = is_sized ? WidenedOperands(*scaled).end : 0};
+}
+
+}  // namespace narrowbit
