@@ -7,6 +7,7 @@ from narrowbit._dot import dense, dot_general
 from narrowbit._einsum import einsum
 from narrowbit._explain import explain
 from narrowbit._quantize import ScaledTensor, quantize
+from narrowbit._ragged.api import ragged_dot
 from narrowbit._recipe import (
     DelayedScaling,
     Float8BlockScaling,
@@ -42,5 +43,6 @@ __all__ = [
     "make_attention_fn",
     "merge_states",
     "quantize",
+    "ragged_dot",
     "share_state",
 ]

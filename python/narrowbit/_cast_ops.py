@@ -1,9 +1,13 @@
-"""The ops that measure, quantize and dequantize a batch of matrices."""
+"""The ops that measure, quantize and dequantize a batch of matrices.
+
+The operand `groups` of `Amax` and `Quantize` may divide a single matrix. Each group then counts as
+a tensor of its own, and the copies are banded.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +15,13 @@ import jax.numpy as jnp
 from narrowbit import _native
 from narrowbit._device import Device
 from narrowbit._formats import RUN_LENGTH, FormatSpec
-from narrowbit._op import Kernel, Named, Op, with_lanes
+from narrowbit._groups import BAND, Groups
+from narrowbit._op import Kernel, Named, Op, lane_by_lane, with_lanes
 from narrowbit._packed import Layout, Packed, ceil_div, pad_to, round_up
 from narrowbit._reference import casts as reference
 from narrowbit._reference import floats
 
 DIRECTIONS = ("rowwise", "columnwise")
-
-# The rows that one partial column sum covers.
-_BAND = 128
-
-_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 
 
 def reference_kernel(run: Any) -> Kernel:
@@ -32,9 +32,21 @@ def shape_text(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape[1:] if shape[0] == 1 else shape))
 
 
+def _input_text(operands: Named) -> str:
+    groups = operands["groups"]
+    return shape_text(operands["x"].shape) + (f" in {groups.count} groups" if groups else "")
+
+
+def _amaxes(groups: Groups | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((groups.count,) if groups else (), jnp.float32)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _CastOp(Op):
-    """An op that every native back end serves with the handler of the same name."""
+    """An op that each platform serves with the handler of the same name."""
+
+    # The hopper back end casts with the kernels of the cuda one.
+    has_hopper_kernels: ClassVar[bool] = True
 
     def native(self, **operands: Any) -> Named:
         raise NotImplementedError
@@ -43,9 +55,10 @@ class _CastOp(Op):
         raise NotImplementedError
 
     def kernel(self, back_end: str, device: Device, **operands: Any) -> Kernel:
-        if back_end == "reference":
-            return reference_kernel(self.reference)
-        return Kernel(self.native, back_end)
+        run: Any = self.reference if back_end == "reference" else self.native
+        if operands.get("groups"):
+            run = functools.partial(lane_by_lane, run)
+        return reference_kernel(run) if back_end == "reference" else Kernel(run, device.platform)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,27 +68,26 @@ class Amax(_CastOp):
     kinds: frozenset[str]
 
     def results(self, **operands: Any) -> Named:
-        return dict.fromkeys(self.kinds, _SCALAR)
+        return dict.fromkeys(self.kinds, _amaxes(operands["groups"]))
 
     def only(self, results: Collection[str]) -> tuple[Op, Collection[str]]:
         return dataclasses.replace(self, kinds=frozenset(results)), ()
 
     def summary(self, **operands: Any) -> str:
-        return f"amax {shape_text(operands['x'].shape)}"
+        return f"amax {_input_text(operands)}"
 
     def native(self, **operands: Any) -> Named:
-        x = operands["x"]
+        x, groups = operands["x"], operands["groups"]
         flags = {k: k in self.kinds for k in ("plain", "hadamard_rowwise", "hadamard_columnwise")}
         kinds = list(filter(flags.get, flags))
-        amaxes = _native.call("amax", with_lanes(len(x), [_SCALAR] * len(kinds)), [x], flags)
+        shapes = with_lanes(len(x), [_amaxes(groups)] * len(kinds))
+        amaxes = _native.call("amax", shapes, [x, groups], flags | _native.group_attributes(groups))
         return dict(zip(kinds, amaxes, strict=True))
 
     def reference(self, **operands: Any) -> Named:
-        x = operands["x"]
-        return {
-            kind: reference.amax(x.mT if kind == "hadamard_columnwise" else x, kind != "plain")
-            for kind in self.kinds
-        }
+        x, groups = operands["x"], operands["groups"]
+        x = groups.banded(x) if groups else x
+        return {kind: reference.amax(x, kind, groups) for kind in self.kinds}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,14 +125,18 @@ class Quantize(_CastOp):
 
     def results(self, **operands: Any) -> Named:
         *_, batch, rows, columns = operands["x"].shape
+        groups, amaxes = operands["groups"], _amaxes(operands["groups"])
+        rows = groups.bands * BAND if groups else rows
         results: Named = {}
         for name, copy in self.copies.items():
             extents = (rows, columns) if name == "rowwise" else (columns, rows)
-            results[name] = Layout(copy.format, copy.hadamard, *extents).abstract(batch)
+            results[name] = Layout(copy.format, copy.hadamard, *extents).abstract(
+                batch, amaxes.shape
+            )
         if self.amax:
-            results["amax"] = _SCALAR
+            results["amax"] = amaxes
         if self.column_sums:
-            bands = ceil_div(rows, _BAND)
+            bands = ceil_div(rows, BAND)
             results["column_sums"] = jax.ShapeDtypeStruct((batch, bands, columns), jnp.float32)
         return results
 
@@ -133,33 +149,37 @@ class Quantize(_CastOp):
     def summary(self, **operands: Any) -> str:
         parts = [f"{copy} {name}" for name, copy in self.copies.items()]
         parts += ["amax"] * self.amax + ["bias gradient"] * self.column_sums
-        return f"quantize {shape_text(operands['x'].shape)} to {', '.join(parts)}"
+        return f"quantize {_input_text(operands)} to {', '.join(parts)}"
 
     def native(self, **operands: Any) -> Named:
         x, results = operands["x"], self.results(**operands)
         attributes: dict[str, int] = {"amax": self.amax, "column_sums": self.column_sums}
+        attributes |= _native.group_attributes(operands["groups"])
         for name, copy in self.copies.items():
             attributes |= _native.format_attributes(name, results[name].layout)
             attributes[f"{name}_margin"] = copy.margin
             if copy.stream is not None:
                 attributes[f"{name}_stream"] = copy.stream
-        inputs = [x, *(operands[name] for name in self.copies)]
+        inputs = [x, operands["groups"], *(operands[name] for name in self.copies)]
         shapes = with_lanes(len(x), list(results.values()))
         return dict(zip(results, _native.call("quantize", shapes, inputs, attributes), strict=True))
 
     def reference(self, **operands: Any) -> Named:
-        x, results = operands["x"], self.results(**operands)
+        x, groups, results = operands["x"], operands["groups"], self.results(**operands)
+        x = groups.banded(x) if groups else x
         for name, copy in self.copies.items():
             amax, seed = operands[name]
-            source, layout = x if name == "rowwise" else x.mT, results[name].layout
+            source, owners = x, groups.band_owners().repeat(BAND)[:, None] if groups else None
+            if name == "columnwise":
+                source, owners = jax.tree.map(jnp.matrix_transpose, (source, owners))
             results[name] = reference.quantize(
-                source, layout, amax, copy.margin, seed, copy.stream or 0
+                source, results[name].layout, amax, copy.margin, seed, copy.stream or 0, owners
             )
         if self.amax:
-            results["amax"] = reference.amax(x, hadamard=False)
+            results["amax"] = reference.amax(x, "plain", groups)
         if self.column_sums:
             _, bands, columns = results["column_sums"].shape
-            banded = pad_to(x, bands * _BAND, columns).reshape(*x.shape[:2], bands, _BAND, columns)
+            banded = pad_to(x, bands * BAND, columns).reshape(*x.shape[:2], bands, BAND, columns)
             results["column_sums"] = floats.narrow(floats.widen(banded).sum(axis=3))
         return results
 

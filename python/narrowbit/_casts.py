@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, Dequantize, Quantize
 from narrowbit._formats import FORMATS, HADAMARD, RUN_LENGTH
+from narrowbit._groups import Groups
 from narrowbit._packed import Packed
 from narrowbit._recipe import Quantizer
 
@@ -25,7 +26,7 @@ class Cell(NamedTuple):
 class Casts(NamedTuple):
     rowwise: Operand
     columnwise: Operand
-    """Of the transposed matrices."""
+    """Of the transposed matrices; but a grouped matrix that is not quantized stays as it lies."""
     amax: jax.Array | None
     """The input's, under delayed scaling."""
     column_sums: jax.Array | None
@@ -49,14 +50,16 @@ class Caster:
         delayed_amax: jax.Array | None = None,
         seed: jax.Array | None = None,
         column_sums: bool = False,
+        groups: Groups | None = None,
     ) -> Casts:
+        as_columns = x if groups or columnwise.quantizer else x.mT
         cells = dict(zip(DIRECTIONS, (rowwise, columnwise), strict=True))
         quantizers = {name: q for name, (q, _) in cells.items() if q is not None}
         if not quantizers:
             sums = x.sum((0, 1), jnp.float32) if column_sums else None
-            return Casts(x, x.mT, None, sums)
+            return Casts(x, as_columns, None, sums)
 
-        amaxes = self._current_amaxes(x, quantizers)
+        amaxes = self._current_amaxes(x, quantizers, groups)
         copies, operands = {}, {}
         for name, q in quantizers.items():
             delayed = q.scaling == "delayed"
@@ -71,10 +74,10 @@ class Caster:
             columnwise=copies.get("columnwise"),
             amax=any(q.scaling == "delayed" for q in quantizers.values()),
             column_sums=column_sums,
-        )(x=x, **operands)
+        )(x=x, groups=groups, **operands)
         return Casts(
             results.get("rowwise", x),
-            results["columnwise"] if columnwise.quantizer else x.mT,
+            results.get("columnwise", as_columns),
             self._across_shards(results["amax"]) if "amax" in results else None,
             results["column_sums"].sum((0, 1)) if column_sums else None,
         )
@@ -92,7 +95,7 @@ class Caster:
         return values[..., : x.layout.columns]
 
     def _current_amaxes(
-        self, x: jax.Array, quantizers: dict[str, Quantizer]
+        self, x: jax.Array, quantizers: dict[str, Quantizer], groups: Groups | None
     ) -> dict[str, jax.Array]:
         kinds = {
             name: f"hadamard_{name}" if q.hadamard else "plain"
@@ -104,7 +107,7 @@ class Caster:
         op = Amax(
             caller=self.caller, implementation=self.implementation, kinds=frozenset(kinds.values())
         )
-        amaxes = {kind: self._across_shards(amax) for kind, amax in op(x=x).items()}
+        amaxes = jax.tree.map(self._across_shards, op(x=x, groups=groups))
         return {name: amaxes[kind] for name, kind in kinds.items()}
 
     def _across_shards(self, amax: jax.Array) -> jax.Array:

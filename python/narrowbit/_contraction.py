@@ -162,7 +162,7 @@ def contract(
     )
     inputs = x, w, None if bias is None else gathered(bias).ravel(), options.seed()
     x, w, bias, seed = varying_along(varying_axes(inputs, state), inputs)
-    y = _layer.apply(layer, x, w, bias, state, seed).reshape(
+    y = _layer.apply(layer, x, w, bias, state, seed, None).reshape(
         lhs_axes.extents(lhs_axes.batch + lhs_axes.free) + rhs_axes.extents(rhs_axes.free)
     )
     sharding = options.out_sharding

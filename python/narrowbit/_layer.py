@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from narrowbit import _state
 from narrowbit._casts import Caster, Casts, Cell, Operand
 from narrowbit._formats import Scaling
+from narrowbit._groups import Groups
 from narrowbit._matmul_op import Matmul
 from narrowbit._matrices import cast_by_role
 from narrowbit._packed import Packed
@@ -33,7 +34,10 @@ class Side(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """What is static about y = x @ w + bias."""
+    """What is static about y = x @ w + bias.
+
+    `groups` is None here. `RaggedLayer`, which has them, replaces `cast`, `forward` and `gradient`.
+    """
 
     recipe: Recipe
     caster: Caster
@@ -55,6 +59,69 @@ class Layer:
         )
         return {X: (x, x_for_dw), W: (w, w_for_dx), DY: (dy_for_dx, dy_for_dw)}[role]
 
+    def cast(
+        self,
+        role: int,
+        operand: Operand,
+        amax: jax.Array | None,
+        seed: jax.Array | None,
+        groups: Groups | None,
+        for_backward: bool,
+    ) -> Casts:
+        """The copies of x or w for the forward matmul (rowwise) and the gradient (columnwise)."""
+        forward, backward = self.cells(role)
+        cast = functools.partial(
+            cast_by_role,
+            self.caster,
+            depth_last=(self.x if role == X else self.w).depth_last,
+            along_free=backward if for_backward else Cell(None),
+            delayed_amax=amax,
+            seed=seed,
+            groups=groups,
+        )
+        if not isinstance(operand, Packed):
+            return cast(operand, along_depth=forward)
+        if not for_backward:
+            return Casts(operand, operand, None, None)
+        # The original is gone, so the copy that runs the other way is made from the stored values.
+        values = self.caster.values(operand, undo_hadamard=True)
+        return cast(values, along_depth=Cell(None))._replace(rowwise=operand)
+
+    def forward(
+        self, x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
+    ) -> jax.Array:
+        return _multiply(self, x, w, self.dtype, bias, self.accumulates_fast(x, w))
+
+    def gradient(
+        self, role: int, dy: Operand, other: Operand, dtype: np.dtype, groups: Groups | None
+    ) -> jax.Array:
+        """That of x or w, oriented as it is, so that nothing is transposed afterwards."""
+        depth_last = (self.x if role == X else self.w).depth_last
+        return _multiply(self, *((dy, other) if depth_last else (other, dy)), dtype)
+
+    def accumulates_fast(self, x: Operand, w: Operand) -> bool:
+        """Whether the forward matmul of these operands does."""
+        return self.fast_accumulation and all(
+            isinstance(operand, Packed) and operand.layout.format.scaling == Scaling.TENSOR
+            for operand in (x, w)
+        )
+
+    def common_dtype(self, lhs: Operand, rhs: Operand) -> np.dtype:
+        """What a matmul computes in, unless both of its operands are quantized."""
+        is_scaled = isinstance(lhs, Packed) or isinstance(rhs, Packed)
+        if self.unquantized_dtype == jnp.float16 and is_scaled:
+            return np.dtype(jnp.float32)  # Scaled values may lie outside float16's range.
+        return self.unquantized_dtype
+
+    def check_hadamard(self, lhs: Operand, rhs: Operand) -> None:
+        left, right = (isinstance(x, Packed) and x.layout.hadamard for x in (lhs, rhs))
+        if left != right:
+            raise ValueError(
+                f"{self.caster.caller}: only the {'left' if left else 'right'} operand has "
+                "hadamard=True. The Hadamard transform cancels only in pairs; quantize both with "
+                "it, or neither."
+            )
+
 
 class _Residuals(NamedTuple):
     x: Operand
@@ -65,6 +132,7 @@ class _Residuals(NamedTuple):
     amaxes_in_use: jax.Array | None
     amaxes_seen: tuple[jax.Array | None, jax.Array | None]
     seed: jax.Array | None
+    groups: Groups | None
 
 
 def _multiply(
@@ -77,26 +145,18 @@ def _multiply(
 ) -> jax.Array:
     """lhs @ rhs.mT + bias"""
     caster = layer.caster
-    left, right = (isinstance(x, Packed) and x.layout.hadamard for x in (lhs, rhs))
-    if left != right:
-        raise ValueError(
-            f"{caster.caller}: only the {'left' if left else 'right'} operand has hadamard=True. "
-            "The Hadamard transform cancels only in pairs; quantize both with it, or neither."
-        )
+    layer.check_hadamard(lhs, rhs)
     bias = None if bias is None else bias.astype(dtype)
     if isinstance(lhs, Packed) and isinstance(rhs, Packed):
-        per_tensor = lhs.layout.format.scaling == rhs.layout.format.scaling == Scaling.TENSOR
         op = Matmul(
             caller=caster.caller,
             implementation=caster.implementation,
             dtype=dtype,
-            fast_accumulation=fast_accumulation and per_tensor,
+            fast_accumulation=fast_accumulation,
         )
         return op(lhs=lhs, rhs=rhs, bias=bias)["out"]  # type: ignore[no-any-return]
 
-    common = layer.unquantized_dtype
-    if common == jnp.float16 and (isinstance(lhs, Packed) or isinstance(rhs, Packed)):
-        common = np.dtype(jnp.float32)  # Scaled values may lie outside float16's range.
+    common = layer.common_dtype(lhs, rhs)
     values = [
         (caster.values(x, undo_hadamard=False) if isinstance(x, Packed) else x).astype(common)
         for x in (lhs, rhs)
@@ -107,31 +167,8 @@ def _multiply(
     return product if bias is None else product + bias[None, None]
 
 
-def _cast(
-    layer: Layer,
-    role: int,
-    operand: Operand,
-    in_use: jax.Array | None,
-    seed: jax.Array | None,
-    for_backward: bool,
-) -> Casts:
-    """The copies of x or w for the forward matmul (rowwise) and for the gradient (columnwise)."""
-    forward, backward = layer.cells(role)
-    cast = functools.partial(
-        cast_by_role,
-        layer.caster,
-        depth_last=(layer.x if role == X else layer.w).depth_last,
-        along_free=backward if for_backward else Cell(None),
-        delayed_amax=None if in_use is None else in_use[role],
-        seed=seed,
-    )
-    if not isinstance(operand, Packed):
-        return cast(operand, along_depth=forward)
-    if not for_backward:
-        return Casts(operand, operand, None, None)
-    # The original is gone, so the copy that runs the other way is made from the stored values.
-    values = layer.caster.values(operand, undo_hadamard=True)
-    return cast(values, along_depth=Cell(None))._replace(rowwise=operand)
+def _amax_of(role: int, amaxes: jax.Array | None) -> jax.Array | None:
+    return None if amaxes is None else amaxes[..., role]
 
 
 def _forward(
@@ -141,39 +178,37 @@ def _forward(
     bias: jax.Array | None,
     state: State | None,
     seed: jax.Array | None,
+    groups: Groups | None,
     for_backward: bool = True,
 ) -> tuple[jax.Array, _Residuals]:
     in_use = None if state is None else _state.amaxes_in_use(layer.recipe, state)
-    xs = _cast(layer, X, x, in_use, seed, for_backward)
-    ws = _cast(layer, W, w, in_use, seed, for_backward)
-    y = _multiply(layer, xs.rowwise, ws.rowwise, layer.dtype, bias, layer.fast_accumulation)
+    xs = layer.cast(X, x, _amax_of(X, in_use), seed, groups, for_backward)
+    ws = layer.cast(W, w, _amax_of(W, in_use), seed, groups, for_backward)
+    y = layer.forward(xs.rowwise, ws.rowwise, bias, groups)
     kept = xs.columnwise, ws.columnwise, (xs.amax, ws.amax)
     x_t, w_t, seen = jax.tree.map(lambda leaf: checkpoint_name(leaf, RESIDUALS_NAME), kept)
-    return y, _Residuals(x_t, w_t, state, in_use, seen, seed)
-
-
-def _gradient(layer: Layer, side: Side, dy: Operand, other: Operand) -> jax.Array | None:
-    """Comes out oriented as its argument, so that nothing is transposed afterwards."""
-    if side.dtype is None:
-        return None
-    return _multiply(layer, *((dy, other) if side.depth_last else (other, dy)), side.dtype)
+    return y, _Residuals(x_t, w_t, state, in_use, seen, seed, groups)
 
 
 def _backward(layer: Layer, saved: _Residuals, dy: jax.Array) -> tuple[Any, ...]:
     dys = layer.caster.cast(
         dy,
         *layer.cells(DY),
-        delayed_amax=None if saved.amaxes_in_use is None else saved.amaxes_in_use[DY],
+        delayed_amax=_amax_of(DY, saved.amaxes_in_use),
         seed=saved.seed,
         column_sums=layer.bias_dtype is not None,
+        groups=saved.groups,
     )
-    dx = _gradient(layer, layer.x, dys.rowwise, saved.w)
-    dw = _gradient(layer, layer.w, dys.columnwise, saved.x)
+    dx = dw = None
+    if layer.x.dtype is not None:
+        dx = layer.gradient(X, dys.rowwise, saved.w, layer.x.dtype, saved.groups)
+    if layer.w.dtype is not None:
+        dw = layer.gradient(W, dys.columnwise, saved.x, layer.w.dtype, saved.groups)
     dbias = None if dys.column_sums is None else dys.column_sums.astype(layer.bias_dtype)
     state = None
     if saved.state is not None and saved.amaxes_in_use is not None:
         state = _state.next_state(saved.state, saved.amaxes_in_use, (*saved.amaxes_seen, dys.amax))
-    return dx, dw, dbias, state, None
+    return dx, dw, dbias, state, None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -184,9 +219,10 @@ def apply(
     bias: jax.Array | None,
     state: State | None,
     seed: jax.Array | None,
+    groups: Groups | None,
 ) -> jax.Array:
     """[batch, m, n]. The gradient with respect to `state` is the next state."""
-    return _forward(layer, x, w, bias, state, seed, for_backward=False)[0]
+    return _forward(layer, x, w, bias, state, seed, groups, for_backward=False)[0]
 
 
 apply.defvjp(_forward, _backward)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from narrowbit._casts import Caster, Casts, Cell
+from narrowbit._groups import Groups
 from narrowbit._op import gathered
 
 
@@ -53,10 +54,11 @@ def cast_by_role(
     *,
     delayed_amax: jax.Array | None = None,
     seed: jax.Array | None = None,
+    groups: Groups | None = None,
 ) -> Casts:
     """The casts of `x` as if it were [batch, free, contracted], whichever way it lies."""
     cells = (along_depth, along_free) if depth_last else (along_free, along_depth)
-    casts = caster.cast(x, *cells, delayed_amax=delayed_amax, seed=seed)
+    casts = caster.cast(x, *cells, delayed_amax=delayed_amax, seed=seed, groups=groups)
     return (
         casts if depth_last else casts._replace(rowwise=casts.columnwise, columnwise=casts.rowwise)
     )

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from narrowbit._groups import Groups
 from narrowbit._packed import Layout, Packed
 
 _HANDLERS = {
@@ -83,6 +84,10 @@ def format_attributes(name: str, layout: Layout) -> dict[str, int]:
         f"{name}_scaling": layout.format.scaling,
         f"{name}_hadamard": layout.hadamard,
     }
+
+
+def group_attributes(groups: Groups | None) -> dict[str, int]:
+    return {} if groups is None else {"groups": groups.count, "grouped_rows": groups.rows}
 
 
 def operand_attributes(name: str, operand: Packed) -> dict[str, int]:

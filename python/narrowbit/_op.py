@@ -110,6 +110,19 @@ def with_lanes(lanes: int, results: Any) -> Any:
     return jax.tree.map(lambda r: jax.ShapeDtypeStruct((lanes, *r.shape), r.dtype), results)
 
 
+def lane_by_lane(run: Callable[..., Named], /, **operands: Any) -> Named:
+    """Runs a kernel that takes a single lane on each. An array with one lane serves them all."""
+    leaves, tree = jax.tree.flatten(operands)
+    mapped = {index: leaf[:, None] for index, leaf in enumerate(leaves) if len(leaf) > 1}
+    if not mapped:
+        return run(**operands)
+
+    def run_lane(own: dict[int, jax.Array]) -> Named:
+        return run(**tree.unflatten([own.get(index, leaf) for index, leaf in enumerate(leaves)]))
+
+    return dict(jax.tree.map(lambda leaf: leaf.squeeze(1), jax.lax.map(run_lane, mapped)))
+
+
 def varying_axes(*trees: Any) -> frozenset[str]:
     """The `shard_map` axes along which any leaf differs from shard to shard."""
     types = map(jax.typeof, jax.tree.leaves(trees))

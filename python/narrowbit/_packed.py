@@ -56,7 +56,7 @@ class Layout:
             return ceil_div(rows, TILE), round_up(tiles, 4)
         return tiles, rows, TILE // self.format.block[1]
 
-    def abstract(self, batch: int) -> "Packed":
+    def abstract(self, batch: int, tensor_scales: tuple[int, ...] = ()) -> "Packed":
         """The shapes and types of a batch of such matrices."""
         leaf: Any = jax.ShapeDtypeStruct
         scale_type = jnp.float32 if self.format.is_block128 else jnp.uint8
@@ -64,7 +64,7 @@ class Layout:
             self,
             leaf((batch, *self.codes_shape), jnp.uint8),
             leaf((batch, *self.scales_shape), scale_type) if self.format.block else None,
-            leaf((), jnp.float32) if self.format.has_tensor_scale else None,
+            leaf(tensor_scales, jnp.float32) if self.format.has_tensor_scale else None,
         )
 
     def unpack_codes(self, codes: AnyArray) -> AnyArray:
@@ -110,7 +110,7 @@ class Layout:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A batch of quantized matrices that share a tensor scale."""
+    """A batch of quantized matrices that share a tensor scale, or a banded one with one a group."""
 
     layout: Layout = dataclasses.field(metadata={"static": True})
     codes: jax.Array

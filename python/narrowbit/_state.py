@@ -36,17 +36,15 @@ def init_state(recipe: Recipe | None, groups: int | None = None) -> dict[str, ja
 
     Args:
         recipe: The recipe that the state will be used with.
-        groups: The number of independent states to stack along a leading axis.
+        groups: The number of independent states to stack along a leading axis, as `ragged_dot`
+            needs one for each of its groups.
     """
     check_recipe("init_state", recipe)
     if groups is not None:
         check_integer("init_state", "groups", groups, 0, 2**31 - 1)
     if recipe is None or not is_delayed(recipe):
         return None
-    leading = () if groups is None else (groups,)
-    return {
-        name: jnp.zeros(leading + shape, jnp.float32) for name, shape in _shapes(recipe).items()
-    }
+    return {name: jnp.zeros(shape, jnp.float32) for name, shape in _shapes(recipe, groups).items()}
 
 
 def merge_states(a: Any, b: Any) -> Any:
@@ -79,7 +77,9 @@ def share_state(states: Any) -> Any:
     return rebuild([state if _is_shared(state) else next(fresh) for state in each])
 
 
-def checked_state(op: str, recipe: Recipe | None, state: Any) -> State | None:
+def checked_state(
+    op: str, recipe: Recipe | None, state: Any, groups: int | None = None
+) -> State | None:
     """A call's `state` argument as float32 arrays."""
     if recipe is None or not is_delayed(recipe):
         if state is not None:
@@ -89,10 +89,11 @@ def checked_state(op: str, recipe: Recipe | None, state: Any) -> State | None:
             )
         return None
     found = jax.tree.map(jnp.shape, dict(state)) if isinstance(state, Mapping) else state
-    if not isinstance(state, Mapping) or found != _shapes(recipe):
+    if not isinstance(state, Mapping) or found != _shapes(recipe, groups):
+        arguments = "recipe" if groups is None else f"recipe, groups={groups}"
         raise ValueError(
-            f"{op}: state is {found}, but {recipe} needs {_shapes(recipe)}; "
-            "pass state=nb.init_state(recipe), and replace it by its gradient each step."
+            f"{op}: state is {found}, but {recipe} needs {_shapes(recipe, groups)}; "
+            f"pass state=nb.init_state({arguments}), and replace it by its gradient each step."
         )
     _check_dtypes(op, state)
     if _is_shared(state):
@@ -110,20 +111,23 @@ def amaxes_in_use(recipe: Recipe, state: State) -> jax.Array:
 
 def next_state(state: State, in_use: jax.Array, observed: Sequence[jax.Array | None]) -> State:
     """The state after a step that used the amaxes `in_use` and saw `observed`, one per row."""
-    newest = jnp.stack([jnp.float32(0) if amax is None else amax for amax in observed])
+    nothing = jnp.zeros(state["uses"].shape, jnp.float32)
+    newest = jnp.stack([nothing if amax is None else amax for amax in observed], axis=-1)
     newest = _max_over_lanes(jnp.where(jnp.isnan(newest), 0, newest), state["uses"])
     if replicated := tuple(varying_axes(newest) - varying_axes(state)):
         newest = lax.pmax(newest, replicated)
     history = _restored(state)["amax_history"]
     return {
-        "amax_history": jnp.concatenate([history[:, 1:], newest[:, None]], axis=1),
+        "amax_history": jnp.concatenate([history[..., 1:], newest[..., None]], axis=-1),
         "last_amax": in_use,
         "uses": jnp.ones_like(state["uses"]),
     }
 
 
-def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
-    return {"amax_history": (3, recipe.amax_history_len), "last_amax": (3,), "uses": ()}
+def _shapes(recipe: Recipe, groups: int | None) -> dict[str, tuple[int, ...]]:
+    leading = () if groups is None else (groups,)
+    history = (*leading, 3, recipe.amax_history_len)
+    return {"amax_history": history, "last_amax": history[:-1], "uses": leading}
 
 
 def _check_dtypes(op: str, state: State) -> None:

@@ -12,7 +12,7 @@ from narrowbit._layer import RESIDUALS_NAME as _RESIDUALS
 __all__ = ["dots_and_matmuls_saveable", "matmuls_and_casts_saveable", "matmuls_saveable"]
 
 matmuls_saveable = _jax.save_only_these_names(_RESULT)
-"""Keeps the results of `dense`, `dot_general` and `einsum`."""
+"""Keeps the results of `dense`, `dot_general`, `einsum` and `ragged_dot`."""
 
 matmuls_and_casts_saveable = _jax.save_only_these_names(_RESULT, _RESIDUALS)
 """Also keeps the quantized operands that their gradients read, so that no cast runs again."""

@@ -6,14 +6,16 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 from flax import errors
 from jax.extend.core import get_opaque_trace_state
 
 from narrowbit._dot import dot_general
+from narrowbit._ragged.api import ragged_dot
 from narrowbit._recipe import Recipe, check_recipe, is_delayed, is_stochastic
 from narrowbit._state import init_state, share_state
 
-__all__ = ["make_dot_general_cls", "wrap_function_in_state_module"]
+__all__ = ["make_dot_general_cls", "make_ragged_dot_cls", "wrap_function_in_state_module"]
 
 _COLLECTION = "_overwrite_with_gradient"
 _RNG_STREAM = "sr_rng"
@@ -42,6 +44,27 @@ def _dot_general_cls(recipe: Recipe | None) -> type[nn.Module]:
         return dot_general(*args, **dict(**kwargs, **arguments()))
 
     return wrap_function_in_state_module(quantized, recipe, name="QuantizedDotGeneral")
+
+
+def make_ragged_dot_cls(recipe: Recipe | None) -> type[nn.Module]:
+    """A module class that stands in for `jax.lax.ragged_dot`, as in `cls()(lhs, rhs, sizes)`.
+
+    Its keys and its state, which has an entry for each group, work as in `make_dot_general_cls`.
+    """
+    check_recipe("make_ragged_dot_cls", recipe)
+    return _ragged_dot_cls(recipe)
+
+
+@functools.cache
+def _ragged_dot_cls(recipe: Recipe | None) -> type[nn.Module]:
+    def quantized(
+        arguments: Callable[..., dict[str, Any]], lhs: Any, rhs: Any, *args: Any, **kwargs: Any
+    ) -> jax.Array:
+        # For a rhs without groups, ragged_dot has the better error.
+        groups = next(iter(np.shape(rhs)), 0)
+        return ragged_dot(lhs, rhs, *args, **dict(**kwargs, **arguments(groups=groups)))
+
+    return wrap_function_in_state_module(quantized, recipe, name="QuantizedRaggedDot")
 
 
 def wrap_function_in_state_module(

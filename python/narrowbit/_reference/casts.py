@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._formats import HADAMARD, RUN_LENGTH, Element, FormatSpec, Scaling
+from narrowbit._groups import BAND, Groups
 from narrowbit._packed import TILE, Layout, Packed, pad_to, round_up
 from narrowbit._reference import floats
 from narrowbit._reference.floats import FLOAT32_MAX, rounded
@@ -41,6 +42,11 @@ def _multiplier(limit: float, amax: jax.Array, margin: int = 0) -> jax.Array:
     return jnp.where((amax > 0) & jnp.isfinite(amax), jnp.minimum(lowered, FLOAT32_MAX), 1.0)
 
 
+def _spread(per_tensor: jax.Array, owners: jax.Array | None) -> jax.Array:
+    """Broadcasts a value of each tensor, or of each group, over its elements."""
+    return per_tensor[:, None, None, None] if owners is None else per_tensor[:, None, owners]
+
+
 def _block_scales(
     format: FormatSpec, blocks: jax.Array, amax: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
@@ -57,7 +63,7 @@ def _block_scales(
         multiplier = jnp.where(finite, floats.power_of_two(-exponent), jnp.nan)
         return multiplier, jnp.where(finite, exponent + 127, 255).astype(jnp.uint8)
     assert amax is not None
-    overall = _multiplier(_NV_RANGE, amax)[:, None, None, None]
+    overall = _multiplier(_NV_RANGE, amax)
     stored = floats.encode(
         rounded(blocks * rounded(overall * reciprocal_limit)), Element.E4M3.dtype
     )
@@ -65,8 +71,14 @@ def _block_scales(
     return jnp.fmin(rounded(1 / scale), FLOAT32_MAX), stored
 
 
-def amax(x: jax.Array, hadamard: bool) -> jax.Array:
-    values = _values(x, x.shape[-2], round_up(x.shape[-1], RUN_LENGTH), hadamard)
+def amax(x: jax.Array, kind: str, groups: Groups | None) -> jax.Array:
+    """With `groups`, `x` is one banded matrix."""
+    if groups is not None:
+        of_bands = amax(x.reshape(groups.bands, 1, BAND, x.shape[-1]), kind, None)
+        bits = jnp.zeros(groups.count, jnp.int32).at[groups.band_owners()]
+        return bits.max(of_bands.view(jnp.int32)).view(jnp.float32)[None]
+    x = x.mT if kind == "hadamard_columnwise" else x
+    values = _values(x, x.shape[-2], round_up(x.shape[-1], RUN_LENGTH), kind != "plain")
     return floats.narrow(_amax(values, (1, 2, 3)))
 
 
@@ -77,7 +89,9 @@ def quantize(
     margin: int,
     seeds: jax.Array | None,
     stream: int,
+    owners: jax.Array | None,
 ) -> Packed:
+    """For a banded matrix, `owners` holds each element's group, and `amax` each group's."""
     format, (rows, columns) = layout.format, layout.padded
     values = _values(x, round_up(rows, TILE), round_up(columns, TILE), layout.hadamard)
     amax = None if amax is None else floats.widen(amax)
@@ -86,13 +100,15 @@ def quantize(
         assert amax is not None
         multiplier = _multiplier(float(jnp.finfo(format.element.dtype).max), amax, margin)
         tensor_scale = floats.narrow(1 / multiplier)
-        multiplier = multiplier[:, None, None, None]
+        multiplier = _spread(multiplier, owners)
     else:
         (height, width), (lanes, batch, all_rows, all_columns) = format.block, values.shape
         blocks = values.reshape(
             lanes, batch, all_rows // height, height, all_columns // width, width
         )
-        multiplier, scales = _block_scales(format, _amax(blocks, (3, 5)), amax)
+        owners = None if owners is None else owners[::height, ::width]
+        overall = None if amax is None else _spread(amax, owners)
+        multiplier, scales = _block_scales(format, _amax(blocks, (3, 5)), overall)
         multiplier = multiplier.repeat(height, axis=-2).repeat(width, axis=-1)
         scales = layout.pack_scales(scales.repeat(height, axis=-2)[..., :rows, :])
         if amax is not None:

@@ -1,0 +1,100 @@
+"""Plans and calls the GPU kernels of include/narrowbit/ragged_matmul.h."""
+
+import ctypes
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from narrowbit import _native
+from narrowbit._casts import Operand
+from narrowbit._formats import DTYPES
+from narrowbit._groups import Groups
+from narrowbit._packed import Packed, pad_to, round_up
+
+# Rows of values are whole multiples of 16 bytes.
+_ROW_MULTIPLE = 8
+
+
+class Ragged(enum.IntEnum):
+    """Which dimension of a product the groups divide."""
+
+    ROWS = 0
+    DEPTH = 1
+
+
+class Plan(ctypes.Structure):
+    """RaggedMatmulPlan."""
+
+    _fields_ = (("widen", ctypes.c_bool), ("workspace_bytes", ctypes.c_int64))
+
+
+def _rank4(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1, *shape)[-4:]
+
+
+def _kernel_shape(x: Operand) -> tuple[int, ...]:
+    *leading, columns = _rank4(x.shape)
+    return (*leading, columns if isinstance(x, Packed) else round_up(columns, _ROW_MULTIPLE))
+
+
+def _planned(x: Any, shape: tuple[int, ...]) -> Any:
+    """PlannedArray of src/xla/plans.cc."""
+    if isinstance(x, Packed):
+        kind = -1, x.layout.format.element, x.layout.format.scaling, x.layout.hadamard
+        return (ctypes.c_int64 * 8)(*shape, *kind)
+    return (ctypes.c_int64 * 8)(*shape, DTYPES.index(x.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """Operands are those of `RaggedMatmul`, without lanes."""
+
+    back_end: str
+    ragged: Ragged
+    rhs_depth_last: bool
+    fast_accumulation: bool
+    out: jax.ShapeDtypeStruct
+
+    def plan(self, lhs: Operand, rhs: Operand, groups: Groups) -> Plan:
+        plan = Plan()
+        _native.library("cpu").narrowbit_plan_ragged_matmul(
+            ctypes.c_bool(self.back_end == "hopper"),
+            ctypes.c_int32(self.ragged),
+            ctypes.c_int64(groups.count),
+            ctypes.c_int64(groups.rows),
+            _planned(lhs, _kernel_shape(lhs)),
+            _planned(rhs, _kernel_shape(rhs)),
+            _planned(self.out, _rank4(self.out.shape)),
+            ctypes.c_bool(self.rhs_depth_last),
+            ctypes.c_bool(self.fast_accumulation),
+            ctypes.byref(plan),
+        )
+        return plan
+
+    def run(self, lhs: Operand, rhs: Operand, groups: Groups) -> jax.Array:
+        results = (
+            jax.ShapeDtypeStruct(_rank4(self.out.shape), self.out.dtype),
+            jax.ShapeDtypeStruct((self.plan(lhs, rhs, groups).workspace_bytes,), jnp.uint8),
+        )
+        attributes: dict[str, int] = {
+            "ragged": self.ragged,
+            "rhs_depth_last": self.rhs_depth_last,
+            "fast_accumulation": self.fast_accumulation,
+            **_native.group_attributes(groups),
+        }
+        operands: list[Operand] = []
+        for name, x in (("lhs", lhs), ("rhs", rhs)):
+            shape = _kernel_shape(x)
+            if isinstance(x, Packed):
+                codes = x.codes.reshape(_rank4(x.codes.shape))
+                operands.append(packed := dataclasses.replace(x, codes=codes))
+                attributes |= _native.operand_attributes(name, packed)
+            else:
+                operands.append(pad_to(x, *shape[-2:]).reshape(shape))
+        handler = f"{self.back_end}_ragged_matmul"
+        _native.register("cuda", handler)
+        out: jax.Array = _native.call(handler, results, [groups, *operands], attributes)[0]
+        return out.reshape(self.out.shape)
