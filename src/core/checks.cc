@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <optional>
 
 #include "core/matmul_plan.h"
 
@@ -30,24 +31,30 @@ Status check_codes_and_blocks(const char* name, const ScaledView& view) {
   return check_buffer(name, "scales", view.scales, matrices * view.layout().scale_bytes());
 }
 
-bool needs_tensor_scales(const ScaledView& view) {
-  return has_tensor_scale(view.format.scaling) && view.shape.tensors > 0;
-}
-
-Status check_scaled(const char* name, const ScaledView& view) {
+Status check_scaled(const char* name, const ScaledView& view, int64_t tensors) {
   NARROWBIT_RETURN_IF_ERROR(check_codes_and_blocks(name, view));
-  if (needs_tensor_scales(view) && view.tensor_scales == nullptr) {
+  if (has_tensor_scale(view.format.scaling) && tensors > 0 && view.tensor_scales == nullptr) {
     return Status::invalid_argument(name, " has null tensor_scales; its format needs one a tensor");
   }
   return {};
 }
 
-Status check_cast(const char* name, const Cast& cast, const Shape& expected) {
-  NARROWBIT_RETURN_IF_ERROR(check_scaled(name, cast.out));
+Status check_input(const char* name, const ConstView& input, const char* groups_name,
+                   const std::optional<Groups>& groups) {
+  NARROWBIT_RETURN_IF_ERROR(check_view(name, input));
+  if (!groups) return {};
+  NARROWBIT_RETURN_IF_ERROR(check(groups_name, *groups));
+  const Shape matrix{1, 1, groups->rows, input.shape.columns};
+  if (input.shape == matrix) return {};
+  return Status::invalid_argument(name, " has shape ", input.shape, "; its groups divide ", matrix);
+}
+
+Status check_cast(const char* name, const Cast& cast, const Shape& expected, int64_t tensors) {
+  NARROWBIT_RETURN_IF_ERROR(check_scaled(name, cast.out, tensors));
   if (cast.out.shape != expected) {
     return Status::invalid_argument(name, " has shape ", cast.out.shape, "; it must be ", expected);
   }
-  if (needs_tensor_scales(cast.out) && cast.amax == nullptr) {
+  if (has_tensor_scale(cast.out.format.scaling) && tensors > 0 && cast.amax == nullptr) {
     return Status::invalid_argument(name, " has a null amax; pass the result of amax()");
   }
   const int limit = cast.out.format.scaling == Scaling::kTensor ? kMaxMargin : 0;
@@ -98,15 +105,32 @@ Status check(const char* name, Format format) {
                                   "; pair kE2M1 with kNv or kNv2d, and FP8 with the others");
 }
 
-Status check(const AmaxArgs& args) { return check_view("amax: input", args.input); }
+Status check(const char* name, const Groups& groups) {
+  if (std::min(groups.count, groups.rows) < 0 || std::max(groups.count, groups.rows) > kMaxExtent ||
+      groups.banded_rows() > kMaxExtent) {
+    return Status::invalid_argument(name, " has count ", groups.count, " and rows ", groups.rows,
+                                    "; keep both, and banded_rows(), from 0 to ", kMaxExtent);
+  }
+  if (groups.count > 0 && groups.sizes == nullptr) {
+    return Status::invalid_argument(name, " has null sizes; pass ", groups.count);
+  }
+  return {};
+}
+
+Status check(const AmaxArgs& args) {
+  return check_input("amax: input", args.input, "amax: groups", args.groups);
+}
 
 Status check(const QuantizeArgs& args) {
-  NARROWBIT_RETURN_IF_ERROR(check_view("quantize: input", args.input));
+  NARROWBIT_RETURN_IF_ERROR(
+      check_input("quantize: input", args.input, "quantize: groups", args.groups));
+  const Shape shape = copy_shape(args.input.shape, args.groups);
+  const int64_t tensors = tensor_count(args.input.shape, args.groups);
   if (args.rowwise) {
-    NARROWBIT_RETURN_IF_ERROR(check_cast("quantize: rowwise", *args.rowwise, args.input.shape));
+    NARROWBIT_RETURN_IF_ERROR(check_cast("quantize: rowwise", *args.rowwise, shape, tensors));
   }
   if (args.columnwise) {
-    return check_cast("quantize: columnwise", *args.columnwise, args.input.shape.transposed());
+    return check_cast("quantize: columnwise", *args.columnwise, shape.transposed(), tensors);
   }
   return {};
 }
@@ -129,8 +153,8 @@ Status check(const DequantizeArgs& args) {
 }
 
 Status check(const MatmulArgs& args) {
-  NARROWBIT_RETURN_IF_ERROR(check_scaled("matmul: lhs", args.lhs));
-  NARROWBIT_RETURN_IF_ERROR(check_scaled("matmul: rhs", args.rhs));
+  NARROWBIT_RETURN_IF_ERROR(check_scaled("matmul: lhs", args.lhs, args.lhs.shape.tensors));
+  NARROWBIT_RETURN_IF_ERROR(check_scaled("matmul: rhs", args.rhs, args.rhs.shape.tensors));
   NARROWBIT_RETURN_IF_ERROR(check_view("matmul: out", args.out));
   const Shape& lhs = args.lhs.shape;
   const Shape& rhs = args.rhs.shape;

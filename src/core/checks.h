@@ -1,10 +1,13 @@
 // Argument checks, shared by the back ends. A call that passes them touches only its own buffers.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <ostream>
 
 #include "narrowbit/amax.h"
 #include "narrowbit/dequantize.h"
+#include "narrowbit/groups.h"
 #include "narrowbit/matmul.h"
 #include "narrowbit/quantize.h"
 #include "narrowbit/status.h"
@@ -13,10 +16,21 @@ namespace narrowbit {
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
-/// `name` says whose buffer, shape or format it is, as in "quantize: input".
+/// `name` says whose buffer, shape, format or groups it is, as in "quantize: input".
 Status check_buffer(const char* name, const char* part, const void* data, int64_t size);
 Status check(const char* name, const Shape& shape);
 Status check(const char* name, Format format);
+Status check(const char* name, const Groups& groups);
+
+/// The number of amaxes and tensor scales that casting an input gives.
+inline int64_t tensor_count(const Shape& input, const std::optional<Groups>& groups) {
+  return groups ? groups->count : input.tensors;
+}
+
+/// The shape of an input's rowwise copy.
+inline Shape copy_shape(const Shape& input, const std::optional<Groups>& groups) {
+  return groups ? Shape{1, 1, groups->banded_rows(), input.columns} : input;
+}
 
 Status check(const AmaxArgs& args);
 Status check(const QuantizeArgs& args);
