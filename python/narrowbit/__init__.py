@@ -1,6 +1,6 @@
 """Fast FP8, MXFP8 and NVFP4 training for JAX. Everything public is listed here."""
 
-from narrowbit import checkpoint_policies, linen
+from narrowbit import checkpoint_policies, linen, moe
 from narrowbit._attention.api import dot_product_attention
 from narrowbit._attention.flax_adapter import make_attention_fn
 from narrowbit._dot import dense, dot_general
@@ -42,6 +42,7 @@ __all__ = [
     "linen",
     "make_attention_fn",
     "merge_states",
+    "moe",
     "quantize",
     "ragged_dot",
     "share_state",

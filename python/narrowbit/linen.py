@@ -11,11 +11,12 @@ from flax import errors
 from jax.extend.core import get_opaque_trace_state
 
 from narrowbit._dot import dot_general
+from narrowbit._moe.linen import MoE
 from narrowbit._ragged.api import ragged_dot
 from narrowbit._recipe import Recipe, check_recipe, is_delayed, is_stochastic
 from narrowbit._state import init_state, share_state
 
-__all__ = ["make_dot_general_cls", "make_ragged_dot_cls", "wrap_function_in_state_module"]
+__all__ = ["MoE", "make_dot_general_cls", "make_ragged_dot_cls", "wrap_function_in_state_module"]
 
 _COLLECTION = "_overwrite_with_gradient"
 _RNG_STREAM = "sr_rng"

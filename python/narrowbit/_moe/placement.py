@@ -1,0 +1,92 @@
+"""Gives each choice of an expert its row in a buffer that is sorted by expert."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from narrowbit._arguments import check_integer
+from narrowbit._op import gathered
+
+_OP = "moe.place"
+MAX_COUNT = 2**31 - 1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where `dispatch` puts each token and `combine` finds it: a pytree that `place` makes.
+
+    Attributes:
+        group_sizes: int32 `[num_experts]`, the rows of each expert, for `nb.ragged_dot`.
+    """
+
+    group_sizes: jax.Array
+    # A map and its inverse, so that both directions are gathers. An index past the end marks a
+    # dropped choice or an unused row. Nothing that reads them assumes an order of the rows.
+    _row_of_choice: jax.Array  # [..., top_k]
+    _choice_of_row: jax.Array  # [rows], into the flattened choices
+
+
+def place(experts: ArrayLike, num_experts: int, *, capacity: int | None = None) -> Placement:
+    """Sorts the tokens' choices by expert. Those of one expert keep the order of their tokens.
+
+    The buffer has one row per choice, or `num_experts * capacity` rows if that is fewer. The
+    groups follow each other without gaps, and unused rows come last.
+
+    Args:
+        experts: Integers `[..., top_k]`, from `route` or a router of your own. A choice of -1, or
+            of anything else that is no expert, is dropped.
+        num_experts: The number of experts.
+        capacity: The most rows that an expert gets; its later tokens are dropped. None is no limit.
+    """
+    experts = gathered(_checked_experts(experts))
+    check_integer(_OP, "num_experts", num_experts, 1, MAX_COUNT)
+    if capacity is not None:
+        check_integer(_OP, "capacity", capacity, 1, MAX_COUNT)
+    limit = experts.size if capacity is None else int(capacity)
+    rows = min(experts.size, int(num_experts) * limit)
+
+    # On a GPU, XLA sorts pairs with unsigned keys by radix.
+    keys = _as_keys(experts.ravel(), num_experts)
+    index = jnp.arange(keys.size, dtype=jnp.int32)
+    sorted_keys, choices = lax.sort_key_val(keys, index, is_stable=True)
+
+    load = jax.nn.one_hot(keys, num_experts, dtype=bool, axis=0).sum(axis=1, dtype=jnp.int32)
+    sizes = jnp.minimum(load, limit)
+    rank = index - _starts(load).at[sorted_keys].get(mode="clip")
+    row = _starts(sizes).at[sorted_keys].get(mode="clip") + rank
+    is_kept = (sorted_keys < num_experts) & (rank < limit)
+    # Dropped choices get distinct rows past the end, so that no scatter has to resolve a conflict.
+    row = jnp.where(is_kept, row, rows + index)
+
+    def scattered(size: int, where: jax.Array, values: jax.Array) -> jax.Array:
+        unset = jnp.full(size, keys.size, jnp.int32)
+        return unset.at[where].set(values, mode="drop", unique_indices=True)
+
+    row_of_choice = scattered(keys.size, choices, row).reshape(experts.shape)
+    return Placement(sizes, row_of_choice, scattered(rows, row, choices))
+
+
+def _checked_experts(experts: ArrayLike) -> jax.Array:
+    experts = jnp.asarray(experts)
+    if not jnp.issubdtype(experts.dtype, jnp.integer):
+        raise TypeError(f"{_OP}: experts is {experts.dtype}; pass integers, as in routing.experts.")
+    if experts.ndim == 0 or experts.shape[-1] == 0:
+        raise ValueError(
+            f"{_OP}: experts has shape {experts.shape}; pass [..., top_k], with at least one "
+            "choice per token."
+        )
+    return experts
+
+
+def _as_keys(experts: jax.Array, num_experts: int) -> jax.Array:
+    """Whatever is no expert becomes `num_experts`, which sorts last."""
+    is_expert = (experts >= 0) & (experts <= min(num_experts - 1, jnp.iinfo(experts.dtype).max))
+    return jnp.where(is_expert, experts.astype(jnp.uint32), jnp.uint32(num_experts))
+
+
+def _starts(sizes: jax.Array) -> jax.Array:
+    return jnp.cumsum(sizes) - sizes

@@ -1,0 +1,284 @@
+"""Routing, dispatch and combine, against loops over the tokens."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, PartitionSpec
+from numpy.testing import assert_allclose, assert_array_equal
+
+from narrowbit import moe
+
+EXPERTS, TOP_K, WIDTH = 5, 3, 4
+TOKENS = (2, 7)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def random_choices(seed, *token_shape):
+    """Some are no expert, and a token may name an expert twice."""
+    return np.random.default_rng(seed).integers(-2, EXPERTS + 1, (*token_shape, TOP_K), np.int32)
+
+
+def route_by_token(logits, score, normalize, bias, mask):
+    """The experts, weights, load and loss, in float64."""
+    experts = np.full((*TOKENS, TOP_K), -1)
+    weights, load, shares = np.zeros(experts.shape), np.zeros(EXPERTS), np.zeros(EXPERTS)
+    for token in zip(*np.nonzero(mask), strict=True):
+        powers = np.exp(logits[token].astype(np.float64))
+        scores = powers / (powers.sum() if score == "softmax" else 1 + powers)
+        chosen = experts[token] = np.argsort(-scores - bias, kind="stable")[:TOP_K]
+        weights[token] = scores[chosen] / (scores[chosen].sum() if normalize else 1)
+        load[chosen] += 1
+        shares += scores / scores.sum() / mask.sum()
+    return experts, weights, load, EXPERTS * (load / load.sum()) @ shares
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize(("normalize", "biased"), [(False, False), (False, True), (True, True)])
+def test_route_and_its_gradient_match_a_loop_over_the_real_tokens(score, normalize, biased):
+    mask = normal(0, *TOKENS) > -0.5
+    logits = np.where(mask[..., None], normal(1, *TOKENS, EXPERTS), np.nan)
+    bias, factors = 0.3 * normal(2, EXPERTS), normal(3, *TOKENS, TOP_K)
+
+    def ours(logits, bias):
+        options = {"score": score, "normalize": normalize, "mask": mask}
+        routing = moe.route(logits, TOP_K, selection_bias=bias if biased else None, **options)
+        return (routing.weights * factors).sum() + routing.balancing_loss, routing
+
+    def looped(logits):
+        experts, weights, load, loss = route_by_token(logits, score, normalize, bias * biased, mask)
+        return (weights * factors).sum() + loss, (experts, weights, load, loss)
+
+    (logits_grad, bias_grad), routing = jax.jit(jax.grad(ours, (0, 1), has_aux=True))(logits, bias)
+
+    value, (experts, weights, load, loss) = looped(logits)
+    assert_array_equal(routing.experts, experts)
+    assert_array_equal(routing.load, load)
+    assert_allclose(routing.weights, weights, rtol=1e-5)
+    assert_allclose(routing.balancing_loss, loss, rtol=1e-5)
+    steps = 1e-7 * np.eye(logits.size).reshape(-1, *logits.shape)
+    slopes = [(looped(logits + step)[0] - value) / 1e-7 for step in steps]
+    assert_allclose(logits_grad.ravel(), slopes, atol=1e-5)
+    assert not logits_grad[~mask].any()
+    assert not bias_grad.any()
+
+
+def test_an_even_load_has_a_loss_of_one_and_a_collapsed_one_the_number_of_experts():
+    route = jax.jit(lambda logits: moe.route(logits, 1).balancing_loss)
+
+    assert route(30 * np.eye(4)) == pytest.approx(1)
+    assert route(30 * np.eye(4)[[0, 0, 0, 0]]) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_extreme_logits_keep_their_order_and_finite_gradients(score):
+    logits = [[-300, -200, -200, -np.inf], [40, 60, 50, 0], [-np.inf, 1, -np.inf, 1]]
+
+    def first_weights(logits):
+        routing = moe.route(logits, 2, score=score, normalize=True)
+        return routing.weights[:, 0].sum() + routing.balancing_loss, routing
+
+    gradient, routing = jax.jit(jax.grad(first_weights, has_aux=True))(jnp.bfloat16(logits))
+
+    assert routing.experts.tolist() == [[1, 2], [1, 2], [1, 3]]
+    assert routing.weights.dtype == jnp.float32
+    assert_allclose(routing.weights.sum(axis=-1), 1, rtol=1e-6)
+    assert jnp.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_no_real_tokens_give_zeros(tokens):
+    def loss(x):
+        routing = moe.route(x, 2, normalize=True, mask=np.zeros(tokens, bool))
+        placement = moe.place(routing.experts, WIDTH, capacity=2)
+        y = moe.combine(moe.dispatch(x, placement), placement, routing.weights)
+        return y.sum() + routing.balancing_loss + placement.group_sizes.sum()
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(np.full((tokens, WIDTH), np.nan))
+
+    assert value == 0
+    assert_array_equal(gradient, np.zeros((tokens, WIDTH)))
+
+
+def kept_choices(experts, capacity):
+    """For each expert, the indices of the choices that it takes."""
+    return [
+        [choice for choice in np.ndindex(experts.shape) if experts[choice] == expert][:capacity]
+        for expert in range(EXPERTS)
+    ]
+
+
+@jax.jit(static_argnames="capacity")
+def both_directions(experts, x, rows_grad, rows, weights, y_grad, capacity):
+    placement = moe.place(experts, EXPERTS, capacity=capacity)
+    dispatched, dispatch_vjp = jax.vjp(lambda x: moe.dispatch(x, placement), x)
+    y, combine_vjp = jax.vjp(lambda r, w: moe.combine(r, placement, w), rows, weights)
+    return placement.group_sizes, dispatched, *dispatch_vjp(rows_grad), y, *combine_vjp(y_grad)
+
+
+CHOICES = {
+    "mixed": random_choices(0, *TOKENS),
+    "all dropped": np.full((*TOKENS, TOP_K), -1, np.int32),
+    "one expert": np.full((*TOKENS, TOP_K), EXPERTS - 1, np.int32),
+    "far out of range": np.int32([-(2**31), 2, 2**31 - 1]) * np.ones((*TOKENS, 1), np.int32),
+}
+
+
+@pytest.mark.parametrize("capacity", [None, 4, 100])
+@pytest.mark.parametrize("case", CHOICES)
+def test_dropped_choices_and_unused_rows_reach_nothing(native, case, capacity):
+    experts = CHOICES[case]
+    groups = kept_choices(experts, capacity)
+    kept = [choice for group in groups for choice in group]
+    count = min(experts.size, EXPERTS * (capacity or experts.size))
+    x, y_grad = normal(0, 2, *TOKENS, WIDTH)
+    rows, rows_grad = normal(1, 2, count, WIDTH)
+    rows[len(kept) :] = rows_grad[len(kept) :] = np.nan
+    is_kept = np.zeros(experts.shape, bool)
+    for choice in kept:
+        is_kept[choice] = True
+    weights = np.where(is_kept, normal(2, *experts.shape), np.nan)
+    x[~is_kept.any(axis=-1)] = y_grad[~is_kept.any(axis=-1)] = np.nan
+
+    sizes, *actual = both_directions(experts, x, rows_grad, rows, weights, y_grad, capacity)
+
+    expected = [np.zeros_like(like) for like in (rows, x, x, rows, weights)]
+    dispatched, x_grad, y, combined_rows_grad, weights_grad = expected
+    for row, choice in enumerate(kept):
+        token = choice[:-1]
+        dispatched[row] = x[token]
+        x_grad[token] += rows_grad[row]
+        y[token] += weights[choice] * rows[row]
+        combined_rows_grad[row] = weights[choice] * y_grad[token]
+        weights_grad[choice] = y_grad[token] @ rows[row]
+    assert sizes.tolist() == list(map(len, groups))
+    for ours, looped in zip(actual, expected, strict=True):
+        assert_allclose(ours, looped, atol=1e-5, strict=True)
+        assert not np.asarray(ours)[looped == 0].any()
+
+
+def test_a_long_sort_is_stable(native):
+    experts = random_choices(0, 30000)
+    tokens = np.arange(len(experts), dtype=np.float32)[:, None]
+
+    rows = jax.jit(lambda e, x: moe.dispatch(x, moe.place(e, EXPERTS)))(experts, tokens)
+
+    expected = np.concatenate([np.nonzero(experts == expert)[0] for expert in range(EXPERTS)])
+    assert_array_equal(rows[: len(expected), 0], expected)
+
+
+@pytest.mark.parametrize(("dtype", "kept"), [(np.int8, 1), (np.uint8, 2)])
+def test_narrow_indices_do_not_wrap(dtype, kept):
+    sizes = jax.jit(lambda e: moe.place(e, 300).group_sizes)(np.int32([[127, -1]]).astype(dtype))
+
+    assert sizes[127] == 1
+    assert sizes.sum() == kept
+
+
+def test_bfloat16_rows_are_summed_in_float32(native):
+    rows = jnp.bfloat16([[256], [1], [1]])
+    one = jnp.ones((1, 1), jnp.bfloat16)
+
+    _, _, x_grad, y, *_ = both_directions(
+        np.int32([[0, 1, 2]]), one, rows, rows, jnp.ones((1, 3), jnp.bfloat16), one, None
+    )
+
+    assert x_grad.dtype == y.dtype == jnp.bfloat16
+    assert x_grad.item() == y.item() == 258
+
+
+def layer(x, logits):
+    routing = moe.route(logits, TOP_K)
+    placement = moe.place(routing.experts, EXPERTS, capacity=4)
+    y = moe.combine(jnp.sin(moe.dispatch(x, placement)), placement, routing.weights)
+    return jnp.square(y).sum() + routing.balancing_loss
+
+
+X, LOGITS = normal(0, *TOKENS, WIDTH), normal(1, *TOKENS, EXPERTS)
+layer_gradients = jax.jit(jax.grad(layer, (0, 1)))
+
+
+def assert_trees_close(actual, expected):
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), tuple(actual), tuple(expected))
+
+
+def test_only_indices_are_scattered():
+    program = layer_gradients.lower(X, LOGITS).as_text("hlo")
+
+    assert re.findall(r"= (\w+)\[\S+ scatter\(", program) == ["s32", "s32"]
+
+
+def test_checkpoint_and_eager_calls_give_the_same_gradients():
+    recomputed = jax.jit(jax.grad(jax.checkpoint(layer), (0, 1)))
+
+    assert_trees_close(recomputed(X, LOGITS), layer_gradients(X, LOGITS))
+    assert_trees_close(jax.grad(layer, (0, 1))(X, LOGITS), layer_gradients(X, LOGITS))
+
+
+def over_shards(x, logits):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    specs = PartitionSpec(), PartitionSpec("data")
+    mapped = jax.shard_map(
+        lambda x, logits: layer(x, logits[0])[None], mesh=mesh, in_specs=specs, out_specs=specs[1]
+    )
+    return mapped(x, logits)
+
+
+@pytest.mark.parametrize("mapped", [jax.vmap(layer, (None, 0)), over_shards], ids=["vmap", "shard"])
+def test_lanes_and_shards_route_on_their_own(mapped):
+    actual = jax.jit(jax.grad(lambda *args: mapped(*args).sum(), (0, 1)))(X[0], LOGITS)
+
+    x_grads, logits_grads = zip(*(layer_gradients(X[0], lane) for lane in LOGITS), strict=True)
+    assert_trees_close(actual, (sum(x_grads), np.stack(logits_grads)))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_tokens_are_routed_as_a_whole(axis_type):
+    expected = layer_gradients(X, LOGITS)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu"))):
+        actual = layer_gradients(*jax.device_put((X, LOGITS), PartitionSpec("data")))
+
+    assert_trees_close(actual, expected)
+
+
+ROWS, WEIGHTS = np.zeros((42, WIDTH), np.float32), np.zeros((*TOKENS, TOP_K), np.float32)
+MISTAKES = {
+    "moe.route: top_k is 6; pass an integer from 1 to 5": lambda _: moe.route(LOGITS, 6),
+    "moe.route: logits has shape (); pass [..., num_experts]": lambda _: moe.route(1.0, 1),
+    "moe.route: the dtype of logits is int32; use": lambda _: moe.route(np.int32([1]), 1),
+    "moe.route: score is 'tanh'; use one of": lambda _: moe.route(LOGITS, 1, score="tanh"),
+    "moe.route: normalize is 1; pass True": lambda _: moe.route(LOGITS, 1, normalize=1),
+    "moe.route: selection_bias has shape (); pass one value per expert, (5,)": lambda _: moe.route(
+        LOGITS, 1, selection_bias=0.5
+    ),
+    "moe.route: mask is float32; pass booleans": lambda _: moe.route(LOGITS, 1, mask=X[..., 0]),
+    "moe.route: mask has shape (); pass one boolean per token, (2, 7)": lambda _: moe.route(
+        LOGITS, 1, mask=True
+    ),
+    "moe.place: experts is float32; pass integers": lambda _: moe.place(WEIGHTS, 5),
+    "moe.place: experts has shape (); pass [..., top_k]": lambda _: moe.place(1, 5),
+    "moe.place: num_experts is 0; pass an integer": lambda _: moe.place([[0]], 0),
+    "moe.place: capacity is 1.25; pass an integer": lambda _: moe.place([[0]], 5, capacity=1.25),
+    "moe.dispatch: placement is a ndarray; pass what nb.moe.place": lambda _: moe.dispatch(X, X),
+    "moe.dispatch: x has shape (7, 4), but placement is for tokens of shape (2, 7); pass": (
+        lambda placement: moe.dispatch(X[0], placement)
+    ),
+    "moe.combine: rows has shape (41, 4); pass [42, width]": (
+        lambda placement: moe.combine(ROWS[1:], placement, WEIGHTS)
+    ),
+    "moe.combine: weights has shape (7, 3); pass one weight per choice, (2, 7, 3)": (
+        lambda placement: moe.combine(ROWS, placement, WEIGHTS[0])
+    ),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_explained(message):
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        jax.eval_shape(lambda: MISTAKES[message](moe.place(CHOICES["mixed"], EXPERTS)))
