@@ -8,8 +8,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "cuda/attention/hopper/pipeline.cuh"
 #include "cuda/attention/workspace.h"
+#include "cuda/hopper/pipeline.cuh"
 #include "cuda/launch.cuh"
 #include "narrowbit/attention.h"
 

@@ -1,39 +1,17 @@
-#include <cudaTypedefs.h>
-
 #include "cuda/attention/hopper/setup.cuh"
-#include "cuda/attention/hopper/tiles.cuh"
+#include "cuda/hopper/tensor_map.h"
 
 namespace narrowbit::hopper {
 namespace {
 
-/// Found at run time, so that the library loads on a machine without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-/// `shape` is [batch, length, heads, width]. An empty array gets no map, since nothing loads it.
+/// `shape` is [batch, length, heads, width].
 Status encode_heads(CUtensorMap& map, const void* data, const Shape& shape, int rows,
                     int pack_shift) {
-  static const auto encode = find_encoder();
-  if (data == nullptr || shape.size() == 0) return {};
-  if (encode == nullptr)
-    return Status::internal(kOp, ": the driver has no cuTensorMapEncodeTiled; update it");
-  const auto extent = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t extents[] = {extent(shape.columns), extent(shape.rows), extent(shape.batch),
-                                extent(shape.tensors)};
-  const cuuint64_t strides[] = {2 * extents[0], 2 * extents[0] * extents[1],
-                                2 * extents[0] * extents[1] * extents[2]};
-  const cuuint32_t box[] = {kPanelWidth, 1U << pack_shift,
-                            static_cast<cuuint32_t>(rows) >> pack_shift, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents, strides,
-             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return {};
-  return Status::internal(kOp, ": cuTensorMapEncodeTiled failed with error ", result);
+  const int64_t head_bytes = 2 * shape.columns;
+  return encode_tensor_map(kOp, map, data, 2, shape.columns,
+                           {{shape.rows, head_bytes, 1 << pack_shift},
+                            {shape.batch, head_bytes * shape.rows, rows >> pack_shift},
+                            {shape.tensors, head_bytes * shape.rows * shape.batch, 1}});
 }
 
 }  // namespace

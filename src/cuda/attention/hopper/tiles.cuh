@@ -6,14 +6,13 @@
 #include <cstdint>
 
 #include "core/visibility.h"
-#include "cuda/attention/hopper/pipeline.cuh"
+#include "cuda/hopper/fragment.cuh"
+#include "cuda/hopper/pipeline.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace narrowbit::hopper {
 
-/// The TMA's swizzle spans 128 bytes, so a tile is made of panels that wide.
-inline constexpr int kPanelWidth = 64;
-inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kPanelWidth = kPanelRowBytes / 2;
 
 /// Where a tile lies in a [batch, length, heads, width] array. Row r holds token r >> pack_shift
 /// and head r % 2^pack_shift: query heads that share a key head share a tile.
@@ -23,9 +22,36 @@ struct TileOrigin {
   int32_t head;
 };
 
-__device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
-  return row * kPanelRowBytes + (chunk ^ row % 8) * 16;
-}
+/// The producer's way to fill a buffer. The rows of padding tokens may hold NaN, which a product
+/// with a masked probability would spread; so a tile with such rows is scrubbed on its way.
+class Loader {
+ public:
+  __device__ __forceinline__ explicit Loader(Barrier& arrival) : arrival_(arrival) {}
+
+  /// `copy(barrier)` starts copies of `bytes` in all; `scrub()` zeroes the padding rows.
+  template <typename Copy, typename Scrub>
+  __device__ __forceinline__ void load(Barrier& full, uint32_t bytes, bool has_padding,
+                                       const Copy& copy, const Scrub& scrub) {
+    Barrier& barrier = has_padding ? arrival_ : full;
+    __syncwarp();
+    if (lane() == 0) {
+      barrier.expect(bytes);
+      copy(barrier);
+    } else {
+      barrier.arrive();
+    }
+    if (!has_padding) return;
+    arrival_.wait(parity_);
+    parity_ ^= 1;
+    scrub();
+    publish_to_async();
+    full.arrive();
+  }
+
+ private:
+  Barrier& arrival_;
+  uint32_t parity_ = 0;
+};
 
 template <int kRowCount, int kColumnCount>
 struct alignas(1024) SharedTile {
@@ -64,28 +90,6 @@ struct alignas(1024) SharedTile {
     return {shared_address(bytes) + panel * kPanelBytes + row * kPanelRowBytes, kPanelBytes};
   }
 };
-
-/// A warpgroup's 64 x kColumns floats. A thread has rows `first_row()` and that plus 8; its value
-/// i is in the row `half(i)` and the column `column(i)` + `first_column()`.
-template <int kColumns>
-struct Fragment {
-  static constexpr int kSize = kColumns / 2;
-  float values[kSize];
-
-  static __device__ constexpr int half(int i) { return i / 2 % 2; }
-  static __device__ constexpr int column(int i) { return i / 4 * 8 + i % 2; }
-  __device__ __forceinline__ float& operator[](int i) { return values[i]; }
-
-  __device__ __forceinline__ void clear() {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] = 0.0F;
-  }
-};
-
-/// Among the rows that the thread block keeps.
-__device__ __forceinline__ int warp_row() { return threadIdx.x / kWarpSize * 16; }
-__device__ __forceinline__ int first_row() { return warp_row() + lane() / 4; }
-__device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
 
 /// A fragment rounded to 16 bits, which is the layout of a product's left operand.
 template <DType kDType, int kColumns>

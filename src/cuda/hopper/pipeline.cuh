@@ -1,6 +1,6 @@
 // The roles of a thread block's warps, and the rings of shared memory between them.
 //
-// One producer warp loads tiles with the TMA. Two consumer warpgroups each keep 64 rows of the
+// A producer warp loads tiles with the TMA. Two consumer warpgroups each keep 64 rows of the
 // block's results in registers.
 #pragma once
 
@@ -48,8 +48,21 @@ __device__ __forceinline__ void publish_to_async() {
   ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_shared);
 }
 
-/// Initialises `shared`, then runs `produce()` in one warp and `consume(warpgroup)` in two
-/// warpgroups, which get the registers of the third.
+/// Runs `produce(warp)` in the four warps of one warpgroup, and `consume(warpgroup)` in two
+/// others, which get its registers.
+template <int kProducerRegisters, typename Produce, typename Consume>
+__device__ __forceinline__ void take_roles(const Produce& produce, const Consume& consume) {
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  if (warp >= kConsumerWarps) {
+    ptx::lower_registers<kProducerRegisters>();
+    produce(warp - kConsumerWarps);
+  } else {
+    ptx::raise_registers<(3 * kLaunchRegisters - kProducerRegisters) / 2>();
+    consume(warp / 4);
+  }
+}
+
+/// Initialises `shared`, then takes the roles, with a single producer warp.
 template <int kProducerRegisters = 40, typename Shared, typename Produce, typename Consume>
 __device__ __forceinline__ void specialize(Shared& shared, const Produce& produce,
                                            const Consume& consume) {
@@ -58,14 +71,11 @@ __device__ __forceinline__ void specialize(Shared& shared, const Produce& produc
     publish_to_async();
   }
   __syncthreads();
-  const int warp = uniform(threadIdx.x / kWarpSize);
-  if (warp >= kConsumerWarps) {
-    ptx::lower_registers<kProducerRegisters>();
-    if (warp == kConsumerWarps) produce();
-  } else {
-    ptx::raise_registers<(3 * kLaunchRegisters - kProducerRegisters) / 2>();
-    consume(warp / 4);
-  }
+  take_roles<kProducerRegisters>(
+      [&](int warp) {
+        if (warp == 0) produce();
+      },
+      consume);
 }
 
 /// Every thread arrives for itself. One lane could speak for its warp, but that is no faster, and
@@ -114,10 +124,11 @@ struct Ring {
   Barrier full[kStages];
   Barrier empty[kStages];
 
-  __device__ __forceinline__ void initialize(int writers = kWarpSize) {
+  __device__ __forceinline__ void initialize(int writers = kWarpSize,
+                                             int readers = kConsumerThreads) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].initialize(writers);
-      empty[stage].initialize(kConsumerThreads);
+      empty[stage].initialize(readers);
     }
   }
 
@@ -126,37 +137,6 @@ struct Ring {
   }
   __device__ __forceinline__ void wait_full(Cursor<kStages> at) { full[at.stage].wait(at.parity); }
   __device__ __forceinline__ void release(Cursor<kStages> at) { empty[at.stage].arrive(); }
-};
-
-/// The producer's way to fill a buffer. The rows of padding tokens may hold NaN, which a product
-/// with a masked probability would spread; so a tile with such rows is scrubbed on its way.
-class Loader {
- public:
-  __device__ __forceinline__ explicit Loader(Barrier& arrival) : arrival_(arrival) {}
-
-  /// `copy(barrier)` starts copies of `bytes` in all; `scrub()` zeroes the padding rows.
-  template <typename Copy, typename Scrub>
-  __device__ __forceinline__ void load(Barrier& full, uint32_t bytes, bool has_padding,
-                                       const Copy& copy, const Scrub& scrub) {
-    Barrier& barrier = has_padding ? arrival_ : full;
-    __syncwarp();
-    if (lane() == 0) {
-      barrier.expect(bytes);
-      copy(barrier);
-    } else {
-      barrier.arrive();
-    }
-    if (!has_padding) return;
-    arrival_.wait(parity_);
-    parity_ ^= 1;
-    scrub();
-    publish_to_async();
-    full.arrive();
-  }
-
- private:
-  Barrier& arrival_;
-  uint32_t parity_ = 0;
 };
 
 /// Makes the two consumer warpgroups pass a stretch of code in turn, so that one's softmax runs

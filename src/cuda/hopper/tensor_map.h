@@ -1,0 +1,24 @@
+// Descriptions of global arrays for the TMA.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "narrowbit/status.h"
+
+namespace narrowbit::hopper {
+
+struct MapDimension {
+  int64_t extent;
+  int64_t stride_bytes;
+  int box;  ///< How many of its entries one copy moves.
+};
+
+/// The contiguous dimension has `columns` elements of 1 or 2 bytes, and a copy moves one swizzled
+/// panel of it. `outer` goes outward from there. An empty array gets no map: nothing copies it.
+Status encode_tensor_map(const char* op, CUtensorMap& map, const void* data, int element_bytes,
+                         int64_t columns, std::initializer_list<MapDimension> outer);
+
+}  // namespace narrowbit::hopper
