@@ -1,10 +1,11 @@
 """The arithmetic of a block of gated experts, apart from any framework's parameters and state."""
 
+import dataclasses
 import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +28,9 @@ class Kernels(NamedTuple):
     down: jax.Array  # [experts, expert width, width]
 
 
-class Settings(Protocol):
-    """The attributes that a layer of any framework has. `linen.MoE` describes them."""
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """`linen.MoE` describes them. `checked_route` checks those that it takes."""
 
     num_experts: int
     top_k: int
@@ -38,22 +40,21 @@ class Settings(Protocol):
     normalize: bool
     capacity_factor: float | None
 
-
-def check_settings(settings: Settings) -> None:
-    check_integer(OP, "num_experts", settings.num_experts, 1, MAX_COUNT)
-    check_integer(OP, "expert_features", settings.expert_features, 1, MAX_COUNT)
-    if not callable(settings.activation):
-        raise TypeError(
-            f"{OP}: activation is {settings.activation!r}; pass a function, such as jax.nn.silu."
-        )
-    factor: object = settings.capacity_factor
-    if factor is None:
-        return
-    problem = f"{OP}: capacity_factor is {factor!r}; pass a positive number, or None for no limit."
-    if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
-        raise TypeError(problem)
-    if not 0 < float(factor) < math.inf:
-        raise ValueError(problem)
+    def __post_init__(self) -> None:
+        check_integer(OP, "num_experts", self.num_experts, 1, MAX_COUNT)
+        check_integer(OP, "expert_features", self.expert_features, 1, MAX_COUNT)
+        if not callable(self.activation):
+            raise TypeError(
+                f"{OP}: activation is {self.activation!r}; pass a function, such as jax.nn.silu."
+            )
+        factor: object = self.capacity_factor
+        if factor is None:
+            return
+        problem = f"{OP}: capacity_factor is {factor!r}; pass a positive number, or None."
+        if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
+            raise TypeError(problem)
+        if not 0 < float(factor) < math.inf:
+            raise ValueError(problem)
 
 
 def gated_experts(

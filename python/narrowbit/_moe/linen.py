@@ -1,6 +1,8 @@
 """The block of gated experts as a Flax Linen layer: its parameters, state and sown values."""
 
+import dataclasses
 import math
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -9,7 +11,7 @@ from flax.linen.dtypes import promote_dtype
 from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._arguments import float_array, float_dtype
-from narrowbit._moe.block import OP, Activation, Kernels, check_settings, gated_experts
+from narrowbit._moe.block import OP, Activation, Kernels, Settings, gated_experts
 from narrowbit._moe.routing import Score
 from narrowbit._recipe import Recipe, check_recipe
 
@@ -74,7 +76,7 @@ class MoE(nn.Module):
         # `narrowbit.linen` imports this module, to export the class.
         from narrowbit.linen import wrap_function_in_state_module
 
-        check_settings(self)
+        settings = Settings(*(getattr(self, field.name) for field in dataclasses.fields(Settings)))
         check_recipe(OP, self.recipe)
         float_dtype(OP, "param_dtype", self.param_dtype)
         if self.dtype is not None:
@@ -85,13 +87,12 @@ class MoE(nn.Module):
 
         x, *kernels = promote_dtype(x, *self._kernels(x.shape[-1]), dtype=self.dtype)
         experts = wrap_function_in_state_module(gated_experts, self.recipe)(name="experts")
-        y: jax.Array
-        y, routing = experts(self, Kernels(*kernels), x, mask, selection_bias)
+        y, routing = experts(settings, Kernels(*kernels), x, mask, selection_bias)
         # What init sowed would be returned with the variables, and added to every step's loss.
         if not self.is_initializing():
             self.sow("losses", "balancing", routing.balancing_loss)
             self.sow("intermediates", "load", routing.load)
-        return y
+        return cast(jax.Array, y)
 
     @nn.nowrap
     def _kernels(self, width: int) -> Kernels:
