@@ -30,8 +30,7 @@ void merge_transformed_amax(float& amax, Tile& tile) {
   merge_amax(amax, tile.amax());
 }
 
-void merge_region(const AmaxArgs& args, const Region& region) {
-  Tile tile(args.input, region);
+void merge_tile(const AmaxArgs& args, const Region& region, Tile& tile) {
   if (args.plain != nullptr) merge_amax(args.plain[region.tensor], tile.amax());
   if (args.hadamard_rowwise != nullptr) {
     Tile transposed = tile.transposed();
@@ -47,11 +46,11 @@ void merge_region(const AmaxArgs& args, const Region& region) {
 Status amax(const AmaxArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   for (float* result : {args.plain, args.hadamard_rowwise, args.hadamard_columnwise}) {
-    if (result != nullptr) std::fill_n(result, args.input.shape.tensors, 0.0F);
+    if (result != nullptr) std::fill_n(result, tensor_count(args.input.shape, args.groups), 0.0F);
   }
-  if (args.hadamard_rowwise != nullptr || args.hadamard_columnwise != nullptr) {
-    for_each_region(args.input.shape, Tile::kSize, Tile::kSize, parallel_for,
-                    [&](const Region& region) { merge_region(args, region); });
+  if (args.groups || args.hadamard_rowwise != nullptr || args.hadamard_columnwise != nullptr) {
+    for_each_tile(args.input, args.groups, parallel_for,
+                  [&](const Region& region, Tile& tile) { merge_tile(args, region, tile); });
   } else if (args.plain != nullptr) {
     find_plain_amax(args.input, args.plain, parallel_for);
   }

@@ -118,7 +118,9 @@ void write_codes(const Cast& cast, const Region& region, const Tile& tile,
   const int length = block_length(cast.out.format.scaling);
   RoundingNoise noise{};
   if constexpr (kStochastic) {
-    noise = {{cast.seed[2 * region.tensor], cast.seed[2 * region.tensor + 1]},
+    // Not by region.tensor: groups count as tensors, but share their matrix's seed.
+    const uint32_t* const seed = cast.seed + 2 * (region.matrix / cast.out.shape.batch);
+    noise = {{seed[0], seed[1]},
              cast.stream,
              static_cast<uint32_t>(region.matrix % cast.out.shape.batch)};
   }
@@ -186,10 +188,10 @@ void scale_and_encode(const Cast& cast, const Region& region, const Tile& tile) 
 
 }  // namespace
 
-void write_tensor_scales(const Cast& cast) {
+void write_tensor_scales(const Cast& cast, int64_t tensors) {
   const Scaling scaling = cast.out.format.scaling;
   if (!has_tensor_scale(scaling)) return;
-  for (int64_t tensor = 0; tensor < cast.out.shape.tensors; ++tensor) {
+  for (int64_t tensor = 0; tensor < tensors; ++tensor) {
     cast.out.tensor_scales[tensor] = is_nv(scaling) ? nv_tensor_scale(cast.amax[tensor]).stored
                                                     : per_tensor_scale(cast, tensor).stored;
   }

@@ -11,10 +11,7 @@
 namespace narrowbit::cpu {
 namespace {
 
-static_assert(Tile::kSize == kBandRows, "A tile gives the column sums of one band");
-
-void quantize_region(const QuantizeArgs& args, const Region& region) {
-  Tile tile(args.input, region);
+void quantize_tile(const QuantizeArgs& args, const Region& region, Tile& tile) {
   if (args.amax != nullptr) merge_amax(args.amax[region.tensor], tile.amax());
   if (args.column_sums != nullptr) {
     const Shape& shape = args.input.shape;
@@ -32,13 +29,14 @@ void quantize_region(const QuantizeArgs& args, const Region& region) {
 
 Status quantize(const QuantizeArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
+  const int64_t tensors = tensor_count(args.input.shape, args.groups);
   with_ieee_arithmetic([&] {
-    if (args.rowwise) write_tensor_scales(*args.rowwise);
-    if (args.columnwise) write_tensor_scales(*args.columnwise);
+    if (args.rowwise) write_tensor_scales(*args.rowwise, tensors);
+    if (args.columnwise) write_tensor_scales(*args.columnwise, tensors);
   });
-  if (args.amax != nullptr) std::fill_n(args.amax, args.input.shape.tensors, 0.0F);
-  for_each_region(args.input.shape, Tile::kSize, Tile::kSize, parallel_for,
-                  [&](const Region& region) { quantize_region(args, region); });
+  if (args.amax != nullptr) std::fill_n(args.amax, tensors, 0.0F);
+  for_each_tile(args.input, args.groups, parallel_for,
+                [&](const Region& region, Tile& tile) { quantize_tile(args, region, tile); });
   return {};
 }
 

@@ -2,12 +2,29 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
+#include "core/group_walk.h"
 #include "core/hadamard.h"
 #include "cpu/dtypes.h"
 #include "cpu/transpose.h"
 
 namespace narrowbit::cpu {
+namespace {
+
+static_assert(Tile::kSize == kBandRows, "A tile is as high as a band");
+
+/// The group of each band that has one.
+std::vector<GroupSpan> band_owners(const Groups& groups) {
+  std::vector<GroupSpan> owners;
+  GroupSpan span;
+  for (span.advance(groups); span.index < groups.count; span.advance(groups)) {
+    owners.insert(owners.end(), span.bands(), span);
+  }
+  return owners;
+}
+
+}  // namespace
 
 Tile::Tile(const ConstView& input, const Region& region)
     : Tile(region.rows, static_cast<int>(round_up(region.columns, kLanes))) {
@@ -77,6 +94,31 @@ void Tile::apply_hadamard() {
           part[i][column] = float_of(bfloat16_bits(run[i]) << 16);
       });
     }
+  });
+}
+
+void for_each_tile(const ConstView& input, const std::optional<Groups>& groups,
+                   const ParallelFor& parallel_for,
+                   const std::function<void(const Region&, Tile&)>& visit) {
+  if (!groups) {
+    for_each_region(input.shape, Tile::kSize, Tile::kSize, parallel_for, [&](const Region& region) {
+      Tile tile(input, region);
+      visit(region, tile);
+    });
+    return;
+  }
+  const std::vector<GroupSpan> owners = band_owners(*groups);
+  const Shape used{1, 1, std::ssize(owners) * kBandRows, input.shape.columns};
+  for_each_region(used, Tile::kSize, Tile::kSize, parallel_for, [&](Region banded) {
+    const GroupSpan& group = owners[banded.row / kBandRows];
+    const int offset = static_cast<int>(banded.row) - group.first_band * kBandRows;
+    Region source = banded;
+    source.row = group.first_row + offset;
+    source.rows = std::min(kBandRows, group.rows - offset);
+    Tile tile(input, source);
+    tile.pad_rows(kBandRows);
+    banded.tensor = group.index;
+    visit(banded, tile);
   });
 }
 

@@ -1,7 +1,11 @@
 #pragma once
 
+#include <functional>
+#include <optional>
+
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
+#include "narrowbit/groups.h"
 #include "narrowbit/tensor.h"
 
 namespace narrowbit::cpu {
@@ -37,5 +41,11 @@ struct Tile {
  private:
   Tile(int rows, int columns) : rows(rows), columns(columns) {}
 };
+
+/// Loads the input's tiles in parallel, and visits each with its region of the rowwise copy.
+/// With groups that copy is banded, and a region's tensor is its group.
+void for_each_tile(const ConstView& input, const std::optional<Groups>& groups,
+                   const ParallelFor& parallel_for,
+                   const std::function<void(const Region&, Tile&)>& visit);
 
 }  // namespace narrowbit::cpu

@@ -38,7 +38,8 @@ View Call::view(Side side, const std::string& name) {
   return {};
 }
 
-ScaledView Call::scaled(Side side, const std::string& name, const Shape& shape) {
+ScaledView Call::scaled(Side side, const std::string& name, const Shape& shape,
+                        const std::optional<Groups>& groups) {
   ScaledView view{.format = {static_cast<Element>(integer(name + "_element")),
                              static_cast<Scaling>(integer(name + "_scaling"))},
                   .hadamard = flag(name + "_hadamard"),
@@ -52,9 +53,16 @@ ScaledView Call::scaled(Side side, const std::string& name, const Shape& shape) 
                         shape.matrices() * view.layout().scale_count());
   }
   if (has_tensor_scale(scaling)) {
-    view.tensor_scales = floats(side, name + " tensor scales", shape.tensors);
+    view.tensor_scales = floats(side, name + " tensor scales", tensor_count(shape, groups));
   }
   return view;
+}
+
+Groups Call::groups() {
+  Groups groups{.count = integer("groups"), .rows = integer("grouped_rows")};
+  groups.sizes =
+      static_cast<const int32_t*>(array(Side::kOperand, "sizes", DataType::S32, groups.count));
+  return accept(check(op_, groups)) ? groups : Groups{};
 }
 
 Shape Call::shape(const std::string& name) {
@@ -72,6 +80,12 @@ void* Call::array(Side side, const std::string& name, DataType type, int64_t cou
   accept(Status::invalid_argument(op_, ": ", name, " has ", buffer->element_count(), " of ",
                                   buffer->element_type(), "; pass ", count, " of ", type));
   return nullptr;
+}
+
+std::span<std::byte> Call::bytes(const std::string& name) {
+  const auto buffer = next(Side::kResult, name);
+  if (!buffer) return {};
+  return {static_cast<std::byte*>(buffer->untyped_data()), buffer->size_bytes()};
 }
 
 Status Call::finish() {

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 
+#include "narrowbit/groups.h"
 #include "narrowbit/status.h"
 #include "narrowbit/tensor.h"
 #include "xla/ffi/api/ffi.h"
@@ -37,14 +39,22 @@ class Call {
   View view(Side side, const std::string& name);
 
   /// The next buffers: codes, then the scales that the format has. The format is read from the
-  /// attributes `<name>_element`, `<name>_scaling` and `<name>_hadamard`.
-  ScaledView scaled(Side side, const std::string& name, const Shape& shape);
+  /// attributes `<name>_element`, `<name>_scaling` and `<name>_hadamard`. Groups count as
+  /// tensors.
+  ScaledView scaled(Side side, const std::string& name, const Shape& shape,
+                    const std::optional<Groups>& groups = std::nullopt);
+
+  /// The next operand holds their sizes. From the attributes `groups` and `grouped_rows`.
+  Groups groups();
 
   /// From the attributes `<name>_tensors`, `<name>_batch`, `<name>_rows` and `<name>_columns`.
   Shape shape(const std::string& name);
 
   /// The next buffer, which has `count` elements of `type`.
   void* array(Side side, const std::string& name, DataType type, int64_t count);
+
+  /// The next result, which has any number of bytes.
+  std::span<std::byte> bytes(const std::string& name);
 
   float* floats(Side side, const std::string& name, int64_t count) {
     return static_cast<float*>(array(side, name, DataType::F32, count));

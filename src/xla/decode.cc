@@ -3,15 +3,21 @@
 #include <optional>
 #include <string>
 
+#include "core/checks.h"
+
 namespace narrowbit::ffi {
 namespace {
 
 constexpr auto kOperand = Call::Side::kOperand;
 constexpr auto kResult = Call::Side::kResult;
 
-ConstView input(Call& call) {
-  const View view = call.view(kOperand, "input");
+ConstView values(Call& call, const std::string& name) {
+  const View view = call.view(kOperand, name);
   return {view.data, view.dtype, view.shape};
+}
+
+std::optional<Groups> optional_groups(Call& call) {
+  return call.has("groups") ? std::optional(call.groups()) : std::nullopt;
 }
 
 /// A result that is there if the attribute of its name is set.
@@ -20,20 +26,21 @@ float* optional_floats(Call& call, const std::string& name, int64_t count) {
 }
 
 AmaxArgs decode_amax(Call& call) {
-  AmaxArgs args{input(call)};
-  const int64_t tensors = args.input.shape.tensors;
+  AmaxArgs args{.input = values(call, "input"), .groups = optional_groups(call)};
+  const int64_t tensors = tensor_count(args.input.shape, args.groups);
   args.plain = optional_floats(call, "plain", tensors);
   args.hadamard_rowwise = optional_floats(call, "hadamard_rowwise", tensors);
   args.hadamard_columnwise = optional_floats(call, "hadamard_columnwise", tensors);
   return args;
 }
 
-std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape& shape) {
+std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape& shape,
+                                const std::optional<Groups>& groups) {
   if (!call.has(name + "_element")) return std::nullopt;
-  Cast cast{call.scaled(kResult, name, shape)};
+  Cast cast{call.scaled(kResult, name, shape, groups)};
   cast.margin = call.integer(name + "_margin");
   if (has_tensor_scale(cast.out.format.scaling)) {
-    cast.amax = call.floats(kOperand, name + " amax", shape.tensors);
+    cast.amax = call.floats(kOperand, name + " amax", tensor_count(shape, groups));
   }
   if (call.has(name + "_stream")) {
     cast.stream = call.integer(name + "_stream");
@@ -45,11 +52,12 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
 
 QuantizeArgs decode_quantize(Call& call) {
   QuantizeArgs args;
-  args.input = input(call);
-  const Shape& shape = args.input.shape;
-  args.rowwise = decode_cast(call, "rowwise", shape);
-  args.columnwise = decode_cast(call, "columnwise", shape.transposed());
-  args.amax = optional_floats(call, "amax", shape.tensors);
+  args.input = values(call, "input");
+  args.groups = optional_groups(call);
+  const Shape shape = copy_shape(args.input.shape, args.groups);
+  args.rowwise = decode_cast(call, "rowwise", shape, args.groups);
+  args.columnwise = decode_cast(call, "columnwise", shape.transposed(), args.groups);
+  args.amax = optional_floats(call, "amax", tensor_count(shape, args.groups));
   args.column_sums = optional_floats(
       call, "column_sums", shape.matrices() * ceil_div(shape.rows, kBandRows) * shape.columns);
   return args;
@@ -73,11 +81,32 @@ MatmulArgs decode_matmul(Call& call) {
   return args;
 }
 
+RaggedMatmulArgs decode_ragged_matmul(Call& call) {
+  RaggedMatmulArgs args;
+  args.ragged = static_cast<Ragged>(call.integer("ragged"));
+  args.groups = call.groups();
+  if (call.has("lhs_element")) {
+    args.operands = ScaledOperands{call.scaled(kOperand, "lhs", call.shape("lhs"), args.groups),
+                                   call.scaled(kOperand, "rhs", call.shape("rhs"), args.groups)};
+  } else {
+    args.operands =
+        ValueOperands{values(call, "lhs"), values(call, "rhs"), call.flag("rhs_depth_last")};
+  }
+  args.out = call.view(kResult, "out");
+  args.fast_accumulation = call.flag("fast_accumulation");
+  // Each back end has its own plan, and holds this size against it.
+  const auto workspace = call.bytes("workspace");
+  args.workspace = workspace.data();
+  args.workspace_bytes = std::ssize(workspace);
+  return args;
+}
+
 }  // namespace
 
 const Decoder<AmaxArgs> kAmax{"amax", decode_amax};
 const Decoder<QuantizeArgs> kQuantize{"quantize", decode_quantize};
 const Decoder<DequantizeArgs> kDequantize{"dequantize", decode_dequantize};
 const Decoder<MatmulArgs> kMatmul{"matmul", decode_matmul};
+const Decoder<RaggedMatmulArgs> kRaggedMatmul{"ragged_matmul", decode_ragged_matmul};
 
 }  // namespace narrowbit::ffi

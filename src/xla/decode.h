@@ -5,6 +5,7 @@
 #include "narrowbit/dequantize.h"
 #include "narrowbit/matmul.h"
 #include "narrowbit/quantize.h"
+#include "narrowbit/ragged_matmul.h"
 #include "xla/call.h"
 
 namespace narrowbit::ffi {
@@ -31,5 +32,6 @@ extern const Decoder<AmaxArgs> kAmax;
 extern const Decoder<QuantizeArgs> kQuantize;
 extern const Decoder<DequantizeArgs> kDequantize;
 extern const Decoder<MatmulArgs> kMatmul;
+extern const Decoder<RaggedMatmulArgs> kRaggedMatmul;
 
 }  // namespace narrowbit::ffi
