@@ -54,37 +54,41 @@ def _flax(key: jax.Array, x: jax.Array, w: jax.Array, state: Any) -> Any:
     return Fp8DirectDotGeneralOp().apply(state, x, w, _DIMENSIONS)
 
 
-def _xla(key: jax.Array, x: jax.Array, w: jax.Array, state: Any) -> jax.Array:
+def xla_layer(key: jax.Array, x: jax.Array, w: jax.Array, state: Any) -> jax.Array:
     return x @ w
 
 
-def _training_pass(
+def training_pass(
     layer: Callable[..., Any], state: Any, arrays: list[jax.Array]
 ) -> Callable[[], Any]:
-    """Returns y, dx, dw and the next state, from a state that has seen this data."""
+    """Returns y, dx, dw and the next state, from a state that has seen this data.
+
+    `arrays` are x, w, dy, and any further arguments of the layer.
+    """
 
     @jax.jit
-    def run(key: jax.Array, x: jax.Array, w: jax.Array, dy: jax.Array, state: Any) -> Any:
-        y, backward = jax.vjp(functools.partial(layer, key), x, w, state)
+    def run(key: jax.Array, arrays: list[jax.Array], state: Any) -> Any:
+        x, w, dy, *others = arrays
+        y, backward = jax.vjp(lambda *inputs: layer(key, *inputs, *others), x, w, state)
         return y, *backward(dy)
 
     key = jax.random.key(0)
-    return functools.partial(run, key, *arrays, run(key, *arrays, state)[-1])
+    return functools.partial(run, key, arrays, run(key, arrays, state)[-1])
 
 
 def _time(shape: Shape, dtype: Any, with_flax: bool, rounds: int) -> dict[str, float]:
     m, k, n = shape
     arrays = [normal(seed, s, dtype) for seed, s in enumerate([(m, k), (k, n), (m, n)])]
-    passes = {XLA: _training_pass(_xla, None, arrays)}
+    passes = {XLA: training_pass(xla_layer, None, arrays)}
     if with_flax:
         tiny = jnp.ones((16, 16), dtype)
         state = jax.jit(lambda: Fp8DirectDotGeneralOp().init({}, tiny, tiny, _DIMENSIONS))()
-        passes[FLAX] = _training_pass(_flax, state, arrays)
+        passes[FLAX] = training_pass(_flax, state, arrays)
     expected = passes[XLA]()
     for target in TARGETS:
         name = type(target.recipe).__name__
         layer = functools.partial(_ours, target.recipe)
-        passes[name] = _training_pass(layer, nb.init_state(target.recipe), arrays)
+        passes[name] = training_pass(layer, nb.init_state(target.recipe), arrays)
         for part, ours, exact in zip(("y", "dx", "dw"), passes[name](), expected, strict=False):
             check_close(f"{part} of {name} at {shape}", ours, exact, target.error)
     return median_milliseconds(passes, rounds)
@@ -124,4 +128,4 @@ def residuals(workload: str) -> Iterator[Result]:
     for target in TARGETS:
         ours = mebibytes(functools.partial(_ours, target.recipe), nb.init_state(target.recipe))
         name, must = type(target.recipe).__name__, 1 / target.residual_share
-        yield Result(workload, name, f"{XLA} bf16", "MiB", ours, mebibytes(_xla, None), must)
+        yield Result(workload, name, f"{XLA} bf16", "MiB", ours, mebibytes(xla_layer, None), must)

@@ -12,9 +12,16 @@ import jax
 import attention
 import casts
 import dense
+import grouped
 from measure import Result
 
-_GPU_WORKLOADS = ("casts", *dense.GPU_SHAPES, "residuals", *attention.GPU_WORKLOADS)
+_GPU_WORKLOADS = (
+    "casts",
+    *dense.GPU_SHAPES,
+    "residuals",
+    *grouped.GPU_SHAPES,
+    *attention.GPU_WORKLOADS,
+)
 _CPU_WORKLOADS = ("dense-cpu", "residuals", *attention.CPU_WORKLOADS)
 
 
@@ -29,6 +36,10 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return attention.run(workload, rounds, attention.Workload(*shape), with_backward)
     if not with_backward:
         raise SystemExit(f"--forward is for attention alone, not for {workload!r}.")
+    if on_gpu and workload in grouped.GPU_SHAPES:
+        return grouped.run(workload, rounds)
+    if kind == "moe" and len(shape) == 4 and all(shape):
+        return grouped.run(workload, rounds, shape)
     if workload in (_GPU_WORKLOADS if on_gpu else _CPU_WORKLOADS):
         if workload == "residuals":
             return dense.residuals(workload)
@@ -54,7 +65,7 @@ def main() -> None:
         "workloads",
         nargs="*",
         help=f"on a GPU {', '.join(_GPU_WORKLOADS)}; on a CPU {', '.join(_CPU_WORKLOADS)}; or a "
-        "shape, as dense:TOKENSxINxOUT, casts:ROWSxCOLUMNS or "
+        "shape, as dense:TOKENSxINxOUT, moe:EXPERTSxTOKENSxINxOUT, casts:ROWSxCOLUMNS or "
         "attn:BATCHxLENGTHxHEADSxKEYHEADSxWIDTHxVALUEWIDTH[xWINDOW] "
         "(default: all for this machine)",
     )
