@@ -13,6 +13,7 @@ import attention
 import casts
 import dense
 import grouped
+import moe
 from measure import Result
 
 _GPU_WORKLOADS = (
@@ -20,6 +21,7 @@ _GPU_WORKLOADS = (
     *dense.GPU_SHAPES,
     "residuals",
     *grouped.GPU_SHAPES,
+    "moe-block",
     *attention.GPU_WORKLOADS,
 )
 _CPU_WORKLOADS = ("dense-cpu", "residuals", *attention.CPU_WORKLOADS)
@@ -40,6 +42,10 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return grouped.run(workload, rounds)
     if kind == "moe" and len(shape) == 4 and all(shape):
         return grouped.run(workload, rounds, shape)
+    if on_gpu and workload == "moe-block":
+        return moe.run(workload, rounds)
+    if kind == "moe-block" and len(shape) == 5 and all(shape):
+        return moe.run(workload, rounds, moe.Shape(*shape))
     if workload in (_GPU_WORKLOADS if on_gpu else _CPU_WORKLOADS):
         if workload == "residuals":
             return dense.residuals(workload)
@@ -65,7 +71,8 @@ def main() -> None:
         "workloads",
         nargs="*",
         help=f"on a GPU {', '.join(_GPU_WORKLOADS)}; on a CPU {', '.join(_CPU_WORKLOADS)}; or a "
-        "shape, as dense:TOKENSxINxOUT, moe:EXPERTSxTOKENSxINxOUT, casts:ROWSxCOLUMNS or "
+        "shape, as dense:TOKENSxINxOUT, moe:EXPERTSxTOKENSxINxOUT, casts:ROWSxCOLUMNS, "
+        "moe-block:EXPERTSxTOPKxTOKENSxWIDTHxEXPERTWIDTH or "
         "attn:BATCHxLENGTHxHEADSxKEYHEADSxWIDTHxVALUEWIDTH[xWINDOW] "
         "(default: all for this machine)",
     )
