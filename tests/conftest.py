@@ -82,6 +82,18 @@ def attention_backend(request, on_cpu):
     yield from _on_device_of(request.param)
 
 
+@pytest.fixture(params=["reference", "cpu", "cuda", "hopper"])
+def any_backend(request, on_cpu):
+    """Like `backend`, for the ops that have hopper kernels."""
+    yield from _on_device_of(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda", "hopper"])
+def any_native(request, on_cpu):
+    """Like `any_backend`, without the slow reference."""
+    yield from _on_device_of(request.param)
+
+
 @pytest.fixture(params=["cuda"])
 def gpu(request, on_cpu):
     yield from _on_device_of(request.param)
