@@ -14,14 +14,31 @@ constexpr const char* kOp = "amax";
 constexpr int kChunksPerThread = 8;
 constexpr int kBlockBytes = kThreads * kChunksPerThread * kChunkBytes;
 
-/// Reads a tensor as one flat array, so its shape does not matter.
+struct Results {
+  float* plain;
+  float* hadamard_rowwise;
+  float* hadamard_columnwise;
+};
+
+/// Reads a tensor, or a group's band, as one flat array, so its shape does not matter.
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads)
-    flat_amax_kernel(const char* data, int64_t tensor_bytes, float* amaxes, GridOrigin origin) {
+    flat_amax_kernel(const __grid_constant__ TiledInput input, int64_t array_bytes, float* amaxes,
+                     GridOrigin origin) {
   constexpr int kElementBytes = size_of(kDType);
-  const int64_t tensor = origin.z + blockIdx.z;
-  const int64_t begin = tensor * tensor_bytes;
-  const int64_t end = begin + tensor_bytes;
+  const auto* const data = static_cast<const char*>(input.view.data);
+  const int64_t array = origin.z + gridDim.z - 1 - blockIdx.z;
+  int64_t tensor = array;
+  int64_t begin = array * array_bytes;
+  int64_t end = begin + array_bytes;
+  if (input.grouped) {
+    const Band band = find_band_together(input.groups, static_cast<uint32_t>(array));
+    if (band.rows == 0) return;
+    const int64_t row_bytes = input.view.shape.columns * kElementBytes;
+    tensor = band.group;
+    begin = band.first_row * row_bytes;
+    end = begin + band.rows * row_bytes;
+  }
   const int64_t chunks_begin = min(round_up(begin, kChunkBytes), end);
   const int64_t chunks_end = max(end / kChunkBytes * kChunkBytes, chunks_begin);
 
@@ -53,43 +70,46 @@ __global__ void __launch_bounds__(kThreads)
 
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 5))
-    hadamard_amax_kernel(const __grid_constant__ AmaxArgs args, GridOrigin origin) {
-  const TilePlace place(args.input.shape, origin.z + blockIdx.z,
+    hadamard_amax_kernel(const __grid_constant__ TiledInput input, Results results,
+                         GridOrigin origin) {
+  const TilePlace place(input.view.shape, origin.z + gridDim.z - 1 - blockIdx.z,
                         origin.y + gridDim.y - 1 - blockIdx.y, blockIdx.x);
+  const TileSource source(input, place);
+  if (source.rows == 0) return;
   const Tile<kDType> tile;
-  tile.fetch(args.input, place);
+  tile.fetch(input.view, place, source);
   tile.wait();
-  if (args.plain != nullptr) {
-    publish_amax(thread_amax<Direction::kRowwise>(tile, false), args.plain + place.tensor);
+  if (results.plain != nullptr) {
+    publish_amax(thread_amax<Direction::kRowwise>(tile, false), results.plain + source.tensor);
   }
-  if (args.hadamard_rowwise != nullptr) {
+  if (results.hadamard_rowwise != nullptr) {
     publish_amax(thread_amax<Direction::kRowwise>(tile, true),
-                 args.hadamard_rowwise + place.tensor);
+                 results.hadamard_rowwise + source.tensor);
   }
-  if (args.hadamard_columnwise != nullptr) {
+  if (results.hadamard_columnwise != nullptr) {
     publish_amax(thread_amax<Direction::kColumnwise>(tile, true),
-                 args.hadamard_columnwise + place.tensor);
+                 results.hadamard_columnwise + source.tensor);
   }
 }
 
 template <DType kDType>
-Status launch_flat(const AmaxArgs& args, cudaStream_t stream) {
-  const Shape& shape = args.input.shape;
-  const int64_t tensor_bytes = shape.batch * shape.rows * shape.columns * size_of(kDType);
-  return launch_grid(kOp, ceil_div(tensor_bytes, kBlockBytes), 1, shape.tensors,
-                     [&](dim3 grid, GridOrigin origin) {
-                       flat_amax_kernel<kDType><<<grid, kThreads, 0, stream>>>(
-                           static_cast<const char*>(args.input.data), tensor_bytes, args.plain,
-                           origin);
-                     });
+Status launch_flat(const TiledInput& input, float* amaxes, cudaStream_t stream) {
+  const Shape& shape = input.tiled_shape;
+  const int64_t arrays = input.grouped ? shape.rows / kBandRows : shape.tensors;
+  const int64_t array_rows = input.grouped ? kBandRows : shape.batch * shape.rows;
+  const int64_t array_bytes = array_rows * shape.columns * size_of(kDType);
+  return launch_grid(
+      kOp, ceil_div(array_bytes, kBlockBytes), 1, arrays, [&](dim3 grid, GridOrigin origin) {
+        flat_amax_kernel<kDType><<<grid, kThreads, 0, stream>>>(input, array_bytes, amaxes, origin);
+      });
 }
 
 template <DType kDType>
-Status launch_hadamard(const AmaxArgs& args, cudaStream_t stream) {
+Status launch_hadamard(const TiledInput& input, const Results& results, cudaStream_t stream) {
   auto* const kernel = hadamard_amax_kernel<kDType>;
   NARROWBIT_RETURN_IF_ERROR(allow_shared_memory(kOp, kernel, Tile<kDType>::kBytes));
-  return launch_tiles(kOp, args.input.shape, [&](dim3 grid, GridOrigin origin) {
-    kernel<<<grid, kThreads, Tile<kDType>::kBytes, stream>>>(args, origin);
+  return launch_tiles(kOp, input.tiled_shape, [&](dim3 grid, GridOrigin origin) {
+    kernel<<<grid, kThreads, Tile<kDType>::kBytes, stream>>>(input, results, origin);
   });
 }
 
@@ -97,14 +117,17 @@ Status launch_hadamard(const AmaxArgs& args, cudaStream_t stream) {
 
 Status amax(const AmaxArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
+  const TiledInput input(args.input, args.groups);
+  const int64_t tensors = tensor_count(args.input.shape, args.groups);
   for (float* result : {args.plain, args.hadamard_rowwise, args.hadamard_columnwise}) {
-    NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, result, args.input.shape.tensors, stream));
+    NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, result, tensors, stream));
   }
   return dispatch(args.input.dtype, [&]<DType kDType>() {
     if (args.hadamard_rowwise != nullptr || args.hadamard_columnwise != nullptr) {
-      return launch_hadamard<kDType>(args, stream);
+      return launch_hadamard<kDType>(
+          input, {args.plain, args.hadamard_rowwise, args.hadamard_columnwise}, stream);
     }
-    return args.plain != nullptr ? launch_flat<kDType>(args, stream) : Status{};
+    return args.plain != nullptr ? launch_flat<kDType>(input, args.plain, stream) : Status{};
   });
 }
 

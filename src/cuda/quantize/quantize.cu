@@ -14,7 +14,6 @@ namespace narrowbit::cuda {
 namespace {
 
 constexpr const char* kOp = "quantize";
-static_assert(kBandRows == kTileSide);
 
 struct Copy {
   bool wanted;
@@ -34,7 +33,7 @@ struct Copy {
 };
 
 struct Params {
-  ConstView input;
+  TiledInput input;
   Copy rowwise;
   Copy columnwise;
   float* amax;
@@ -55,13 +54,14 @@ template <Direction kDirection, Element kElement, Scaling kScaling, bool kPlain>
 class Caster {
  public:
   /// Reads what the cast needs from global memory, which overlaps with the tile's load.
-  __device__ __forceinline__ Caster(const Copy& copy, const TilePlace& place)
+  __device__ __forceinline__ Caster(const Copy& copy, const TilePlace& place,
+                                    const TileSource& source)
       : copy_(copy),
         place_(place),
         first_row_(kDirection == Direction::kRowwise ? place.row : place.column),
         first_column_(kDirection == Direction::kRowwise ? place.column : place.row) {
     if (!copy.wanted) return;
-    if constexpr (has_tensor_scale(kScaling)) amax_ = copy.cast.amax[place.tensor];
+    if constexpr (has_tensor_scale(kScaling)) amax_ = copy.cast.amax[source.tensor];
     if (stochastic()) {
       noise_ = {{copy.cast.seed[2 * place.tensor], copy.cast.seed[2 * place.tensor + 1]},
                 copy.cast.stream,
@@ -182,11 +182,18 @@ class Caster {
   Scale<Stored> shared_{};
 };
 
-template <DType kDType>
-__device__ __forceinline__ void sum_columns(const Tile<kDType>& tile, const Shape& shape,
-                                            const TilePlace& place, float* column_sums) {
+/// The sums of the band that a tile lies in.
+__device__ __forceinline__ float* band_sums(const Params& params, const TilePlace& place) {
+  const Shape& shape = params.input.view.shape;
   const int64_t band = place.matrix * ceil_div(shape.rows, kBandRows) + place.row / kBandRows;
-  float* const sums = column_sums + band * shape.columns;
+  return params.column_sums + band * shape.columns;
+}
+
+template <DType kDType>
+__device__ __forceinline__ void sum_columns(const Tile<kDType>& tile, const Params& params,
+                                            const TilePlace& place) {
+  const Shape& shape = params.input.view.shape;
+  float* const sums = band_sums(params, place);
   tile.template for_each_run<Direction::kColumnwise>([&](int line, const Run& run, float) {
     float sum = run[0];
 #pragma unroll
@@ -198,44 +205,67 @@ __device__ __forceinline__ void sum_columns(const Tile<kDType>& tile, const Shap
   });
 }
 
+__device__ __forceinline__ void clear_column_sums(const Params& params, const TilePlace& place) {
+  const uint32_t column = place.column + threadIdx.x;
+  if (threadIdx.x < kTileSide && column < params.input.view.shape.columns) {
+    band_sums(params, place)[column] = 0.0F;
+  }
+}
+
+/// A tensor's first tile stores its scale, or that of every group, since empty ones have no tile.
+__device__ __forceinline__ void store_tensor_scales(const Params& params, const TilePlace& place) {
+  const TiledInput& input = params.input;
+  if ((place.row | place.column) != 0 || place.matrix != place.tensor * input.view.shape.batch) {
+    return;
+  }
+  const uint32_t count = input.grouped ? input.groups.count : 1;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
+    if (params.rowwise.wanted) store_tensor_scale(params.rowwise.cast, place.tensor + i);
+    if (params.columnwise.wanted) store_tensor_scale(params.columnwise.cast, place.tensor + i);
+  }
+}
+
 template <DType kDType, Element kElement, Scaling kScaling, bool kPlain>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
     quantize_kernel(const __grid_constant__ Params params, GridOrigin origin) {
-  const Shape& shape = params.input.shape;
-  const TilePlace place(shape, origin.z + blockIdx.z, origin.y + blockIdx.y, blockIdx.x);
+  const TilePlace place(params.input.view.shape, origin.z + blockIdx.z, origin.y + blockIdx.y,
+                        blockIdx.x);
+  const TileSource source(params.input, place);
   const Tile<kDType> tile;
-  tile.fetch(params.input, place);
-  Caster<Direction::kRowwise, kElement, kScaling, kPlain> rowwise(params.rowwise, place);
-  Caster<Direction::kColumnwise, kElement, kScaling, kPlain> columnwise(params.columnwise, place);
+  if (source.rows > 0) tile.fetch(params.input.view, place, source);
+  if constexpr (has_tensor_scale(kScaling)) store_tensor_scales(params, place);
+  if (source.rows == 0) {
+    if (params.column_sums != nullptr) clear_column_sums(params, place);
+    return;
+  }
+  Caster<Direction::kRowwise, kElement, kScaling, kPlain> rowwise(params.rowwise, place, source);
+  Caster<Direction::kColumnwise, kElement, kScaling, kPlain> columnwise(params.columnwise, place,
+                                                                        source);
   tile.wait();
 
   if (params.amax != nullptr) {
-    publish_amax(thread_amax<Direction::kRowwise>(tile, false), params.amax + place.tensor);
+    publish_amax(thread_amax<Direction::kRowwise>(tile, false), params.amax + source.tensor);
   }
   rowwise.cast(tile);
   columnwise.cast(tile);
-  if (params.column_sums != nullptr) sum_columns(tile, shape, place, params.column_sums);
-  if (has_tensor_scale(kScaling) && (threadIdx.x | place.row | place.column) == 0 &&
-      place.matrix == place.tensor * shape.batch) {
-    if (params.rowwise.wanted) store_tensor_scale(params.rowwise.cast, place.tensor);
-    if (params.columnwise.wanted) store_tensor_scale(params.columnwise.cast, place.tensor);
-  }
+  if (params.column_sums != nullptr) sum_columns(tile, params, place);
 }
 
 /// An empty tensor has no codes, but still a tensor scale.
 __global__ void empty_tensor_scales_kernel(Cast cast) { store_tensor_scale(cast, blockIdx.x); }
 
-Status quantize_empty(const std::optional<Cast>& cast, cudaStream_t stream) {
+Status quantize_empty(const std::optional<Cast>& cast, int64_t tensors, cudaStream_t stream) {
   if (!cast || !has_tensor_scale(cast->out.format.scaling)) return {};
-  return launch_grid(kOp, cast->out.shape.tensors, 1, 1, [&](dim3 grid, GridOrigin) {
+  return launch_grid(kOp, tensors, 1, 1, [&](dim3 grid, GridOrigin) {
     empty_tensor_scales_kernel<<<grid, 1, 0, stream>>>(*cast);
   });
 }
 
 /// The casts that `args` asks for share a format.
 Status launch(const QuantizeArgs& args, cudaStream_t stream) {
-  const Params params{args.input, Copy(args.rowwise), Copy(args.columnwise), args.amax,
-                      args.column_sums};
+  const Params params{TiledInput(args.input, args.groups), Copy(args.rowwise),
+                      Copy(args.columnwise), args.amax, args.column_sums};
   const Format format = (args.rowwise ? params.rowwise : params.columnwise).layout.format;
   const bool plain = params.rowwise.is_plain() && params.columnwise.is_plain();
   return dispatch(args.input.dtype, [&]<DType kDType>() {
@@ -243,7 +273,7 @@ Status launch(const QuantizeArgs& args, cudaStream_t stream) {
       auto* const kernel = plain ? quantize_kernel<kDType, kElement, kScaling, true>
                                  : quantize_kernel<kDType, kElement, kScaling, false>;
       NARROWBIT_RETURN_IF_ERROR(allow_shared_memory(kOp, kernel, Tile<kDType>::kBytes));
-      return launch_tiles(kOp, args.input.shape, [&](dim3 grid, GridOrigin origin) {
+      return launch_tiles(kOp, params.input.tiled_shape, [&](dim3 grid, GridOrigin origin) {
         kernel<<<grid, kThreads, Tile<kDType>::kBytes, stream>>>(params, origin);
       });
     });
@@ -254,17 +284,19 @@ Status launch(const QuantizeArgs& args, cudaStream_t stream) {
 
 Status quantize(const QuantizeArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
-  NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, args.amax, args.input.shape.tensors, stream));
+  const int64_t tensors = tensor_count(args.input.shape, args.groups);
+  NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, args.amax, tensors, stream));
   if (args.input.shape.size() == 0) {
-    NARROWBIT_RETURN_IF_ERROR(quantize_empty(args.rowwise, stream));
-    return quantize_empty(args.columnwise, stream);
+    NARROWBIT_RETURN_IF_ERROR(quantize_empty(args.rowwise, tensors, stream));
+    return quantize_empty(args.columnwise, tensors, stream);
   }
   if (args.rowwise && args.columnwise && args.rowwise->out.format != args.columnwise->out.format) {
     // No preset asks for this, and a kernel for every pair of formats would be 100 kernels.
     QuantizeArgs all_but_columnwise = args;
     all_but_columnwise.columnwise.reset();
     NARROWBIT_RETURN_IF_ERROR(launch(all_but_columnwise, stream));
-    return launch({.input = args.input, .columnwise = args.columnwise}, stream);
+    return launch({.input = args.input, .columnwise = args.columnwise, .groups = args.groups},
+                  stream);
   }
   return launch(args, stream);
 }

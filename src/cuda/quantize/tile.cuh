@@ -7,7 +7,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "core/checks.h"
+#include "cuda/group_scan.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/quantize/values.cuh"
@@ -17,6 +20,7 @@ namespace narrowbit::cuda {
 
 inline constexpr int kTileSide = 128;
 inline constexpr int kRunsPerLine = kTileSide / kRunLength;
+static_assert(kBandRows == kTileSide);
 
 /// The bits of a lane's number that choose its run in a line, and its line in the warp.
 inline constexpr int kRunLanes = kRunsPerLine - 1;
@@ -33,9 +37,48 @@ struct TilePlace {
 
   __device__ TilePlace(const Shape& shape, int64_t matrix, uint32_t tile_row, uint32_t tile_column)
       : matrix(matrix),
-        tensor(shape.tensors == 1 ? 0 : matrix / shape.batch),
+        tensor(shape.tensors == 1 ? 0 : tensor_of(matrix, shape.batch)),
         row(tile_row * kTileSide),
         column(tile_column * kTileSide) {}
+
+ private:
+  /// A division would delay the tile's load.
+  static __device__ int64_t tensor_of(int64_t matrix, int64_t batch) {
+    return batch == 1 ? matrix : matrix / batch;
+  }
+};
+
+/// The input of an amax or a cast. If groups divide it, the tiles cover the banded matrix.
+struct TiledInput {
+  ConstView view;
+  bool grouped;
+  Groups groups;
+  Shape tiled_shape;
+
+  TiledInput(const ConstView& view, const std::optional<Groups>& groups)
+      : view(view),
+        grouped(groups.has_value()),
+        groups(groups.value_or(Groups{})),
+        tiled_shape(copy_shape(view.shape, groups)) {}
+};
+
+/// The rows of the input that a tile holds.
+struct TileSource {
+  int64_t tensor;     ///< Or group: whose amax and tensor scale apply.
+  int64_t first_row;  ///< Counted through all matrices.
+  int rows;           ///< May pass the tile's end. 0 for a band that no group uses.
+
+  /// The whole thread block must call this.
+  __device__ __forceinline__ TileSource(const TiledInput& input, const TilePlace& place)
+      : tensor(place.tensor),
+        first_row(place.matrix * input.view.shape.rows + place.row),
+        rows(static_cast<int>(input.view.shape.rows) - place.row) {
+    if (!input.grouped) return;
+    const Band band = find_band_together(input.groups, place.row / kBandRows);
+    tensor = band.group;
+    first_row = band.first_row;
+    rows = band.rows;
+  }
 };
 
 /// Tiles run along the rows, so that the tiles in flight cover a few whole bands.
@@ -59,16 +102,18 @@ class Tile {
 
   /// Takes `kBytes` of the kernel's dynamic shared memory.
   __device__ Tile() {
-    extern __shared__ uint4 dynamic_shared[];
+    // Aligned, so that the kernel's static shared memory does not shift rows across the banks.
+    extern __shared__ __align__(128) uint4 dynamic_shared[];
     bytes_ = reinterpret_cast<char*>(dynamic_shared);
   }
 
-  /// Starts to load the tile, with zeros beyond the matrix's edges.
-  __device__ __forceinline__ void fetch(const ConstView& input, const TilePlace& place) const {
+  /// Starts to load the tile, with zeros beyond the edges of the matrix or the group.
+  __device__ __forceinline__ void fetch(const ConstView& input, const TilePlace& place,
+                                        const TileSource& source) const {
     const Shape& shape = input.shape;
-    const auto* corner = static_cast<const Word*>(input.data) +
-                         (place.matrix * shape.rows + place.row) * shape.columns + place.column;
-    const int rows = static_cast<int>(shape.rows) - place.row;
+    const auto* corner =
+        static_cast<const Word*>(input.data) + source.first_row * shape.columns + place.column;
+    const int rows = source.rows;
     const int columns = static_cast<int>(shape.columns) - place.column;
     if (shape.columns % kChunkLength == 0) {
       fetch_chunks(corner, shape.columns, rows, columns);
