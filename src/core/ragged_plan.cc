@@ -29,16 +29,7 @@ Status check_division(Ragged ragged, const Groups& groups) {
     return Status::invalid_argument("ragged_matmul: ragged is ", static_cast<int>(ragged),
                                     "; use a member of Ragged");
   }
-  if (std::min(groups.count, groups.rows) < 0 || std::max(groups.count, groups.rows) > kMaxExtent ||
-      groups.banded_rows() > kMaxExtent) {
-    return Status::invalid_argument("ragged_matmul: groups has count ", groups.count, " and rows ",
-                                    groups.rows, "; keep both, and banded_rows(), from 0 to ",
-                                    kMaxExtent);
-  }
-  if (groups.count > 0 && groups.sizes == nullptr) {
-    return Status::invalid_argument("ragged_matmul: groups has null sizes; pass ", groups.count);
-  }
-  return {};
+  return check("ragged_matmul: groups", groups);
 }
 
 Status check_shape(const char* name, const Shape& shape, const Shape& expected) {
