@@ -12,6 +12,7 @@ add_executable(
   cpu_test.cc
   dequantize_test.cc
   dropout_test.cc
+  grouped_cast_test.cc
   hadamard_test.cc
   layout_test.cc
   matmul_plan_test.cc
@@ -33,6 +34,7 @@ target_compile_options(narrowbit_tests PRIVATE -Wno-missing-field-initializers)
 set_source_files_properties(support/attention_oracle.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 if(TARGET narrowbit_cuda)
+  target_sources(narrowbit_tests PRIVATE ragged_matmul_test.cc support/ragged_problem.cc)
   target_sources(narrowbit_tests PRIVATE matmul_test.cc support/cuda_backend.cc)
   target_link_libraries(narrowbit_tests PRIVATE narrowbit_cuda)
   target_compile_definitions(narrowbit_tests PRIVATE NARROWBIT_TEST_CUDA)

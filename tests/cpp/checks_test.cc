@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "core/attention_checks.h"
+#include "core/ragged_plan.h"
 #include "support/formats.h"
 #include "support/minifloat.h"
 
@@ -37,6 +38,37 @@ MatmulArgs valid_matmul() {
           .capability = 90,
           .workspace = buffer,
           .workspace_bytes = int64_t{1} << 30};
+}
+
+/// The arguments of a ragged matmul on the cuda back end.
+struct RaggedCall : RaggedMatmulArgs {
+  ValueOperands& values() { return std::get<ValueOperands>(operands); }
+  ScaledOperands& casts() { return std::get<ScaledOperands>(operands); }
+
+  friend Status check(const RaggedCall& call) {
+    return check(call, cuda::plan_ragged_matmul(call));
+  }
+};
+
+/// 200 rows in 3 groups, which take 512 banded rows, go from 37 columns to 21.
+RaggedCall valid_ragged(Ragged ragged, bool quantized) {
+  const bool rows = ragged == Ragged::kRows;
+  RaggedCall call{
+      {.ragged = ragged,
+       .groups = {reinterpret_cast<int32_t*>(buffer), 3, 200},
+       .out = {buffer, DType::kFloat32, rows ? Shape{1, 1, 200, 21} : Shape{3, 1, 37, 21}},
+       .workspace = buffer,
+       .workspace_bytes = int64_t{1} << 30}};
+  if (quantized) {
+    call.operands =
+        ScaledOperands{scaled(kNvfp4, rows ? Shape{1, 1, 512, 37} : Shape{1, 1, 37, 512}),
+                       scaled(kRowBlocks, rows ? Shape{3, 1, 21, 37} : Shape{1, 1, 21, 512})};
+  } else {
+    call.operands =
+        ValueOperands{{buffer, DType::kFloat16, {1, 1, 200, 40}},
+                      {buffer, DType::kFloat16, rows ? Shape{3, 1, 37, 24} : Shape{1, 1, 200, 24}}};
+  }
+  return call;
 }
 
 AttentionSpec valid_spec() {
@@ -106,6 +138,67 @@ TEST(Checks, RefuseBadShapes) {
   EXPECT_FALSE(check("x", Shape{kMaxExtent, kMaxExtent, kMaxExtent, kMaxExtent}).ok());
   EXPECT_FALSE(check("x", Shape{0, 1, kMaxExtent, kMaxExtent}).ok());
   EXPECT_TRUE(check("x", Shape{1, 1, kMaxExtent, 1024}).ok());
+}
+
+TEST(Checks, RefuseBadGroupsAndResultsOfRaggedMatmuls) {
+  for (const Ragged ragged : {Ragged::kRows, Ragged::kDepth}) {
+    const RaggedCall valid = valid_ragged(ragged, false);
+    EXPECT_REFUSED(valid, args.ragged = static_cast<Ragged>(2), "ragged_matmul: ragged is 2");
+    EXPECT_REFUSED(valid, args.groups.sizes = nullptr, "ragged_matmul: groups has null sizes");
+    EXPECT_REFUSED(valid, args.groups.count = -1, "groups has count -1");
+    EXPECT_REFUSED(valid, args.groups.rows = kMaxExtent, "banded_rows()");
+    EXPECT_REFUSED(valid, args.out.shape.tensors = 2, "out has shape [2, 1,");
+    EXPECT_REFUSED(valid, args.out.shape.columns = -1, "keep each extent");
+    EXPECT_REFUSED(valid, args.out.dtype = static_cast<DType>(3), "out has dtype 3");
+    EXPECT_REFUSED(valid, args.out.data = buffer + 1, "out has data at");
+  }
+}
+
+TEST(Checks, RefuseBadValuesInRaggedMatmuls) {
+  const RaggedCall rows = valid_ragged(Ragged::kRows, false);
+  const RaggedCall depth = valid_ragged(Ragged::kDepth, false);
+  for (const RaggedCall& valid : {rows, depth}) {
+    EXPECT_REFUSED(valid, args.values().lhs.dtype = DType::kBfloat16, "make both kBfloat16");
+    EXPECT_REFUSED(valid, args.values().lhs.dtype = args.values().rhs.dtype = DType::kFloat32,
+                   "make both kBfloat16");
+    EXPECT_REFUSED(valid, args.values().lhs.shape.columns = 37, "must be [1, 1, 200, 40]");
+    EXPECT_REFUSED(valid, args.values().lhs.shape.rows = 199, "must be [1, 1, 200, 40]");
+    EXPECT_REFUSED(valid, args.values().rhs.shape.columns = 32, "rhs has shape");
+    EXPECT_REFUSED(valid, args.values().rhs.data = nullptr, "rhs has null data");
+  }
+  EXPECT_REFUSED(rows, args.values().rhs.shape.tensors = 2, "must be [3, 1, 37, 24]");
+  EXPECT_REFUSED(rows, args.values().rhs_depth_last = true, "must be [3, 1, 21, 40]");
+  EXPECT_REFUSED(depth, args.values().rhs_depth_last = true, "clear it");
+}
+
+TEST(Checks, RefuseBadCastsInRaggedMatmuls) {
+  const RaggedCall rows = valid_ragged(Ragged::kRows, true);
+  const RaggedCall depth = valid_ragged(Ragged::kDepth, true);
+  for (const RaggedCall& valid : {rows, depth}) {
+    EXPECT_REFUSED(valid, args.casts().rhs.hadamard = true, "only rhs has the Hadamard transform");
+    EXPECT_REFUSED(valid, args.casts().lhs.format.element = Element::kE4M3, "pair kE2M1");
+    EXPECT_REFUSED(valid, args.casts().lhs.tensor_scales = nullptr, "lhs has null tensor_scales");
+    EXPECT_REFUSED(valid, args.casts().lhs.codes = nullptr, "lhs has null codes");
+    EXPECT_REFUSED(valid, args.casts().rhs.scales = nullptr, "rhs has null scales");
+    EXPECT_REFUSED(valid, args.casts().rhs.shape.columns = INT64_MAX, "keep each extent");
+    EXPECT_REFUSED(valid, args.workspace_bytes = 1024, "plan_ragged_matmul asks for");
+    EXPECT_REFUSED(valid, args.workspace = nullptr, "workspace has null data");
+  }
+  EXPECT_REFUSED(rows, args.casts().lhs.shape.rows = 200, "must be [1, 1, 512, 37]");
+  EXPECT_REFUSED(rows, args.casts().rhs.shape.columns = 40, "must be [3, 1, 21, 37]");
+  EXPECT_REFUSED(depth, args.casts().rhs.shape.columns = 200, "must be [1, 1, 21, 512]");
+}
+
+TEST(RaggedPlan, NeedsNoWorkspaceForValues) {
+  const RaggedMatmulPlan plan = cuda::plan_ragged_matmul(valid_ragged(Ragged::kRows, false));
+  EXPECT_FALSE(plan.widen);
+  EXPECT_EQ(plan.workspace_bytes, 0);
+}
+
+TEST(RaggedPlan, WidensBothOperandsToTheShorterPaddedDepth) {
+  const RaggedMatmulPlan plan = cuda::plan_ragged_matmul(valid_ragged(Ragged::kRows, true));
+  EXPECT_TRUE(plan.widen);
+  EXPECT_EQ(plan.workspace_bytes, 2 * 512 * 64 + round_up(2 * 3 * 21 * 64, 1024));
 }
 
 TEST(Checks, AcceptNullBuffersForEmptyArrays) {

@@ -49,6 +49,10 @@ class Backend {
             upload(array.codes), upload(array.scales), upload(array.tensor_scales)};
   }
 
+  Groups upload(const Division& division) {
+    return {upload(division.sizes), std::ssize(division.sizes), division.rows};
+  }
+
   template <typename Value>
   Value* poisoned(int64_t count) {
     return reinterpret_cast<Value*>(upload(Bytes(count * sizeof(Value), kPoison)));

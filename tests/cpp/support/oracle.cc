@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <iterator>
 
 #include "core/codes.h"
 #include "core/hadamard.h"
@@ -66,11 +67,18 @@ Quantized blank(const Shape& shape, const CastOptions& options) {
           {}};
 }
 
+/// Where a matrix lies in a larger one.
+struct Corner {
+  int64_t row = 0;
+  int64_t column = 0;
+};
+
 template <Element kElement>
 class Caster {
  public:
-  Caster(const Array& input, const CastOptions& options)
+  Caster(const Array& input, const CastOptions& options, Corner corner)
       : options_(options),
+        corner_(corner),
         scaling_(options.format.scaling),
         values_(options.hadamard ? transformed(input) : input),
         amax_(cast_amax(input, options)),
@@ -140,16 +148,44 @@ class Caster {
     const RoundingNoise source{{seed_[2 * tensor], seed_[2 * tensor + 1]},
                                options_.stream,
                                static_cast<uint32_t>(matrix % out_.shape.batch)};
-    return source.run(row, column).word[column % kRunLength / 4] >> (column % 4 * 8) & 0xFF;
+    return source.run(corner_.row + row, corner_.column + column).word[column % kRunLength / 4] >>
+               (column % 4 * 8) &
+           0xFF;
   }
 
   CastOptions options_;
+  Corner corner_;  ///< Random bits depend on it.
   Scaling scaling_;
   Array values_;
   std::vector<float> amax_;
   std::vector<uint32_t> seed_;
   Quantized out_;
 };
+
+Quantized quantize_at(const Array& input, const CastOptions& options, Corner corner) {
+  const Element element = options.format.element;
+  if (element == Element::kE4M3) return Caster<Element::kE4M3>(input, options, corner).run();
+  if (element == Element::kE5M2) return Caster<Element::kE5M2>(input, options, corner).run();
+  return Caster<Element::kE2M1>(input, options, corner).run();
+}
+
+/// Copies the codes and the block scales of one matrix into another.
+void paste(const Quantized& part, Corner corner, Quantized& whole) {
+  const ScaledLayout from = part.layout();
+  const ScaledLayout to = whole.layout();
+  const Scaling scaling = from.format.scaling;
+  for (int64_t row = 0; row < from.rows && from.columns > 0; ++row) {
+    std::memcpy(&whole.codes.at((corner.row + row) * to.row_bytes() +
+                                corner.column / codes_per_byte(from.format.element)),
+                &part.codes.at(row * from.row_bytes()), from.row_bytes());
+  }
+  if (scaling == Scaling::kTensor) return;
+  const Shape slots{1, 1, from.rows, round_up(from.columns, 128)};
+  for_each_index(slots, 1, block_length(scaling), [&](int64_t, int64_t row, int64_t column) {
+    std::memcpy(&whole.scales.at(scale_offset(to, 0, corner.row + row, corner.column + column)),
+                &part.scales.at(scale_offset(from, 0, row, column)), is_block128(scaling) ? 4 : 1);
+  });
+}
 
 float block_scale(const Quantized& input, int64_t matrix, int64_t row, int64_t column) {
   const Scaling scaling = input.format.scaling;
@@ -189,10 +225,33 @@ std::vector<uint32_t> cast_seed(const Array& input, const CastOptions& options) 
 }
 
 Quantized quantize(const Array& input, const CastOptions& options) {
-  const Element element = options.format.element;
-  if (element == Element::kE4M3) return Caster<Element::kE4M3>(input, options).run();
-  if (element == Element::kE5M2) return Caster<Element::kE5M2>(input, options).run();
-  return Caster<Element::kE2M1>(input, options).run();
+  return quantize_at(input, options, {});
+}
+
+std::vector<float> group_amax(const Array& input, const Division& division, bool columnwise,
+                              bool hadamard) {
+  std::vector<float> result;
+  for (const Division::Group& group : division.groups()) {
+    const Array alone = group.bands_of(input);
+    result.push_back(amax(columnwise ? alone.transposed() : alone, hadamard).front());
+  }
+  return result;
+}
+
+Quantized quantize_groups(const Array& input, const Division& division, bool columnwise,
+                          const CastOptions& options, uint8_t filler) {
+  const Shape banded{1, 1, division.banded_rows(), input.shape.columns};
+  Quantized whole = blank(columnwise ? banded.transposed() : banded, options);
+  std::ranges::fill(whole.codes, filler);
+  std::ranges::fill(whole.scales, filler);
+  for (const Division::Group& group : division.groups()) {
+    const Array alone = group.bands_of(input);
+    const Corner corner = columnwise ? Corner{0, group.banded_row} : Corner{group.banded_row, 0};
+    const Quantized part = quantize_at(columnwise ? alone.transposed() : alone, options, corner);
+    paste(part, corner, whole);
+    std::ranges::copy(part.tensor_scales, std::back_inserter(whole.tensor_scales));
+  }
+  return whole;
 }
 
 Array dequantize(const Quantized& input) {

@@ -6,6 +6,7 @@
 
 #include "narrowbit/tensor.h"
 #include "support/array.h"
+#include "support/division.h"
 
 namespace narrowbit::test {
 
@@ -42,6 +43,15 @@ std::vector<uint32_t> cast_seed(const Array& input, const CastOptions& options);
 
 /// The rowwise cast.
 Quantized quantize(const Array& input, const CastOptions& options);
+
+/// One per group, as `amax` gives it for the group alone or for its transpose.
+std::vector<float> group_amax(const Array& input, const Division& division, bool columnwise,
+                              bool hadamard);
+
+/// The banded copy, put together from the cast of each group alone. Every byte that belongs to no
+/// group is `filler`.
+Quantized quantize_groups(const Array& input, const Division& division, bool columnwise,
+                          const CastOptions& options, uint8_t filler);
 
 /// The whole padded matrices in float32. Empty tensor scales are left out.
 Array dequantize(const Quantized& input);
