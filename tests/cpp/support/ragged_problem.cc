@@ -162,7 +162,7 @@ std::ostream& operator<<(std::ostream& out, const RaggedCase& description) {
              << " columns of " << description.out_dtype << ", " << description.division;
 }
 
-RaggedProblem::RaggedProblem(const RaggedCase& description) : case_(description) {
+RaggedProblem::RaggedProblem(RaggedCase description) : case_(std::move(description)) {
   const OperandKind& kind = case_.kind;
   const Division& division = case_.division;
   // The scales differ so that operands of one shape do.

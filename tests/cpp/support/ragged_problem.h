@@ -33,7 +33,7 @@ struct RaggedCase {
 
 class RaggedProblem {
  public:
-  explicit RaggedProblem(const RaggedCase& description);
+  explicit RaggedProblem(RaggedCase description);
 
   /// Before any cast or padding.
   [[nodiscard]] const Array& lhs() const { return lhs_; }
