@@ -1,8 +1,10 @@
 """A byte-level GPT with float32 parameters and bfloat16 arithmetic.
 
-Only `Block.dense` and `Block.attend` know of narrowbit. The embedding and the output head stay
-in bfloat16.
+Only `Block.dense`, `Block.mixture` and `Block.attend` know of narrowbit. The embedding, the routers
+and the output head stay in bfloat16.
 """
+
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,16 @@ MLP_EXPANSION = 4
 DTYPE = jnp.bfloat16
 
 
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of gated experts in place of each MLP."""
+
+    count: int
+    top_k: int
+    width: int
+    balancing_weight: float  # the factor of the layers' mean balancing loss in training
+
+
 class GPT(nn.Module):
     """Maps bytes [batch, sequence] to float32 logits for the byte after each.
 
@@ -25,6 +37,7 @@ class GPT(nn.Module):
     head_width: int
     layers: int
     recipe: nb.Recipe | None = None
+    experts: Experts | None = None
 
     @nn.compact
     def __call__(
@@ -35,18 +48,19 @@ class GPT(nn.Module):
         embedding = self.param("embedding", nn.initializers.normal(1.0), (VOCABULARY, self.width))
         x = one_hot @ embedding.astype(DTYPE)
         for _ in range(self.layers):
-            block = Block(self.head_width, branch_variance=0.5 / self.layers, recipe=self.recipe)
+            block = Block(self.head_width, 0.5 / self.layers, self.recipe, self.experts)
             x = block(x, segment_ids, positions)
         head = nn.Dense(VOCABULARY, dtype=DTYPE, kernel_init=_normal(0.1), name="head")
         return head(nn.RMSNorm(dtype=DTYPE)(x)).astype(jnp.float32)
 
 
 class Block(nn.Module):
-    """Causal attention, then an MLP, each on a pre-normalised residual branch."""
+    """Causal attention, then an MLP or experts, each on a pre-normalised residual branch."""
 
     head_width: int
     branch_variance: float
     recipe: nb.Recipe | None
+    experts: Experts | None
 
     @nn.compact
     def __call__(self, x: jax.Array, segment_ids: jax.Array, positions: jax.Array) -> jax.Array:
@@ -54,7 +68,10 @@ class Block(nn.Module):
         qkv = self.dense("qkv", 3 * width)(nn.RMSNorm(dtype=DTYPE)(x))
         context = self.attend(qkv, segment_ids, positions).reshape(x.shape)
         x += self.dense("out", width, self.branch_variance)(context)
-        hidden = self.dense("up", MLP_EXPANSION * width)(nn.RMSNorm(dtype=DTYPE)(x))
+        normalised = nn.RMSNorm(dtype=DTYPE)(x)
+        if self.experts:
+            return x + self.mixture(self.experts)(normalised)
+        hidden = self.dense("up", MLP_EXPANSION * width)(normalised)
         return x + self.dense("down", width, self.branch_variance)(jax.nn.gelu(hidden))
 
     @nn.nowrap
@@ -66,6 +83,20 @@ class Block(nn.Module):
             kernel_init=_normal(variance),
             dot_general_cls=nb.linen.make_dot_general_cls(self.recipe) if self.recipe else None,
             name=name,
+        )
+
+    @nn.nowrap
+    def mixture(self, experts: Experts) -> nb.linen.MoE:
+        return nb.linen.MoE(
+            experts.count,
+            experts.top_k,
+            experts.width,
+            self.recipe,
+            # A single normalised weight is always 1, which would teach the router nothing.
+            normalize=experts.top_k > 1,
+            dtype=DTYPE,
+            kernel_init=_normal(1.0),
+            down_kernel_init=_normal(self.branch_variance),
         )
 
     @nn.nowrap

@@ -19,7 +19,9 @@ _PLOTTED_POINTS = 50
 
 def table(results: Results) -> Table:
     baseline_name, baseline = next(iter(results.items()))
-    headers = ("validation loss", f"vs {baseline_name}", "step (ms)", "speed-up")
+    headers = ["validation loss", f"vs {baseline_name}", "step (ms)", "speed-up"]
+    if baseline.balancing_loss is not None:
+        headers.append("balancing")
     rows = Table("run", *(Column(header, justify="right") for header in headers), box=box.SIMPLE)
     for name, result in results.items():
         rows.add_row(
@@ -28,6 +30,7 @@ def table(results: Results) -> Table:
             f"{result.validation_loss / baseline.validation_loss - 1:+.2%}",
             f"{result.step_seconds * 1e3:.1f}",
             f"{baseline.step_seconds / result.step_seconds:.2f}x",
+            *([] if result.balancing_loss is None else [f"{result.balancing_loss:.3f}"]),
         )
     return rows
 

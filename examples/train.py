@@ -5,7 +5,7 @@ Every recipe starts from the same parameters and sees the same batches.
 
 import argparse
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 import jax
@@ -15,7 +15,7 @@ from rich.console import Console
 import data
 import narrowbit as nb
 import report
-from model import GPT
+from model import GPT, Experts
 from trainer import Result, Trainer
 
 RECIPES: dict[str, nb.Recipe] = {
@@ -25,6 +25,8 @@ RECIPES: dict[str, nb.Recipe] = {
     "mxfp8": nb.MXFP8BlockScaling(),
     "nvfp4": nb.NVFP4BlockScaling(),
 }
+DEFAULT_TOP_K = 2
+DEFAULT_BALANCING_WEIGHT = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if not 0 < value < math.inf:
-                raise ValueError(f"{_flag(name)} is {value}; it must be positive and finite")
+            _check_positive(name, value)
         if self.steps < 3:
             raise ValueError(f"--steps is {self.steps}; timing a step takes at least 3")
         if self.head_width % 8 or self.width % self.head_width:
@@ -51,15 +52,18 @@ class Settings:
             )
 
 
-def default_settings() -> Settings:
-    """Minutes on a CPU; on a GPU, wide enough that matmuls dominate and FP8 pays."""
+def default_settings(with_experts: bool) -> Settings:
+    """Minutes on a CPU; on a GPU, wide enough that matmuls dominate and FP8 pays.
+
+    Experts multiply a layer's parameters, so on a GPU there are then fewer layers.
+    """
     on_gpu = jax.default_backend() == "gpu"
     return Settings(
-        steps=300 if on_gpu else 200,
+        steps=300 if on_gpu and not with_experts else 200,
         learning_rate=2e-4 if on_gpu else 3e-3,
         width=2048 if on_gpu else 128,
         head_width=128 if on_gpu else 32,
-        layers=4 if on_gpu else 2,
+        layers=4 if on_gpu and not with_experts else 2,
         batch=64 if on_gpu else 8,
         sequence=256 if on_gpu else 64,
         validation_batches=16 if on_gpu else 32,
@@ -83,17 +87,43 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--plot", type=_output_file, default="loss.png", help="default: loss.png")
     parser.add_argument("--json", type=_output_file, help="write the results here too")
-    for name, value in asdict(default_settings()).items():
-        parser.add_argument(
-            _flag(name), type=type(value), default=value, metavar="N", help=f"default: {value}"
-        )
+    for name, value in asdict(default_settings(with_experts=False)).items():
+        other = getattr(default_settings(with_experts=True), name)
+        default = f"default: {value}" + (f", or {other} with --experts" if other != value else "")
+        parser.add_argument(_flag(name), type=type(value), metavar="N", help=default)
+    for flag, kind, text in (
+        ("--experts", int, "replace each MLP by a mixture of N gated experts"),
+        ("--top-k", int, f"experts per token (default: {DEFAULT_TOP_K})"),
+        ("--expert-width", int, "of an expert's hidden layer (default: --width)"),
+        ("--balancing-weight", float, f"default: {DEFAULT_BALANCING_WEIGHT}"),
+    ):
+        parser.add_argument(flag, type=kind, metavar="N", help=text)
     return parser
 
 
-def train(
-    name: str, recipe: nb.Recipe | None, seed: int, settings: Settings, dataset: data.Dataset
-) -> Result:
-    model = GPT(settings.width, settings.head_width, settings.layers, recipe)
+def chosen_settings(args: argparse.Namespace) -> Settings:
+    given = {field.name: getattr(args, field.name) for field in fields(Settings)}
+    defaults = default_settings(with_experts=args.experts is not None)
+    return replace(defaults, **{name: value for name, value in given.items() if value is not None})
+
+
+def chosen_experts(args: argparse.Namespace, width: int) -> Experts | None:
+    for name in ("experts", "top_k", "expert_width", "balancing_weight"):
+        if (value := getattr(args, name)) is None:
+            continue
+        if args.experts is None:
+            raise ValueError(f"{_flag(name)} is {value}, but there are no experts; add --experts")
+        _check_positive(name, value)
+    if args.experts is None:
+        return None
+    top_k = args.top_k or DEFAULT_TOP_K
+    if top_k > args.experts:
+        raise ValueError(f"--top-k is {top_k}; it must be at most --experts, {args.experts}")
+    balancing_weight = args.balancing_weight or DEFAULT_BALANCING_WEIGHT
+    return Experts(args.experts, top_k, args.expert_width or width, balancing_weight)
+
+
+def train(name: str, model: GPT, seed: int, settings: Settings, dataset: data.Dataset) -> Result:
     trainer = Trainer(model, settings.steps, settings.learning_rate)
     with progress.Progress(
         f"{name:12}",
@@ -114,7 +144,8 @@ def main() -> None:
     parser = make_parser()
     args = parser.parse_args()
     try:
-        settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+        settings = chosen_settings(args)
+        experts = chosen_experts(args, settings.width)
         dataset = data.load(
             args.text,
             batch=settings.batch,
@@ -125,23 +156,26 @@ def main() -> None:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 
     device = jax.devices()[0].device_kind
+    mixture = f" with top-{experts.top_k} of {experts.count} experts" if experts else ""
     title = (
-        f"{settings.layers} layers of width {settings.width}, "
+        f"{settings.layers} layers of width {settings.width}{mixture}, "
         f"{settings.batch * settings.sequence:,} tokens a step, on {device}"
     )
     console = Console(markup=False, highlight=False, soft_wrap=True)
     training_bytes = dataset.training.size * settings.sequence
     console.print(f"{title}; {training_bytes:,} bytes of training text")
 
-    results = {"bf16": train("bf16", None, 0, settings, dataset)}
+    model = GPT(settings.width, settings.head_width, settings.layers, experts=experts)
+    results = {"bf16": train("bf16", model, 0, settings, dataset)}
     for name in dict.fromkeys(args.recipes):
-        results[name] = train(name, RECIPES[name], 0, settings, dataset)
+        results[name] = train(name, model.clone(recipe=RECIPES[name]), 0, settings, dataset)
     seeds = {f"bf16 seed {seed}": seed for seed in range(1, args.extra_seeds + 1)}
-    reseeded = {name: train(name, None, seed, settings, dataset) for name, seed in seeds.items()}
+    reseeded = {name: train(name, model, seed, settings, dataset) for name, seed in seeds.items()}
 
     console.print(report.table(results | reseeded))
     if args.json:
-        report.save_json(results | reseeded, {"device": device, **asdict(settings)}, args.json)
+        described = {"device": device, **asdict(settings), "experts": experts and asdict(experts)}
+        report.save_json(results | reseeded, described, args.json)
     # Other seeds see other batches, so their curves cannot be compared step by step.
     report.save_plot(results, title, args.plot)
     console.print(f"The loss curves are in {args.plot}")
@@ -149,6 +183,11 @@ def main() -> None:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _check_positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{_flag(name)} is {value}; it must be positive and finite")
 
 
 def _count(text: str) -> int:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,17 @@ Collections = dict[str, Tree]
 WARMUP_SHARE = 0.2
 
 
+class Losses(NamedTuple):
+    prediction: jax.Array
+    balancing: jax.Array | None  # the mean over the layers, if they have experts
+
+
 @dataclass(frozen=True)
 class Result:
     validation_loss: float  # nats a byte
     step_seconds: float  # the median
     training_losses: list[float]
+    balancing_loss: float | None  # on the validation batches; 1 for an even load
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,10 @@ class Trainer:
             on_step(losses[-1])
 
         validation = dataset.batch(dataset.validation)
-        validation_loss = self._validate(params, state, validation, validation_key)
+        loss, balancing = self._validate(params, state, validation, validation_key)
         intervals = (end - start for start, end in itertools.pairwise(finish_times))
-        return Result(float(validation_loss), statistics.median(intervals), losses)
+        balancing_loss = None if balancing is None else float(balancing)
+        return Result(float(loss), statistics.median(intervals), losses, balancing_loss)
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
@@ -73,9 +80,17 @@ class Trainer:
         )
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.95))
 
-    def _loss(self, params: Tree, state: Collections, batch: Batch, key: jax.Array) -> jax.Array:
-        logits = self.model.apply({"params": params, **state}, *batch.inputs, rngs={"sr_rng": key})
-        return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets))
+    def _objective(
+        self, params: Tree, state: Collections, batch: Batch, key: jax.Array
+    ) -> tuple[jax.Array, Losses]:
+        logits, sown = self.model.apply(
+            {"params": params, **state}, *batch.inputs, rngs={"sr_rng": key}, mutable="losses"
+        )
+        loss = jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets))
+        if not self.model.experts:
+            return loss, Losses(loss, None)
+        balancing = jnp.mean(jnp.stack(jax.tree.leaves(sown["losses"])))
+        return loss + self.model.experts.balancing_weight * balancing, Losses(loss, balancing)
 
     @partial(jax.jit, static_argnames="self")
     def _initial_states(
@@ -99,18 +114,17 @@ class Trainer:
         step: jax.Array,
     ) -> tuple[Tree, Collections, optax.OptState, jax.Array]:
         # The gradient of "_overwrite_with_gradient" is its next value, so it skips the optimizer.
-        loss, (gradients, next_state) = jax.value_and_grad(self._loss, argnums=(0, 1))(
+        (gradients, next_state), (loss, _) = jax.grad(self._objective, (0, 1), has_aux=True)(
             params, state, batch, jax.random.fold_in(key, step)
         )
         updates, optimizer_state = self._optimizer.update(gradients, optimizer_state)
         return optax.apply_updates(params, updates), next_state, optimizer_state, loss
 
     @partial(jax.jit, static_argnames="self")
-    def _validate(
-        self, params: Tree, state: Collections, batches: Batch, key: jax.Array
-    ) -> jax.Array:
+    def _validate(self, params: Tree, state: Collections, batches: Batch, key: jax.Array) -> Losses:
         keys = jax.random.split(key, len(batches.tokens))
-        return jnp.mean(jax.lax.map(lambda x: self._loss(params, state, *x), (batches, keys)))
+        _, losses = jax.lax.map(lambda x: self._objective(params, state, *x), (batches, keys))
+        return Losses(*jax.tree.map(jnp.mean, losses))
 
 
 @partial(jax.jit, static_argnames="model")

@@ -49,6 +49,17 @@ def test_loss_falls_in_every_recipe(tmp_path):
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_experts_learn_with_a_balanced_load(tmp_path):
+    # So few steps even out the load only under a large weight: the default one leaves 1.35.
+    runs = finished_runs(tmp_path, "--experts=4", "--balancing-weight=1", "--recipes", "delayed")
+
+    baseline, delayed = runs["bf16"], runs["delayed"]
+    assert baseline["validation_loss"] < 0.7 * GUESSING_LOSS
+    assert delayed["training_losses"] != baseline["training_losses"]
+    assert delayed["validation_loss"] == pytest.approx(baseline["validation_loss"], rel=0.03)
+    assert all(0.9 < run["balancing_loss"] < 1.1 for run in runs.values())
+
+
 def test_learns_a_named_file_from_each_seed(tmp_path):
     (tmp_path / "text").write_bytes("déjà vu\r\n".encode("latin-1") * 100)
 
@@ -68,6 +79,9 @@ def test_learns_a_named_file_from_each_seed(tmp_path):
         (["short"], "short has 263 bytes, but one batch each for training and validation"),
         (["--layers", "0"], "--layers is 0; it must be positive"),
         (["--width", "48"], "it must be a multiple of 8 that divides --width, 48"),
+        (["--top-k", "2"], "--top-k is 2, but there are no experts; add --experts"),
+        (["--experts", "0"], "--experts is 0; it must be positive"),
+        (["--experts", "2", "--top-k", "3"], "--top-k is 3; it must be at most --experts, 2"),
         (["--plot", "missing/loss.png"], "is not a file in an existing folder"),
     ],
 )
