@@ -14,7 +14,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-pytest.register_assert_rewrite("support", "attention_support")
+pytest.register_assert_rewrite("support", "attention_support", "ragged_support")
 
 # Every example is compiled, which makes shrinking too slow.
 settings.register_profile(

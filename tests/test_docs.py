@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/attention.md", "docs/formats.md", "docs/recipes.md", "docs/state.md"]
+PAGES = [
+    "README.md",
+    "docs/attention.md",
+    "docs/experts.md",
+    "docs/formats.md",
+    "docs/recipes.md",
+    "docs/state.md",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -10,6 +10,7 @@ import narrowbit as nb
 from support import F32, RECIPES, normal, raw_key
 
 X, W = normal(8, 32, dtype=F32), normal(32, 16, dtype=F32)
+EXPERTS = normal(2, 32, 16, dtype=F32)
 MX, DELAYED, NVFP4 = RECIPES["mxfp8"], RECIPES["delayed"], nb.NVFP4BlockScaling()
 MATMUL = ([1], [0]), ([], [])
 ROTATED = nb.Quantizer("nvfp4", hadamard=True)
@@ -23,6 +24,10 @@ def dot(numbers=MATMUL, **options):
     return nb.dot_general(X, W, numbers, recipe=MX, **options)
 
 
+def ragged(lhs=X, rhs=EXPERTS, sizes=(3, 5), recipe=MX, **options):
+    return nb.ragged_dot(lhs, rhs, sizes, recipe=recipe, **options)
+
+
 def stack_of_kernels():
     return jax.vmap(lambda w: nb.quantize(w, "nvfp4", axis=0))(np.stack([W] * 32))
 
@@ -31,8 +36,8 @@ def float16_state():
     return jax.tree.map(lambda leaf: leaf.astype(np.float16), nb.init_state(DELAYED))
 
 
-def second_derivative():
-    return jax.grad(lambda x: jax.grad(lambda x: (dense(x) ** 2).sum())(x).sum())(X)
+def second_derivative(layer=dense):
+    return jax.grad(lambda x: jax.grad(lambda x: (layer(x) ** 2).sum())(x).sum())(X)
 
 
 # In a message, "..." stands for any text.
@@ -65,6 +70,26 @@ VALUE_ERRORS = {
     "dot_general: dimension_numbers is (1, 0)...pass ((lhs_contracting": lambda: dot((1, 0)),
     "dot_general: dimension_numbers is...of equal size": lambda: dot((([0], [0]), ([], []))),
     "dot_general: dimension_numbers is...at most once": lambda: dot((([-1], [0]), ([], []))),
+    "ragged_dot: lhs has shape (8, 32) and rhs has shape (32, 16); pass": lambda: ragged(rhs=W),
+    "ragged_dot: lhs has shape (32, 8) and rhs...pass [rows, in]": lambda: ragged(X.T),
+    "ragged_dot: group_sizes has shape (3,); ...of shape (2,)": lambda: ragged(sizes=[1, 2, 3]),
+    "ragged_dot: group_offset is 1, ...pass None": lambda: ragged(group_offset=1),
+    "ragged_dot: state is ...(2, 3, 4)...nb.init_state(recipe, groups=2)": lambda: ragged(
+        recipe=DELAYED, state=nb.init_state(DELAYED)
+    ),
+    "ragged_dot: key is None...pass a fresh key": lambda: ragged(recipe=NVFP4),
+    "ragged_dot: precision is 'F16_F16_F32'...pass None": lambda: ragged(
+        recipe=None, precision="F16_F16_F32"
+    ),
+    "ragged_dot: implementation is 'hopper'...pass None or 'cpu'": lambda: ragged(
+        recipe=None, implementation="hopper"
+    ),
+    "ragged_dot: rhs is ScaledTensor...along axis 2...quantize it along": lambda: ragged(
+        rhs=nb.quantize(EXPERTS, "nvfp4")
+    ),
+    "ragged_dot: only the right operand has hadamard=True": lambda: ragged(
+        rhs=nb.quantize(EXPERTS, "nvfp4", axis=1, hadamard=True)
+    ),
     "dot_general: precision is 'F16_F16_F32'...pass None": lambda: dot(precision="F16_F16_F32"),
     "dot_general: precision is ('highest', 'low')": lambda: dot(precision=("highest", "low")),
     "dot_general: precision is ('high', 'high', 'high')": lambda: dot(precision=("high",) * 3),
@@ -130,6 +155,12 @@ TYPE_ERRORS = {
     "dot_general: preferred_element_type is int32; use": lambda: dot(
         preferred_element_type=np.int32
     ),
+    "ragged_dot: the dtype of group_sizes is float64; pass integers": lambda: ragged(
+        sizes=[3.0, 5]
+    ),
+    "ragged_dot: the dtype of lhs is int32; use": lambda: ragged(X.astype(np.int32), recipe=None),
+    "ragged_dot: lhs is ScaledTensor...pass the array": lambda: ragged(nb.quantize(X, "nvfp4")),
+    "make_ragged_dot_cls: recipe is 'fp8'; pass": lambda: nb.linen.make_ragged_dot_cls("fp8"),
     "Recipe: forward is 'nvfp4'; pass a pair": lambda: nb.Recipe("nvfp4"),
     "DelayedScaling: margin is 0.5; pass an integer": lambda: nb.DelayedScaling(0.5),
     "NVFP4BlockScaling: disable_rht is 'no'; pass True": lambda: nb.NVFP4BlockScaling("no"),
@@ -145,6 +176,10 @@ MISTAKES = {
     **{message: (ValueError, call) for message, call in VALUE_ERRORS.items()},
     **{message: (TypeError, call) for message, call in TYPE_ERRORS.items()},
     "dense: ...first derivatives in reverse mode only": (NotImplementedError, second_derivative),
+    "ragged_dot: ...first derivatives in reverse mode only": (
+        NotImplementedError,
+        lambda: second_derivative(lambda x: ragged(x, recipe=None)),
+    ),
 }
 
 

@@ -206,7 +206,7 @@ STOCHASTIC = nb.Recipe((_NOISY, Q("nvfp4")), (Q("nvfp4"), _NOISY), (Q("nvfp4"), 
 
 
 def twin_experts(implementation, key):
-    """y, dx and dw, each [2, ...], of two groups that hold the same data; and their mean."""
+    """y, dx and dw, each [2, ...], of two groups that hold the same data."""
     x, w, dy = (np.concatenate([a, a]) for a in grouped_operands([40], (1, 40, 48, 32), F32))
     results = run_layer(STOCHASTIC, implementation, x, w, dy, [40, 40], raw_key(key))[:3]
     return [result.reshape(2, -1, result.shape[-1]) for result in results]

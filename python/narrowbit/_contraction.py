@@ -90,8 +90,8 @@ class Options:
             return not left == right == lax.Precision.DEFAULT
         except ValueError as error:
             raise ValueError(
-                f"{self.op}: precision is {self.precision!r}, but the recipe sets the types of a "
-                "quantized matmul; pass None or a jax.lax.Precision."
+                f"{self.op}: precision is {self.precision!r}, but the recipe and the operands set "
+                "this matmul's types; pass None or a jax.lax.Precision."
             ) from error
 
 

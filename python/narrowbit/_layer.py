@@ -110,7 +110,7 @@ class Layer:
         """What a matmul computes in, unless both of its operands are quantized."""
         is_scaled = isinstance(lhs, Packed) or isinstance(rhs, Packed)
         if self.unquantized_dtype == jnp.float16 and is_scaled:
-            return np.dtype(jnp.float32)  # Scaled values may lie outside float16's range.
+            return np.dtype(np.float32)  # Scaled values may lie outside float16's range.
         return self.unquantized_dtype
 
     def check_hadamard(self, lhs: Operand, rhs: Operand) -> None:

@@ -118,7 +118,8 @@ def lane_by_lane(run: Callable[..., Named], /, **operands: Any) -> Named:
         return run(**operands)
 
     def run_lane(own: dict[int, jax.Array]) -> Named:
-        return run(**tree.unflatten([own.get(index, leaf) for index, leaf in enumerate(leaves)]))
+        lane = [own.get(index, leaf) for index, leaf in enumerate(leaves)]
+        return run(**jax.tree.unflatten(tree, lane))
 
     return dict(jax.tree.map(lambda leaf: leaf.squeeze(1), jax.lax.map(run_lane, mapped)))
 

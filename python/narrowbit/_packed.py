@@ -25,6 +25,8 @@ def round_up(value: int, multiple: int) -> int:
 
 def pad_to(matrices: jax.Array, rows: int, columns: int, value: float = 0) -> jax.Array:
     """Pads the last two dimensions at their ends."""
+    if matrices.shape[-2:] == (rows, columns):
+        return matrices
     extra = [(0, rows - matrices.shape[-2]), (0, columns - matrices.shape[-1])]
     return jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 2) + extra, constant_values=value)
 

@@ -67,6 +67,14 @@ DequantizeArgs decode_dequantize(Call& call) {
   return {call.scaled(kOperand, "input", call.shape("input")), call.view(kResult, "out")};
 }
 
+/// Each back end holds the size against its own plan.
+template <typename Args>
+void take_workspace(Call& call, Args& args) {
+  const auto workspace = call.bytes("workspace");
+  args.workspace = workspace.data();
+  args.workspace_bytes = std::ssize(workspace);
+}
+
 MatmulArgs decode_matmul(Call& call) {
   MatmulArgs args{call.scaled(kOperand, "lhs", call.shape("lhs")),
                   call.scaled(kOperand, "rhs", call.shape("rhs")), call.view(kResult, "out")};
@@ -75,9 +83,7 @@ MatmulArgs decode_matmul(Call& call) {
   }
   args.fast_accumulation = call.flag("fast_accumulation");
   args.capability = call.integer("capability");
-  args.workspace_bytes =
-      plan_matmul(args.lhs, args.rhs, args.out.dtype, args.capability).workspace_bytes;
-  args.workspace = call.array(kResult, "workspace", DataType::U8, args.workspace_bytes);
+  take_workspace(call, args);
   return args;
 }
 
@@ -94,10 +100,7 @@ RaggedMatmulArgs decode_ragged_matmul(Call& call) {
   }
   args.out = call.view(kResult, "out");
   args.fast_accumulation = call.flag("fast_accumulation");
-  // Each back end has its own plan, and holds this size against it.
-  const auto workspace = call.bytes("workspace");
-  args.workspace = workspace.data();
-  args.workspace_bytes = std::ssize(workspace);
+  take_workspace(call, args);
   return args;
 }
 
