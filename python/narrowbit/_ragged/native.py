@@ -40,12 +40,11 @@ def _kernel_shape(x: Operand) -> tuple[int, ...]:
     return (*leading, columns if isinstance(x, Packed) else round_up(columns, _ROW_MULTIPLE))
 
 
-def _planned(x: Any, shape: tuple[int, ...]) -> Any:
+def _planned(x: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """PlannedArray of src/xla/plans.cc."""
     if isinstance(x, Packed):
-        kind = -1, x.layout.format.element, x.layout.format.scaling, x.layout.hadamard
-        return (ctypes.c_int64 * 8)(*shape, *kind)
-    return (ctypes.c_int64 * 8)(*shape, DTYPES.index(x.dtype))
+        return (*shape, -1, x.layout.format.element, x.layout.format.scaling, x.layout.hadamard)
+    return (*shape, DTYPES.index(x.dtype), 0, 0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,15 +58,18 @@ class Product:
     out: jax.ShapeDtypeStruct
 
     def plan(self, lhs: Operand, rhs: Operand, groups: Groups) -> Plan:
+        arrays = (
+            *_planned(lhs, _kernel_shape(lhs)),
+            *_planned(rhs, _kernel_shape(rhs)),
+            *_planned(self.out, _rank4(self.out.shape)),
+        )
         plan = Plan()
         _native.library("cpu").narrowbit_plan_ragged_matmul(
             ctypes.c_bool(self.back_end == "hopper"),
             ctypes.c_int32(self.ragged),
             ctypes.c_int64(groups.count),
             ctypes.c_int64(groups.rows),
-            _planned(lhs, _kernel_shape(lhs)),
-            _planned(rhs, _kernel_shape(rhs)),
-            _planned(self.out, _rank4(self.out.shape)),
+            (ctypes.c_int64 * len(arrays))(*arrays),
             ctypes.c_bool(self.rhs_depth_last),
             ctypes.c_bool(self.fast_accumulation),
             ctypes.byref(plan),
