@@ -3,11 +3,31 @@
 Every op is the one primitive below, so each JAX rule is written once. An op describes a single
 call, and `vmap` adds *lanes*: leading dimensions whose entries are independent calls. The kernel
 is chosen when the program is lowered, since only then is its device known.
+
+To run split over a mesh, an op labels its dimensions:
+
+    def dimensions(self, **operands):
+        return Dimensions(
+            operands={"x": "token in", "kernel": "in out", "seed": "-"},
+            results={"y": "token out"},
+            reductions={"y": "sum"},
+        )
+
+Shardings then propagate along the labels, and each device calls the op on its part of the
+operands. An op that must know which part that is, to draw random bits say, overrides `on_shard`:
+
+    def on_shard(self, shard, **operands):
+        return self(**operands, first_token=shard.index("token") * len(operands["x"]))
+
+That serves automatic axes, explicit ones, and those that a `shard_map` leaves automatic. Explicit
+results are typed by the operands' labels; for a function with a gradient, use
+`_mesh.with_automatic_axes`. A single device, or a `shard_map` over all axes, runs the bare kernel.
 """
 
 import abc
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, cast
@@ -19,8 +39,10 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from narrowbit import _device
+import narrowbit
+from narrowbit import _device, _mesh, _partitioner
 from narrowbit._device import Device
+from narrowbit._dimensions import Dimensions, Shard, Signature, labelled
 
 # Pytrees of arrays, or of their shapes and types, by name.
 Named = dict[str, Any]
@@ -70,10 +92,22 @@ class Op(abc.ABC):
         """The op that gives just `results`, and the operands that it no longer reads."""
         return self, ()
 
+    def dimensions(self, **operands: Any) -> Dimensions:
+        """How one lane may be split over a mesh. By default only the lanes are."""
+        return Dimensions({}, {})
+
+    def on_shard(self, shard: Shard, **operands: Any) -> Named:
+        """One device's part of one lane's results, before their reduction."""
+        return self(**operands)
+
     def __call__(self, **operands: Any) -> Named:
         leaves, tree = jax.tree.flatten(operands)
         call = Call(self, tree, 0)
-        outputs = primitive.bind(*leaves, call=call)
+        outputs = _mesh.with_automatic_axes(
+            functools.partial(primitive.bind, call=call),
+            *leaves,
+            out_sharding=lambda: _explicit_shardings(call, leaves),
+        )
         return dict(call.results(leaves)[1].unflatten(outputs))
 
 
@@ -103,6 +137,20 @@ class Call:
         op = self.op
         back_end = _device.back_end(op.caller, op.implementation, device, op.has_hopper_kernels)
         return op.kernel(back_end, device, **self.operands(leaves))
+
+    def signature(self, leaves: Sequence[Any]) -> Signature:
+        operands = self.operands(leaves)
+        dimensions, results = self.op.dimensions(**operands), self.op.results(**operands)
+        lanes = self.lanes(leaves)
+        outputs = [jax.ShapeDtypeStruct(lanes + r.shape, r.dtype) for r in jax.tree.leaves(results)]
+        return Signature(
+            labelled(dimensions.operands, operands, leaves),
+            [
+                leaf._replace(reduction=dimensions.reductions.get(leaf.name))
+                for leaf in labelled(dimensions.results, results, outputs)
+            ],
+            dimensions.limits,
+        )
 
 
 def with_lanes(lanes: int, results: Any) -> Any:
@@ -146,7 +194,7 @@ def is_sharded(x: jax.Array) -> bool:
 
 
 def gathered(x: jax.Array) -> jax.Array:
-    """Ops have no sharding rules, so outside `shard_map` each device takes whole operands."""
+    """`x`, whole along every explicit mesh axis."""
     whole = jax.typeof(x).sharding.update(spec=jax.P())
     return cast(jax.Array, jax.sharding.reshard(x, whole)) if is_sharded(x) else x
 
@@ -181,6 +229,15 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     ]
 
 
+def _explicit_shardings(call: Call, leaves: Sequence[jax.Array]) -> list[jax.NamedSharding]:
+    """A result keeps its operands' split even if a limit makes the call itself run unsplit."""
+    mesh = _mesh.mesh_of(leaves)
+    signature = dataclasses.replace(call.signature(leaves), limits={})
+    no_wishes = [((),) * len(result.shape) for result in signature.results]
+    shard = signature.split(list(map(_mesh.explicit_spec, leaves)), no_wishes, mesh.shape)
+    return [_mesh.sharding_of(mesh, shard.spec(result)) for result in signature.results]
+
+
 def _batch(
     leaves: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
 ) -> tuple[Any, list[int]]:
@@ -212,6 +269,31 @@ def _run_kernel(kernel: Kernel, call: Call, *leaves: jax.Array) -> list[jax.Arra
     return [leaf.reshape(lanes + leaf.shape[1:]) for leaf in jax.tree.leaves(results)]
 
 
+def _run_shard(call: Call, shard: Shard, *leaves: jax.Array) -> Any:
+    if call.lane_rank == 0:
+        return jax.tree.leaves(call.op.on_shard(shard, **call.tree.unflatten(leaves)))
+    lanes = call.lanes(leaves)[0]
+    axes = tuple(0 if len(leaf) == lanes else None for leaf in leaves)
+    inner = functools.partial(
+        _run_shard, dataclasses.replace(call, lane_rank=call.lane_rank - 1), shard
+    )
+    return jax.vmap(inner, axes)(*(x if len(x) == lanes else x.squeeze(0) for x in leaves))
+
+
+def _stable_text(value: Any) -> str:
+    """Like `repr`, but the same in every process, and with the fields that it would hide."""
+    if dataclasses.is_dataclass(value):
+        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
+        return f"{type(value).__name__}({', '.join(map(_stable_text, fields))})"
+    return repr(sorted(map(_stable_text, value)) if isinstance(value, frozenset) else value)
+
+
+def _identity(call: Call) -> str:
+    """All that a partitioned call depends on, besides the types of its arrays."""
+    text = f"{narrowbit.__version__} {_stable_text(call)}"
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
     platform, *others = ctx.platforms or ctx.module_context.platforms
     if others:
@@ -220,6 +302,12 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
             "belongs to one platform; export it once for each."
         )
     kernel = call.kernel(_device.local_device(platform), ctx.avals_in)
+    is_empty = not all(aval.size for aval in (*ctx.avals_in, *ctx.avals_out))
+    if _partitioner.device_count(ctx) > 1 and not is_empty:
+        signature = call.signature(ctx.avals_in)
+        if any(any(operand.labels) for operand in signature.operands):
+            run_shard = functools.partial(_run_shard, call)
+            return _partitioner.lower(ctx, values, signature, run_shard, _identity(call))
     if kernel.has_partitioning_rule:
         alone = mlir.ShardingContext(1, (jax.local_devices()[0],))
         ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=alone))

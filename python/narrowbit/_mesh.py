@@ -1,0 +1,52 @@
+"""What a trace shows of the mesh: which axes are automatic, explicit or manual."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from narrowbit._dimensions import Spec
+
+
+def mesh_of(*trees: Any) -> AbstractMesh:
+    """That of the context, or else of the arrays. It is empty if neither has one."""
+    of_arrays = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(trees))
+    context = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in (context, *of_arrays) if not mesh.empty), context)
+
+
+def is_partitioned(mesh: AbstractMesh) -> bool:
+    """Whether XLA may split arrays among several devices."""
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes + mesh.explicit_axes) > 1
+
+
+def explicit_spec(x: Any) -> Spec:
+    parts = jax.typeof(x).sharding.spec
+    return tuple((axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in parts)
+
+
+def sharding_of(mesh: AbstractMesh, spec: Spec) -> jax.NamedSharding:
+    return jax.NamedSharding(mesh, jax.P(*(axes or None for axes in spec)))
+
+
+def with_automatic_axes(
+    function: Callable[..., Any], *args: Any, out_sharding: Callable[[], Any]
+) -> Any:
+    """`function(*args)`, with any explicit mesh axes left to XLA's partitioner meanwhile.
+
+    `function` may then reshape freely, and each gradient gets its argument's sharding.
+    `out_sharding()` gives the results' shardings or specs, and is called only if there are such
+    axes. Where it gives None, a result is replicated.
+    """
+    mesh = mesh_of(args)
+    if not mesh.explicit_axes:
+        return function(*args)
+
+    def named(sharding: Any) -> jax.NamedSharding:
+        spec = sharding.spec if isinstance(sharding, jax.NamedSharding) else sharding
+        return jax.NamedSharding(mesh, jax.P() if spec is None else spec)
+
+    shardings = jax.tree.map(named, out_sharding(), is_leaf=lambda node: node is None)
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
