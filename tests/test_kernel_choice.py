@@ -120,6 +120,25 @@ def test_only_the_forward_matmul_may_accumulate_fast(pretend, recipe, precision,
     assert ["fast accumulation" in kernel for kernel in kernels] == [fast, False, False]
 
 
+@pytest.mark.usefixtures("no_gpu_library_needed")
+@pytest.mark.parametrize("name", ["current", "block", "mxfp8"])
+def test_hopper_takes_results_that_fill_the_gpu_and_those_it_is_asked_for(pretend, name):
+    pretend(90)
+    x, w = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(8192, 4096), (4096, 4096)])
+    layer = functools.partial(nb.dense, recipe=RECIPES[name])
+    assert "-> hopper, in FP8" in nb.explain(layer, x, w)
+    assert "hopper" not in nb.explain(functools.partial(layer, implementation="cuda"), x, w)
+    kernels = matmul_kernels(RECIPES[name], implementation="hopper")
+    assert all(kernel.startswith("hopper, in FP8") for kernel in kernels)
+
+
+@pytest.mark.usefixtures("no_gpu_library_needed")
+def test_hopper_refuses_formats_that_it_lacks(pretend):
+    pretend(90)
+    with pytest.raises(ValueError, match=r"einsum: .*'hopper'.* nvfp4 and nvfp4_2d; pass None"):
+        explain_layer(RECIPES["nvfp4"], implementation="hopper")
+
+
 def test_a_gpu_that_is_too_old_is_refused(pretend):
     pretend(75)
     with pytest.raises(

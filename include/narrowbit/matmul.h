@@ -42,4 +42,11 @@ Status matmul(const MatmulArgs& args, Stream stream);
 
 }  // namespace cuda
 
+/// narrowbit's own kernel, for compute capability 9.0. It takes two per-tensor, two 128-block or
+/// two MXFP8 operands; for other pairs the plan says `widen`, and `matmul` refuses them.
+namespace hopper {
+MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype);
+Status matmul(const MatmulArgs& args, cuda::Stream stream);
+}  // namespace hopper
+
 }  // namespace narrowbit

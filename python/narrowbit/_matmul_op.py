@@ -1,6 +1,5 @@
 """The product of two quantized operands, and the choice of its kernel."""
 
-import ctypes
 import dataclasses
 import functools
 from typing import Any, ClassVar
@@ -9,51 +8,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowbit import _blackwell, _native
+from narrowbit import _blackwell, _gpu_matmul
 from narrowbit._cast_ops import Dequantize, reference_kernel, shape_text
-from narrowbit._device import Device
+from narrowbit._device import HOPPER, Device
 from narrowbit._formats import DTYPES
-from narrowbit._op import Kernel, Named, Op
+from narrowbit._matrix_op import MatrixOp, Part, Roles
+from narrowbit._op import Kernel, Named
 from narrowbit._packed import Packed
 
 
-class _Plan(ctypes.Structure):
-    """MatmulPlan of include/narrowbit/matmul.h."""
-
-    _fields_ = (
-        ("widen", ctypes.c_bool),
-        ("dtype", ctypes.c_int32),
-        ("fuses_bias", ctypes.c_bool),
-        ("workspace_bytes", ctypes.c_int64),
-    )
-
-
-def _plan(lhs: Packed, rhs: Packed, dtype: np.dtype, capability: int) -> _Plan:
-    arguments: list[Any] = []
-    for operand in (lhs, rhs):
-        format, shape = operand.layout.format, (1, *operand.shape)[-4:]
-        arguments += [
-            (ctypes.c_int32 * 2)(format.element, format.scaling),
-            (ctypes.c_int64 * 4)(*shape),
-        ]
-    plan = _Plan()
-    plan_matmul = _native.library("cpu").narrowbit_plan_matmul
-    plan_matmul(*arguments, DTYPES.index(dtype), capability, ctypes.byref(plan))
-    return plan
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Matmul(Op):
+class Matmul(MatrixOp):
     """out = lhs @ rhs.mT + bias, summed in float32. `bias` may be None."""
 
     dtype: np.dtype
     fast_accumulation: bool
 
     shares_operands: ClassVar[bool] = True
+    has_hopper_kernels: ClassVar[bool] = True
 
     def results(self, **operands: Any) -> Named:
         shape = (*operands["lhs"].shape[:2], operands["rhs"].layout.rows)
         return {"out": jax.ShapeDtypeStruct(shape, self.dtype)}
+
+    def roles(self, **operands: Any) -> Roles:
+        return Roles(
+            {"lhs": "batch m depth", "rhs": "batch n depth", "bias": "n"},
+            {"out": "batch m n"},
+            reductions={"out": "sum"},
+        )
+
+    def on_part(self, part: Part, **operands: Any) -> Named:
+        if operands["bias"] is not None and part.is_split("depth"):
+            operands["bias"] = jnp.where(part.indices("depth")[0] == 0, operands["bias"], 0)
+        return self(**operands)
 
     def summary(self, **operands: Any) -> str:
         lhs, rhs = operands["lhs"], operands["rhs"]
@@ -74,11 +62,33 @@ class Matmul(Op):
             return Kernel(
                 self._scaled_matmul, "cuda, jax.nn.scaled_matmul", has_partitioning_rule=True
             )
-        run = functools.partial(self._cublaslt, device.capability)
-        if _plan(lhs, rhs, self.dtype, device.capability).widen:
-            reason = f"cuBLASLt has no kernel for this pair of formats on an {device}"
-            return Kernel(run, "cuda, dequantized for cuBLASLt in bfloat16", reason)
-        return Kernel(run, "cuda, cuBLASLt in FP8" + ", fast accumulation" * self.fast_accumulation)
+        return self._gpu_kernel(device, lhs, rhs)
+
+    def _gpu_kernel(self, device: Device, lhs: Packed, rhs: Packed) -> Kernel:
+        own, library = (
+            _gpu_matmul.Product(on_hopper, device.capability, self.dtype, self.fast_accumulation)
+            for on_hopper in (True, False)
+        )
+        has_own = device.capability == HOPPER and not own.plan(lhs, rhs).widen
+        widens = library.plan(lhs, rhs).widen
+        if self.implementation == "hopper" and not has_own:
+            raise ValueError(
+                f"{self.caller}: implementation is 'hopper', which has no matmul of "
+                f"{lhs.layout.format} and {rhs.layout.format}; pass None or 'cuda'."
+            )
+        is_left_to_us = self.implementation is None and has_own
+        accumulation = ", fast accumulation" * self.fast_accumulation
+        if self.implementation == "hopper" or (
+            is_left_to_us and _gpu_matmul.hopper_is_faster(lhs, rhs, widens)
+        ):
+            return Kernel(functools.partial(self._native, own), "hopper, in FP8" + accumulation)
+        run = functools.partial(self._native, library)
+        if not widens:
+            return Kernel(run, "cuda, cuBLASLt in FP8" + accumulation)
+        reason = f"cuBLASLt has no kernel for this pair of formats on an {device}"
+        if is_left_to_us:
+            reason = "the result has too few tiles to fill the GPU with the hopper kernel"
+        return Kernel(run, "cuda, dequantized for cuBLASLt in bfloat16", reason)
 
     def _finish(self, product: jax.Array, bias: jax.Array | None) -> Named:
         if bias is not None:
@@ -96,23 +106,9 @@ class Matmul(Op):
             _blackwell.matmul(lhs, rhs, self.dtype if bias is None else DTYPES[-1]), bias
         )
 
-    def _cublaslt(self, capability: int, lhs: Packed, rhs: Packed, bias: jax.Array | None) -> Named:
-        plan = _plan(lhs, rhs, self.dtype, capability)
-        dtype = DTYPES[plan.dtype]
-        fused = None
-        if bias is not None and plan.fuses_bias and len(bias) == 1:
-            fused, bias = bias[0].astype(dtype), None
-        lanes, batch = max(lhs.shape[0], rhs.shape[0]), lhs.shape[1]
-        results = (
-            jax.ShapeDtypeStruct((lanes, batch, lhs.layout.rows, rhs.layout.rows), dtype),
-            jax.ShapeDtypeStruct((plan.workspace_bytes,), jnp.uint8),
-        )
-        attributes = {
-            **_native.operand_attributes("lhs", lhs),
-            **_native.operand_attributes("rhs", rhs),
-            "bias": fused is not None,
-            "fast_accumulation": self.fast_accumulation,
-            "capability": capability,
-        }
-        product, _ = _native.call("matmul", results, [lhs, rhs, fused], attributes)
-        return self._finish(product, bias)
+    def _native(
+        self, product: _gpu_matmul.Product, lhs: Packed, rhs: Packed, bias: jax.Array | None
+    ) -> Named:
+        if bias is not None and len(bias) == 1 and product.plan(lhs, rhs).fuses_bias:
+            return self._finish(product.run(lhs, rhs, bias[0]).out, None)
+        return self._finish(product.run(lhs, rhs, None).out, bias)

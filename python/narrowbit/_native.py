@@ -16,7 +16,7 @@ from narrowbit._packed import Layout, Packed
 
 _HANDLERS = {
     "cpu": ("amax", "quantize", "dequantize"),
-    "cuda": ("amax", "quantize", "dequantize", "matmul"),
+    "cuda": ("amax", "quantize", "dequantize", "matmul", "hopper_matmul"),
 }
 _CURES = {
     "cpu": "Install narrowbit with pip, or run `make build` in its source folder.",
@@ -70,12 +70,23 @@ def register(platform: str, handler: str) -> None:
     _register(library(platform), platform, handler)
 
 
-def call(handler: str, results: Any, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
-    """Calls a handler on the leaves of `operands`, and returns arrays shaped like `results`."""
+def call(
+    handler: str,
+    results: Any,
+    operands: Sequence[Any],
+    attributes: Mapping[str, Any],
+    updates_last: bool = False,
+) -> Any:
+    """Calls a handler on the leaves of `operands`, and returns arrays shaped like `results`.
+
+    With `updates_last`, the last result is the last operand's buffer.
+    """
     leaves, tree = jax.tree.flatten(results)
     typed = {k: v if isinstance(v, np.ndarray) else np.int32(v) for k, v in attributes.items()}
-    outputs = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves)(*jax.tree.leaves(operands), **typed)
-    return jax.tree.unflatten(tree, outputs)
+    arrays = jax.tree.leaves(operands)
+    aliases = {len(arrays) - 1: len(leaves) - 1} if updates_last else {}
+    run = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves, input_output_aliases=aliases)
+    return jax.tree.unflatten(tree, run(*arrays, **typed))
 
 
 def format_attributes(name: str, layout: Layout) -> dict[str, int]:

@@ -153,6 +153,11 @@ Status check(const DequantizeArgs& args) {
 }
 
 Status check(const MatmulArgs& args) {
+  return check(args,
+               [&] { return plan_matmul(args.lhs, args.rhs, args.out.dtype, args.capability); });
+}
+
+Status check(const MatmulArgs& args, const std::function<MatmulPlan()>& make_plan) {
   NARROWBIT_RETURN_IF_ERROR(check_scaled("matmul: lhs", args.lhs, args.lhs.shape.tensors));
   NARROWBIT_RETURN_IF_ERROR(check_scaled("matmul: rhs", args.rhs, args.rhs.shape.tensors));
   NARROWBIT_RETURN_IF_ERROR(check_view("matmul: out", args.out));
@@ -167,7 +172,7 @@ Status check(const MatmulArgs& args) {
     return Status::invalid_argument("matmul: only ", args.lhs.hadamard ? "lhs" : "rhs",
                                     " has the Hadamard transform; apply it to both or to neither");
   }
-  const MatmulPlan plan = plan_matmul(args.lhs, args.rhs, args.out.dtype, args.capability);
+  const MatmulPlan plan = make_plan();
   const Shape expected = result_shape(lhs, rhs);
   if (args.out.shape != expected || args.out.dtype != plan.dtype) {
     return Status::invalid_argument("matmul: out has shape ", args.out.shape, " and dtype ",

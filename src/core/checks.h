@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <ostream>
 
@@ -36,5 +37,7 @@ Status check(const AmaxArgs& args);
 Status check(const QuantizeArgs& args);
 Status check(const DequantizeArgs& args);
 Status check(const MatmulArgs& args);
+/// With another plan than that of `plan_matmul`.
+Status check(const MatmulArgs& args, const std::function<MatmulPlan()>& make_plan);
 
 }  // namespace narrowbit

@@ -27,8 +27,8 @@ struct GroupSpan {
     ++index;
     const int32_t left = static_cast<int32_t>(groups.rows) - first_row;
     const int32_t size = index < groups.count ? groups.sizes[index] : left;
-    rows = size < left ? size : left;
-    if (rows < 0) rows = 0;
+    const int32_t claimed = size < 0 ? 0 : size;
+    rows = claimed < left ? claimed : left;
   }
 };
 

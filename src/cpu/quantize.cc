@@ -35,6 +35,11 @@ Status quantize(const QuantizeArgs& args, const ParallelFor& parallel_for) {
     if (args.columnwise) write_tensor_scales(*args.columnwise, tensors);
   });
   if (args.amax != nullptr) std::fill_n(args.amax, tensors, 0.0F);
+  if (args.groups && args.column_sums != nullptr) {
+    // No tile visits the bands after the last group's.
+    const int64_t bands = args.groups->banded_rows() / kBandRows;
+    std::fill_n(args.column_sums, bands * args.input.shape.columns, 0.0F);
+  }
   for_each_tile(args.input, args.groups, parallel_for,
                 [&](const Region& region, Tile& tile) { quantize_tile(args, region, tile); });
   return {};

@@ -44,6 +44,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_matmul, (handle<kMatmul, cuda::matmul>),
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     narrowbit_matmul_initialize, initialize_matmul,
     xla::ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_hopper_matmul, (handle<kMatmul, hopper::matmul>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_cuda_ragged_matmul,
+                              (handle<kRaggedMatmul, cuda::ragged_matmul>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_hopper_ragged_matmul,
+                              (handle<kRaggedMatmul, hopper::ragged_matmul>), binding(),
+                              {kCapturable});
 NARROWBIT_DEFINE_ATTENTION_SYMBOLS(cuda, kCapturable)
 NARROWBIT_DEFINE_ATTENTION_SYMBOLS(hopper, kCapturable)
 #pragma GCC visibility pop

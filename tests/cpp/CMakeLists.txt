@@ -14,6 +14,7 @@ add_executable(
   dropout_test.cc
   grouped_cast_test.cc
   hadamard_test.cc
+  hopper_plan_test.cc
   layout_test.cc
   matmul_plan_test.cc
   quantize_test.cc
@@ -35,7 +36,7 @@ set_source_files_properties(support/attention_oracle.cc PROPERTIES COMPILE_OPTIO
 
 if(TARGET narrowbit_cuda)
   target_sources(narrowbit_tests PRIVATE ragged_matmul_test.cc support/ragged_problem.cc)
-  target_sources(narrowbit_tests PRIVATE matmul_test.cc support/cuda_backend.cc)
+  target_sources(narrowbit_tests PRIVATE folding_test.cc matmul_test.cc support/cuda_backend.cc)
   target_link_libraries(narrowbit_tests PRIVATE narrowbit_cuda)
   target_compile_definitions(narrowbit_tests PRIVATE NARROWBIT_TEST_CUDA)
 endif()

@@ -13,6 +13,9 @@ constexpr double kMaxRelativeError = 4e-3;
 /// A GPU of this capability has no FP8 units, so every plan for it widens.
 constexpr int kAmpere = 80;
 
+/// In the place of a capability, it stands for `hopper::matmul`.
+constexpr int kOwnKernel = 0;
+
 constexpr std::pair<Format, Format> kFormatPairs[] = {
     {kFp8, kFp8},
     {kFp8Wide, kFp8},
@@ -22,6 +25,7 @@ constexpr std::pair<Format, Format> kFormatPairs[] = {
     {kRowBlocks, kTileBlocks},
     {kTileBlocks, kRowBlocksWide},
     {kTileBlocks, kTileBlocks},
+    {kMxfp8, kMxfp8},
     {kMxfp8Wide, kMxfp8},
     {kNvfp4, kNvfp4Tiles},
     {kRowBlocks, kNvfp4},
@@ -75,7 +79,8 @@ class CudaMatmulTest : public testing::Test {
     if (CudaBackend::capability() == 0) GTEST_SKIP() << "This machine has no GPU";
   }
 
-  /// For every pair of formats, under this GPU's own plan and under one that widens.
+  /// For every pair of formats, under this GPU's own plan, under one that widens, and on Hopper
+  /// with our own kernel.
   void expect_accurate_products(const Product& product) {
     for (const auto& [lhs_format, rhs_format] : kFormatPairs) {
       SCOPED_TRACE(testing::Message() << lhs_format << ' ' << product.lhs << " by " << rhs_format
@@ -84,6 +89,7 @@ class CudaMatmulTest : public testing::Test {
       const Quantized rhs = operand(product.rhs, rhs_format, product.hadamard);
       const bool widened = multiply_and_compare(product, lhs, rhs, CudaBackend::capability());
       if (!widened) multiply_and_compare(product, lhs, rhs, kAmpere);
+      if (CudaBackend::capability() == 90) multiply_and_compare(product, lhs, rhs, kOwnKernel);
     }
   }
 
@@ -96,7 +102,9 @@ class CudaMatmulTest : public testing::Test {
                     .rhs = gpu_.upload(rhs),
                     .fast_accumulation = product.fast_accumulation,
                     .capability = capability};
-    const MatmulPlan plan = plan_matmul(args.lhs, args.rhs, product.dtype, capability);
+    const bool is_own = capability == kOwnKernel;
+    const MatmulPlan plan = is_own ? hopper::plan_matmul(args.lhs, args.rhs, product.dtype)
+                                   : plan_matmul(args.lhs, args.rhs, product.dtype, capability);
     const int64_t tensors = lhs.shape.tensors == 1 ? rhs.shape.tensors : lhs.shape.tensors;
     const Array bias =
         Array::normal(plan.dtype, {1, 1, 1, product.bias && plan.fuses_bias ? rhs.shape.rows : 0});
@@ -104,8 +112,8 @@ class CudaMatmulTest : public testing::Test {
         gpu_.poisoned(plan.dtype, {tensors, lhs.shape.batch, lhs.shape.rows, rhs.shape.rows});
     args.bias = gpu_.upload(bias).data;
     args.workspace_bytes = plan.workspace_bytes;
-    const Status status = gpu_.matmul(args);
-    EXPECT_TRUE(succeeded(status));
+    const Status status = gpu_.matmul(args, is_own ? hopper::matmul : cuda::matmul);
+    EXPECT_EQ(status.ok(), !(is_own && plan.widen)) << status.message();
     if (!status.ok()) return plan.widen;
 
     const Array out = gpu_.download(args.out);

@@ -50,6 +50,7 @@ struct RaggedBackend {
 
 constexpr RaggedBackend kRaggedBackends[] = {
     {"Cuda", make_cuda_backend, cuda::plan_ragged_matmul, cuda::ragged_matmul},
+    {"Hopper", make_hopper_backend, hopper::plan_ragged_matmul, hopper::ragged_matmul},
 };
 
 using Setting = std::tuple<RaggedBackend, Ragged>;

@@ -54,6 +54,11 @@ __device__ __forceinline__ void pin(uint32_t (&words)[kCount]) {
 template <DType kDType, int kN>
 struct Wgmma;
 
+/// The same for FP8 codes, 32 deep, whose depth is always contiguous. Its sums are truncated to
+/// about 14 bits.
+template <Element kA, Element kB, int kN>
+struct Fp8Wgmma;
+
 #define NARROWBIT_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NARROWBIT_NAMES_32 NARROWBIT_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NARROWBIT_NAMES_48 NARROWBIT_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -63,6 +68,13 @@ struct Wgmma;
 #define NARROWBIT_NAMES_112 NARROWBIT_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NARROWBIT_NAMES_128 NARROWBIT_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define NARROWBIT_NAMES_144 NARROWBIT_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define NARROWBIT_NAMES_160 NARROWBIT_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define NARROWBIT_NAMES_176 NARROWBIT_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define NARROWBIT_NAMES_192 NARROWBIT_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define NARROWBIT_NAMES_208 NARROWBIT_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define NARROWBIT_NAMES_224 NARROWBIT_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define NARROWBIT_NAMES_240 NARROWBIT_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define NARROWBIT_NAMES_256 NARROWBIT_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define NARROWBIT_EIGHT(i)                                                      \
   "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
@@ -76,6 +88,9 @@ struct Wgmma;
 #define NARROWBIT_SUMS_112 NARROWBIT_SUMS_96, NARROWBIT_EIGHT(48)
 #define NARROWBIT_SUMS_128 NARROWBIT_SUMS_112, NARROWBIT_EIGHT(56)
 #define NARROWBIT_SUMS_144 NARROWBIT_SUMS_128, NARROWBIT_EIGHT(64)
+#define NARROWBIT_SUMS_256                                                           \
+  NARROWBIT_SUMS_144, NARROWBIT_EIGHT(72), NARROWBIT_EIGHT(80), NARROWBIT_EIGHT(88), \
+      NARROWBIT_EIGHT(96), NARROWBIT_EIGHT(104), NARROWBIT_EIGHT(112), NARROWBIT_EIGHT(120)
 
 // The other half of every descriptor: 1024 bytes per eight rows, and the 128-byte swizzle.
 #define NARROWBIT_DESCRIPTOR(name, operand) \
@@ -116,6 +131,38 @@ struct Wgmma;
   NARROWBIT_TYPED_WGMMA(kBfloat16, "bf16", __VA_ARGS__) \
   NARROWBIT_TYPED_WGMMA(kFloat16, "f16", __VA_ARGS__)
 
+#define NARROWBIT_TYPED_FP8_WGMMA(a_element, b_element, types, n, i0, i1, i2, i3, i4, i5)        \
+  template <>                                                                                    \
+  struct Fp8Wgmma<Element::a_element, Element::b_element, n> {                                   \
+    static __device__ __forceinline__ void shared(float* sums, uint32_t a, uint32_t b,           \
+                                                  bool adds) {                                   \
+      asm volatile("{" NARROWBIT_DESCRIPTOR("a", i0) NARROWBIT_DESCRIPTOR(                       \
+                       "b", i1) ".reg .pred p; setp.ne.b32 p, %" #i2                             \
+                                ", 0;"                                                           \
+                                "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32." types          \
+                                " {" NARROWBIT_NAMES_##n "}, a, b, p, 1, 1;}"                    \
+                   : NARROWBIT_SUMS_##n                                                          \
+                   : "r"(a), "r"(b), "r"(static_cast<int>(adds)));                               \
+    }                                                                                            \
+    static __device__ __forceinline__ void registers(float* sums, const uint32_t* a, uint32_t b, \
+                                                     bool adds) {                                \
+      asm volatile("{" NARROWBIT_DESCRIPTOR("b", i4) ".reg .pred p; setp.ne.b32 p, %" #i5        \
+                                                     ", 0;"                                      \
+                                                     "wgmma.mma_async.sync.aligned.m64n" #n      \
+                                                     "k32.f32." types " {" NARROWBIT_NAMES_##n   \
+                   "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, b, p, 1, 1;}"                   \
+                   : NARROWBIT_SUMS_##n                                                          \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b),                         \
+                     "r"(static_cast<int>(adds)));                                               \
+    }                                                                                            \
+  };
+
+#define NARROWBIT_FP8_WGMMA(...)                                    \
+  NARROWBIT_TYPED_FP8_WGMMA(kE4M3, kE4M3, "e4m3.e4m3", __VA_ARGS__) \
+  NARROWBIT_TYPED_FP8_WGMMA(kE4M3, kE5M2, "e4m3.e5m2", __VA_ARGS__) \
+  NARROWBIT_TYPED_FP8_WGMMA(kE5M2, kE4M3, "e5m2.e4m3", __VA_ARGS__) \
+  NARROWBIT_TYPED_FP8_WGMMA(kE5M2, kE5M2, "e5m2.e5m2", __VA_ARGS__)
+
 // NOLINTBEGIN(readability-non-const-parameter): the assembly writes the sums.
 NARROWBIT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 NARROWBIT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
@@ -123,6 +170,10 @@ NARROWBIT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 NARROWBIT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 NARROWBIT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 NARROWBIT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+NARROWBIT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+NARROWBIT_FP8_WGMMA(64, 32, 33, 34, 35, 36, 37)
+NARROWBIT_FP8_WGMMA(128, 64, 65, 66, 67, 68, 69)
+NARROWBIT_FP8_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // NOLINTEND(readability-non-const-parameter)
 
 }  // namespace narrowbit::cuda::ptx

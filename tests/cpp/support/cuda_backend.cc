@@ -28,11 +28,11 @@ int CudaBackend::capability() {
   return 10 * major + minor;
 }
 
-Status CudaBackend::matmul(MatmulArgs args) {
+Status CudaBackend::matmul(MatmulArgs args, decltype(&cuda::matmul) entry_point) {
   const std::shared_ptr<void> workspace = allocate(args.workspace_bytes);
   require(cudaMemset(workspace.get(), kPoison, args.workspace_bytes));
-  args.workspace = workspace.get();
-  return wait(cuda::matmul(args, nullptr));
+  if (args.workspace == nullptr) args.workspace = workspace.get();
+  return wait(entry_point(args, nullptr));
 }
 
 std::shared_ptr<void> CudaBackend::allocate(size_t bytes) {

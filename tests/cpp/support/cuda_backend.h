@@ -37,8 +37,8 @@ class CudaBackend final : public Backend {
     return wait(attention_.backward(args, nullptr));
   }
 
-  /// Supplies the workspace, of `args.workspace_bytes`.
-  Status matmul(MatmulArgs args);
+  /// Supplies the workspace, of `args.workspace_bytes`, unless `args` has one.
+  Status matmul(MatmulArgs args, decltype(&cuda::matmul) entry_point = cuda::matmul);
 
  private:
   std::shared_ptr<void> allocate(size_t bytes) override;

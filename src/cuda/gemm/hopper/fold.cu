@@ -1,0 +1,268 @@
+// Folds block scales into their codes, which leaves one scale for each row: its largest.
+//
+// Scales are powers of two, so a code only changes its exponent, and is exact unless it drops among
+// the subnormals. The pass measures what is lost there, for the matmul's guard.
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/gemm/hopper/problem.h"
+#include "cuda/group_scan.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/half_codes.cuh"
+
+namespace narrowbit::hopper {
+namespace {
+
+using cuda::kAllLanes;
+using cuda::kChunkBytes;
+using cuda::kThreads;
+using cuda::kWarpSize;
+
+/// The codes that one word of scales covers.
+constexpr int kPanelBytes = 128;
+constexpr int kChunksPerPanel = kPanelBytes / kChunkBytes;
+
+struct Job {
+  Operand source;
+  uint8_t* codes;
+  FoldedRow* rows;
+  int32_t lane_shift;  ///< 2^lane_shift lanes share a row.
+  uint32_t blocks_per_set;
+  uint32_t blocks;
+  bool has_ragged_rows;
+};
+
+/// A *set* of rows is a matrix, or one group's part of the depth.
+struct Params {
+  Job jobs[2];
+  Groups groups;
+  bool has_ragged_depth;
+  bool has_float_scales;
+  Tally* tally;
+  uint8_t* doubtful;
+  int32_t pairs;
+};
+
+/// Zero if all the codes are.
+__device__ __forceinline__ uint32_t magnitudes(uint4 codes) {
+  return (codes.x | codes.y | codes.z | codes.w) & 0x7F7F7F7F;
+}
+
+/// Folds chunks of 16 codes in float16, and sums the squares of their values and their errors.
+template <Element kElement>
+class Folder {
+ public:
+  __device__ __forceinline__ uint4 fold(uint4 codes, uint32_t shift) {
+    // Beyond this every code becomes zero, so the error is only overstated.
+    shift = min(shift, kIsE4M3 ? 19U : 33U);
+    factors_[0] = power_of_half(kIsE4M3 ? shift : shift / 2);
+    factors_[1] = power_of_half(shift - shift / 2);
+    norms_ = errors_ = __float2half2_rn(0.0F);
+    const uint4 folded{word(codes.x), word(codes.y), word(codes.z), word(codes.w)};
+    norm_ += __half2float(__low2half(norms_) + __high2half(norms_));
+    error_ += __half2float(__low2half(errors_) + __high2half(errors_));
+    // Here float16 itself may have lost up to 2^-25 of each value.
+    if (shift > (kIsE4M3 ? 15 : 8) && magnitudes(codes) != 0)
+      error_ += 16 * 0x1p-48F * kErrorUnit * kErrorUnit;
+    return folded;
+  }
+
+  __device__ __forceinline__ FoldedRow total(uint32_t largest, int lanes) {
+    for (int bit = 1; bit < lanes; bit *= 2) {
+      norm_ += __shfl_xor_sync(kAllLanes, norm_, bit);
+      error_ += __shfl_xor_sync(kAllLanes, error_, bit);
+    }
+    return {decode_e8m0(largest), sqrtf(norm_) / kNormUnit, sqrtf(error_) / kErrorUnit};
+  }
+
+ private:
+  static constexpr bool kIsE4M3 = kElement == Element::kE4M3;
+  /// These keep a chunk's squares within float16's range.
+  static constexpr float kNormUnit = kIsE4M3 ? 0x1p-3F : 0x1p-10F;
+  static constexpr float kErrorUnit = 0x1p15F;
+
+  static __device__ __forceinline__ __half2 power_of_half(uint32_t exponent) {
+    return __float2half2_rn(float_of((127 - exponent) << 23));
+  }
+
+  __device__ __forceinline__ uint32_t word(uint32_t codes) {
+    auto values = cuda::ptx::codes_to_halves<kElement>(codes);
+#pragma unroll
+    for (__half2& pair : values.pairs) {
+      pair = __hmul2_rn(pair, factors_[0]);
+      if constexpr (!kIsE4M3) pair = __hmul2_rn(pair, factors_[1]);
+    }
+    const uint32_t folded = cuda::ptx::halves_to_codes<kElement>(values);
+    const auto kept = cuda::ptx::codes_to_halves<kElement>(folded);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const __half2 norm = kept.pairs[i] * __float2half2_rn(kNormUnit);
+      const __half2 error = (values.pairs[i] - kept.pairs[i]) * __float2half2_rn(kErrorUnit);
+      norms_ = __hfma2(norm, norm, norms_);
+      errors_ = __hfma2(error, error, errors_);
+    }
+    return folded;
+  }
+
+  __half2 factors_[2];
+  __half2 norms_;
+  __half2 errors_;
+  float norm_ = 0.0F;
+  float error_ = 0.0F;
+};
+
+/// The part of a row that a team of lanes folds.
+struct Stretch {
+  const uint4* source;
+  uint4* target;
+  const uint32_t* scales;
+  uint32_t scale_stride;
+  int32_t chunks;
+  bool has_float_scales;
+
+  __device__ __forceinline__ uint32_t scale_word(uint32_t chunk) const {
+    return __ldg(scales + uint64_t{chunk / kChunksPerPanel} * scale_stride);
+  }
+
+  __device__ __forceinline__ bool is_zero_panel(int first_chunk) const {
+    uint32_t bits = 0;
+#pragma unroll 2
+    for (int chunk = 0; chunk < kChunksPerPanel; ++chunk)
+      bits |= magnitudes(source[first_chunk + chunk]);
+    return bits == 0;
+  }
+
+  /// By a team of `lanes` lanes.
+  __device__ __forceinline__ uint32_t largest_exponent(int lane, int lanes) const {
+    uint32_t largest = 0;
+#pragma unroll 2
+    for (int chunk = lane * kChunksPerPanel; chunk < chunks; chunk += lanes * kChunksPerPanel) {
+      const uint32_t word = scale_word(chunk);
+      // A block of zeros has the float32 scale 1, beside which small gradients would vanish.
+      if (has_float_scales && word == bits_of(1.0F) && is_zero_panel(chunk)) continue;
+      largest = __vmaxu4(largest, has_float_scales ? word >> 23 : word);
+    }
+    largest = __vmaxu4(largest, largest >> 16);
+    largest = max(largest & 0xFF, largest >> 8 & 0xFF);
+    for (int bit = 1; bit < lanes; bit *= 2) {
+      largest = max(largest, __shfl_xor_sync(kAllLanes, largest, bit));
+    }
+    return largest;
+  }
+};
+
+template <Element kElement>
+__device__ __forceinline__ FoldedRow fold_stretch(const Stretch& stretch, int lanes) {
+  constexpr int kInFlight = 4;
+  const int lane = threadIdx.x & (lanes - 1);
+  uint4 codes[kInFlight];
+  uint32_t scales[kInFlight];
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int chunk = first + i * lanes;
+      if (chunk >= stretch.chunks) continue;
+      codes[i] = __ldcs(stretch.source + chunk);
+      scales[i] = stretch.scale_word(chunk);
+    }
+  };
+  load(lane);
+  const uint32_t largest = stretch.largest_exponent(lane, lanes);
+  Folder<kElement> folder;
+  const int exponent_shift = stretch.has_float_scales ? 23 : lane % kChunksPerPanel / 2 * 8;
+#pragma unroll 1
+  for (int first = lane; first < stretch.chunks; load(first += kInFlight * lanes)) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int chunk = first + i * lanes;
+      if (chunk >= stretch.chunks) continue;
+      stretch.target[chunk] = folder.fold(codes[i], largest - (scales[i] >> exponent_shift & 0xFF));
+    }
+  }
+  return folder.total(largest, lanes);
+}
+
+__global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant__ Params params) {
+  const uint32_t thread = blockIdx.x * kThreads + threadIdx.x;
+  if (thread == 0) *params.tally = {};
+  for (int64_t pair = thread; pair < params.pairs; pair += int64_t{gridDim.x} * kThreads) {
+    params.doubtful[pair] = 0;
+  }
+
+  // Backwards: the cast left its last rows in the L2 cache, and the matmul wants the first.
+  uint32_t block = gridDim.x - 1 - blockIdx.x;
+  const bool is_rhs = block >= params.jobs[0].blocks;
+  if (is_rhs) block -= params.jobs[0].blocks;
+  const Job& job = params.jobs[is_rhs ? 1 : 0];
+  if (block >= job.blocks) return;
+  const Operand& source = job.source;
+  const uint32_t set = block / job.blocks_per_set;
+  const uint32_t row = (block % job.blocks_per_set * kThreads + threadIdx.x) >> job.lane_shift;
+  // Rows come in eights, so whole warps leave.
+  if (row >= source.rows) return;
+  if (job.has_ragged_rows) {
+    const cuda::Band band = cuda::find_band(params.groups, row / kBandRows);
+    if (band.rows == 0 || band.group == params.groups.count) return;
+  }
+
+  int64_t matrix = set;
+  int64_t first_panel = 0;
+  int32_t chunks = source.columns / kChunkBytes;
+  if (params.has_ragged_depth) {
+    const GroupSpan span = cuda::find_group(params.groups, set);
+    if (span.rows == 0) return;
+    matrix = 0;
+    first_panel = span.first_band;
+    chunks = span.bands() * kChunksPerPanel;
+  }
+  const int64_t offset = (matrix * source.rows + row) * source.columns + first_panel * kPanelBytes;
+  const Stretch stretch{
+      reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(source.data) + offset),
+      reinterpret_cast<uint4*>(job.codes + offset),
+      source.block_scales.words + matrix * source.block_scales.matrix_stride +
+          first_panel * source.rows + row,
+      static_cast<uint32_t>(source.rows),
+      chunks,
+      params.has_float_scales};
+  const int lanes = 1 << job.lane_shift;
+  const FoldedRow folded = source.element == Element::kE4M3
+                               ? fold_stretch<Element::kE4M3>(stretch, lanes)
+                               : fold_stretch<Element::kE5M2>(stretch, lanes);
+  if ((threadIdx.x & (lanes - 1)) == 0) job.rows[int64_t{set} * source.rows + row] = folded;
+}
+
+Job job_of(const Problem& problem, const Operand& source, const Operand& target) {
+  const bool ragged_depth = problem.grouping == Grouping::kDepth;
+  const int64_t sets = ragged_depth ? problem.groups.count : source.matrices;
+  const int64_t length = ragged_depth ? problem.groups.rows / sets : source.columns;
+  const int lane_shift = length > 2048 ? 5 : 3;
+  const int64_t blocks_per_set = ceil_div(int64_t{source.rows} << lane_shift, kThreads);
+  return {source,
+          static_cast<uint8_t*>(const_cast<void*>(target.data)),
+          target.folded,
+          lane_shift,
+          static_cast<uint32_t>(blocks_per_set),
+          static_cast<uint32_t>(blocks_per_set * sets),
+          problem.grouping == Grouping::kRows && &source == &problem.lhs};
+}
+
+}  // namespace
+
+Status fold(const Problem& exact, const Problem& folded, cuda::Stream stream) {
+  const Params params{{job_of(exact, exact.lhs, folded.lhs), job_of(exact, exact.rhs, folded.rhs)},
+                      exact.groups,
+                      exact.grouping == Grouping::kDepth,
+                      exact.loop != MainLoop::kMxScales,
+                      exact.tally,
+                      exact.doubtful,
+                      exact.pairs};
+  const int64_t blocks =
+      std::max<int64_t>(int64_t{params.jobs[0].blocks} + params.jobs[1].blocks, 1);
+  return cuda::launch_grid(kMatmulOp, blocks, 1, 1, [&](dim3 grid, cuda::GridOrigin) {
+    fold_kernel<<<grid, kThreads, 0, stream>>>(params);
+  });
+}
+
+}  // namespace narrowbit::hopper

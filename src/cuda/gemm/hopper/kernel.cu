@@ -1,0 +1,131 @@
+// Hopper's matmul: a persistent kernel whose clusters of two thread blocks work through pairs of
+// 128x256 tiles. Grouping is a matter of the scheduler, and scaling one of the main loop.
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/gemm/hopper/epilogue.cuh"
+#include "cuda/gemm/hopper/loads.cuh"
+#include "cuda/gemm/hopper/main_loops.cuh"
+#include "cuda/gemm/hopper/scheduler.cuh"
+#include "cuda/gemm/hopper/stores.cuh"
+#include "cuda/hopper/tensor_map.h"
+#include "cuda/launch.cuh"
+
+namespace narrowbit::hopper {
+namespace {
+
+template <typename Loop, bool kFolded, typename Shared>
+__device__ __forceinline__ void consume(const Params& params, Shared& shared, int warpgroup) {
+  Steps steps(shared, warpgroup);
+  Stager stager(shared, params.problem.out.dtype);
+  shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
+    const Work& work = shared.work[slot.stage];
+    const int32_t count = uniform(work.steps);
+    const int32_t columns = uniform(work.columns);
+    if (uniform(work.columns <= 0 || work.rows <= warpgroup * kWarpgroupRows) != 0) {
+      steps.skip(count);
+      shared.tiles.release(slot);
+      stager.skip();
+      return;
+    }
+    Sums sums;
+    sums.clear();
+    if (count > 0) Loop::run(params.problem, steps, count, columns, sums);
+    finish<kFolded>(params.problem, work, shared.finish[slot.stage], sums);
+    shared.tiles.release(slot);
+    stager.stage(sums);
+  });
+}
+
+template <typename Loop, bool kFolded, typename Shared>
+__global__ void __cluster_dims__(2) __launch_bounds__(kBlockThreads, 1)
+    matmul_kernel(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  if (problem.redoes && problem.tally->any_doubtful == 0) return;
+  auto& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.initialize();
+    publish_to_async();
+  }
+  ptx::cluster_sync();
+  take_roles<40>(
+      [&](int warp) {
+        if (warp == 0 && lane() == 0) load_operands(params, shared);
+        if (warp == 1) schedule<kFolded>(params, shared);
+        if constexpr (Loop::Scales::kLoaded) {
+          if (warp == 2) load_scales(problem, shared);
+        }
+        if (warp == 3) store_tiles(params, shared);
+      },
+      [&](int warpgroup) { consume<Loop, kFolded>(params, shared, warpgroup); });
+  // The other block may yet arrive at this one's barriers.
+  ptx::cluster_sync();
+}
+
+/// A map of 16-bit units whose boxes are `Window`s of `window_rows` rows.
+Status encode_windows(CUtensorMap& map, const void* data, int64_t rows, int64_t units,
+                      int window_rows) {
+  if (rows == 0) return {};
+  const int64_t pitch = 2 * units;
+  // The window that ends at row 0 lies before the array; no box reaches into it.
+  const auto origin = reinterpret_cast<uintptr_t>(data) - window_rows * pitch;
+  return encode_tensor_map(kMatmulOp, map, reinterpret_cast<const void*>(origin), 2, units,
+                           {{window_rows, pitch, window_rows}, {rows + 1, pitch, 1}});
+}
+
+Status encode_operand(CUtensorMap& map, const Operand& operand, int element_bytes) {
+  if (!operand.depth_last) {
+    return encode_windows(map, operand.data, int64_t{operand.matrices} * operand.rows,
+                          operand.columns, kBoxRows);
+  }
+  const int64_t pitch = int64_t{operand.columns} * element_bytes;
+  return encode_tensor_map(
+      kMatmulOp, map, operand.data, element_bytes, operand.columns,
+      {{operand.rows, pitch, kBoxRows}, {operand.matrices, pitch * operand.rows, 1}});
+}
+
+template <typename Loop, bool kFolded = false>
+Status launch_with(const Params& params, cudaStream_t stream) {
+  using Shared = SharedState<typename Loop::Scales>;
+  auto* const kernel = matmul_kernel<Loop, kFolded, Shared>;
+  int device = 0;
+  int processors = 0;
+  NARROWBIT_RETURN_IF_ERROR(cuda::checked(kMatmulOp, cudaGetDevice(&device)));
+  NARROWBIT_RETURN_IF_ERROR(cuda::checked(
+      kMatmulOp, cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device)));
+  NARROWBIT_RETURN_IF_ERROR(cuda::allow_shared_memory(kMatmulOp, kernel, sizeof(Shared)));
+  const int clusters = std::min(processors / 2, params.problem.pairs);
+  kernel<<<2 * clusters, kBlockThreads, sizeof(Shared), stream>>>(params);
+  return cuda::checked(kMatmulOp, cudaGetLastError());
+}
+
+}  // namespace
+
+Status launch(const Problem& problem, cuda::Stream stream) {
+  const View& out = problem.out;
+  const int64_t out_units = out.shape.columns * (size_of(out.dtype) / 2);
+  Params params{.problem = problem, .stores_by_tma = 2 * out_units % kBufferAlignment == 0};
+  // The scheduler divides by these, even if there is no matrix to read.
+  params.problem.lhs.matrices = std::max(problem.lhs.matrices, 1);
+  params.problem.rhs.matrices = std::max(problem.rhs.matrices, 1);
+  const int element_bytes = problem.loop == MainLoop::kValues ? 2 : 1;
+  NARROWBIT_RETURN_IF_ERROR(encode_operand(params.lhs, problem.lhs, element_bytes));
+  NARROWBIT_RETURN_IF_ERROR(encode_operand(params.rhs, problem.rhs, element_bytes));
+  if (params.stores_by_tma) {
+    NARROWBIT_RETURN_IF_ERROR(encode_windows(
+        params.out, out.data, out.shape.matrices() * out.shape.rows, out_units, kTileRows));
+  }
+  switch (problem.loop) {
+    case MainLoop::kPromoted:
+      return problem.lhs.folded != nullptr
+                 ? launch_with<PromotingLoop<NoScales>, true>(params, stream)
+                 : launch_with<PromotingLoop<NoScales>>(params, stream);
+    case MainLoop::kRowScales: return launch_with<PromotingLoop<FloatScales<128>>>(params, stream);
+    case MainLoop::kBlockScales:
+      return launch_with<OuterScalesLoop<FloatScales<1>>>(params, stream);
+    case MainLoop::kMxScales: return launch_with<OuterScalesLoop<MxScales>>(params, stream);
+    default: return launch_with<DirectLoop>(params, stream);
+  }
+}
+
+}  // namespace narrowbit::hopper

@@ -1,0 +1,158 @@
+// The entry points of Hopper's matmul: they describe a call as a `Problem`, and launch its passes.
+#include <cstdint>
+#include <variant>
+
+#include "core/checks.h"
+#include "core/hopper_plan.h"
+#include "core/ragged_plan.h"
+#include "cuda/gemm/hopper/problem.h"
+#include "cuda/gemm/value_product.h"
+#include "cuda/launch.cuh"
+
+namespace narrowbit::hopper {
+namespace {
+
+template <typename Part>
+Part* part(void* workspace, int64_t offset) {
+  return reinterpret_cast<Part*>(static_cast<char*>(workspace) + offset);
+}
+
+Operand describe(const ScaledView& view, int64_t tensors) {
+  const ScaledLayout layout = view.layout();
+  Operand operand{.data = view.codes,
+                  .matrices = static_cast<int32_t>(view.shape.matrices()),
+                  .rows = static_cast<int32_t>(layout.rows),
+                  .columns = static_cast<int32_t>(layout.columns),
+                  .element = view.format.element};
+  if (view.format.scaling == Scaling::kTensor) {
+    operand.tensor_scales = view.tensor_scales;
+    operand.tensors = static_cast<int32_t>(tensors);
+    return operand;
+  }
+  const bool by_tile = view.format.scaling == Scaling::kBlock128x128;
+  operand.block_scales = {
+      .words = static_cast<const uint32_t*>(view.scales),
+      .matrix_stride = layout.scale_bytes() / int64_t{sizeof(uint32_t)},
+      .depth_stride = by_tile ? 1 : operand.rows,
+      .row_stride = by_tile ? static_cast<int32_t>(layout.tile_scale_pitch()) : 1,
+      .row_shift = by_tile ? 7 : 0};
+  return operand;
+}
+
+Operand describe(const cuda::ValueMatrices& values, int64_t tensors) {
+  return {.data = values.data,
+          .matrices = static_cast<int32_t>(values.count),
+          .rows = static_cast<int32_t>(values.rows),
+          .columns = static_cast<int32_t>(values.columns),
+          .depth_last = values.depth_last,
+          .tensor_scales = values.tensor_scales,
+          .tensors = static_cast<int32_t>(tensors)};
+}
+
+MainLoop loop_for_codes(Scaling rhs, bool fast_accumulation) {
+  switch (rhs) {
+    case Scaling::kTensor: return fast_accumulation ? MainLoop::kFast : MainLoop::kPromoted;
+    case Scaling::kBlock128x128: return MainLoop::kRowScales;
+    case Scaling::kBlock1x128: return MainLoop::kBlockScales;
+    default: return MainLoop::kMxScales;
+  }
+}
+
+/// The kernel counts rows through all of an array's matrices, and 16-bit units along them.
+Status check_sizes(const Problem& problem, const MatmulLayout& layout) {
+  const Shape& out = problem.out.shape;
+  const Operand& rhs = problem.rhs;
+  const int64_t rhs_rows = rhs.depth_last ? 0 : int64_t{rhs.matrices} * rhs.rows;
+  const int64_t out_units = out.columns * size_of(problem.out.dtype) / 2;
+  for (const int64_t size :
+       {out.matrices() * out.rows, out_units + 256, rhs_rows, 2 * layout.pairs}) {
+    if (size <= kMaxExtent) continue;
+    return Status::invalid_argument(
+        kMatmulOp, ": out has shape ", out, ", which takes an index of ", size,
+        "; split the call to keep that within ", kMaxExtent, ", or use the cuda back end");
+  }
+  return {};
+}
+
+/// Block formats run at the speed of per-tensor FP8 once their scales are folded into their codes.
+/// The tiles whose accuracy that puts in doubt are then done again, from the codes as they were.
+Status fold_and_multiply(Problem exact, const MatmulLayout& layout, void* workspace,
+                         cuda::Stream stream) {
+  exact.doubtful = part<uint8_t>(workspace, layout.doubtful);
+  Problem folded = exact;
+  folded.loop = MainLoop::kPromoted;
+  folded.lhs.data = part<uint8_t>(workspace, layout.lhs.codes);
+  folded.lhs.folded = part<FoldedRow>(workspace, layout.lhs.rows);
+  folded.rhs.data = part<uint8_t>(workspace, layout.rhs.codes);
+  folded.rhs.folded = part<FoldedRow>(workspace, layout.rhs.rows);
+  NARROWBIT_RETURN_IF_ERROR(fold(exact, folded, stream));
+  NARROWBIT_RETURN_IF_ERROR(launch(folded, stream));
+  exact.redoes = true;
+  return launch(exact, stream);
+}
+
+Status multiply(Problem problem, const MatmulLayout& layout, void* workspace, cuda::Stream stream) {
+  if (problem.out.shape.size() == 0) return {};
+  NARROWBIT_RETURN_IF_ERROR(check_sizes(problem, layout));
+  problem.pairs = static_cast<int32_t>(layout.pairs);
+  problem.tally = part<Tally>(workspace, layout.tally);
+  if (layout.folds) return fold_and_multiply(problem, layout, workspace, stream);
+  // With a pair or two for each cluster there is nothing to balance, which spares the zeroing.
+  constexpr int kFewPairs = 132;
+  if (problem.pairs <= kFewPairs) {
+    problem.tally = nullptr;
+    return launch(problem, stream);
+  }
+  NARROWBIT_RETURN_IF_ERROR(
+      cuda::checked(kMatmulOp, cudaMemsetAsync(problem.tally, 0, sizeof(Tally), stream)));
+  return launch(problem, stream);
+}
+
+}  // namespace
+
+Status matmul(const MatmulArgs& args, cuda::Stream stream) {
+  const auto& lhs = args.lhs;
+  const auto& rhs = args.rhs;
+  NARROWBIT_RETURN_IF_ERROR(check(args, [&] { return plan_matmul(lhs, rhs, args.out.dtype); }));
+  if (!multiplies_codes(lhs.format, rhs.format)) {
+    return Status::invalid_argument(
+        kMatmulOp, ": lhs has scaling ", static_cast<int>(lhs.format.scaling), " and rhs ",
+        static_cast<int>(rhs.format.scaling), ", which hopper::matmul lacks; use cuda::matmul");
+  }
+  return multiply({.loop = loop_for_codes(rhs.format.scaling, args.fast_accumulation),
+                   .groups = {.count = args.out.shape.matrices()},
+                   .groups_per_tensor = static_cast<int32_t>(args.out.shape.batch),
+                   .depth = static_cast<int32_t>(lhs.shape.columns),
+                   .lhs = describe(lhs, lhs.shape.tensors),
+                   .rhs = describe(rhs, rhs.shape.tensors),
+                   .out = args.out,
+                   .bias = args.bias},
+                  MatmulLayout(lhs, rhs), args.workspace, stream);
+}
+
+Status ragged_matmul(const RaggedMatmulArgs& args, cuda::Stream stream) {
+  const RaggedMatmulPlan plan = plan_ragged_matmul(args);
+  NARROWBIT_RETURN_IF_ERROR(check(args, plan));
+  const int64_t count = args.groups.count;
+  Problem problem{.grouping = args.ragged == Ragged::kRows ? Grouping::kRows : Grouping::kDepth,
+                  .groups = args.groups,
+                  .out = args.out};
+  if (const auto* codes = std::get_if<ScaledOperands>(&args.operands); codes && !plan.widen) {
+    problem.loop = loop_for_codes(codes->rhs.format.scaling, args.fast_accumulation);
+    problem.banded = true;
+    problem.lhs = describe(codes->lhs, count);
+    problem.rhs = describe(codes->rhs, count);
+  } else {
+    cuda::ValueProduct values{};
+    NARROWBIT_RETURN_IF_ERROR(cuda::as_values(args, stream, values));
+    problem.dtype = values.dtype;
+    problem.banded = values.banded;
+    problem.lhs = describe(values.lhs, count);
+    problem.rhs = describe(values.rhs, count);
+  }
+  problem.depth = problem.rhs.depth_last ? std::min(problem.lhs.columns, problem.rhs.columns)
+                                         : problem.rhs.rows;
+  return multiply(problem, MatmulLayout(args), args.workspace, stream);
+}
+
+}  // namespace narrowbit::hopper

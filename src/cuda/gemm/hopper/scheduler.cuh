@@ -1,0 +1,222 @@
+// The warp that picks a thread block's tiles, one ahead of the others, and looks up their factors.
+// It alone knows about groups.
+#pragma once
+
+#include <cstdint>
+
+#include "core/group_walk.h"
+#include "cuda/gemm/hopper/shared.cuh"
+
+namespace narrowbit::hopper {
+
+/// Hands out the numbers of pairs of tiles, in rising order, the same to both blocks of a cluster.
+template <typename Shared>
+class Claims {
+ public:
+  __device__ __forceinline__ Claims(const Params& params, Shared& shared)
+      : params_(params), shared_(shared) {}
+
+  __device__ __forceinline__ int32_t next() {
+    const Problem& problem = params_.problem;
+    const uint32_t turn = turns_++;
+    const bool redoes = problem.redoes;
+    if (!redoes && (turn == 0 || problem.tally == nullptr))
+      return turn * clusters() + blockIdx.x / 2;
+    uint32_t pair = 0;
+    if (lane() == 0) pair = block_rank() == 0 ? send(redoes ? doubtful() : any()) : receive();
+    parity_ ^= 1;
+    return uniform(pair);
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t clusters() { return gridDim.x / 2; }
+
+  __device__ __forceinline__ uint32_t any() const {
+    return clusters() + atomicAdd(&params_.problem.tally->claimed, 1);
+  }
+
+  __device__ __forceinline__ uint32_t doubtful() const {
+    Tally& tally = *params_.problem.tally;
+    while (true) {
+      const uint32_t pair = atomicAdd(&tally.claimed_again, 1);
+      if (pair >= params_.problem.pairs) return pair;
+      if (params_.problem.doubtful[pair] == 0) continue;
+      atomicAdd(&tally.redone, 1);
+      return pair;
+    }
+  }
+
+  __device__ __forceinline__ uint32_t send(uint32_t pair) const {
+    shared_.handshake.wait(parity_);
+    ptx::send(in_other_block(&shared_.claimed_pair), pair, in_other_block(&shared_.handshake));
+    return pair;
+  }
+
+  __device__ __forceinline__ uint32_t receive() const {
+    shared_.handshake.expect(sizeof(uint32_t));
+    ptx::arrive_remotely_if(true, in_other_block(&shared_.handshake));
+    shared_.handshake.wait(parity_);
+    return shared_.claimed_pair;
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  uint32_t turns_ = 0;
+  uint32_t parity_ = 0;
+};
+
+/// Turns the rising numbers of pairs into tiles.
+class TileFinder {
+ public:
+  __device__ __forceinline__ explicit TileFinder(const Problem& problem) : problem_(problem) {
+    if (problem.grouping != Grouping::kBatch) span_.advance(problem.groups);
+  }
+
+  /// Returns whether there is such a pair.
+  __device__ __forceinline__ bool find_group(int32_t pair) {
+    const auto groups = static_cast<int32_t>(problem_.groups.count);
+    if (problem_.grouping == Grouping::kBatch) {
+      span_.index = pair / pairs();
+      first_pair_ = span_.index * pairs();
+      return span_.index < groups;
+    }
+    // The rows of no group are one more group, of no depth, which zeroes them.
+    const int32_t last = problem_.grouping == Grouping::kRows ? groups : groups - 1;
+    while (pair - first_pair_ >= pairs()) {
+      if (span_.index == last) return false;
+      first_pair_ += pairs();
+      span_.advance(problem_.groups);
+    }
+    return true;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int32_t group() const { return span_.index; }
+
+  __device__ __forceinline__ void describe(int32_t pair, Work& work) const {
+    const TilePlace place = order().place(pair - first_pair_, block_rank());
+    const int32_t row = place.row * kTileRows;
+    const int32_t column = place.column * kTileColumns;
+    const int32_t start = problem_.banded ? span_.first_band * kBandRows : span_.first_row;
+    const bool ragged_rows = problem_.grouping == Grouping::kRows;
+    const bool ragged_depth = problem_.grouping == Grouping::kDepth;
+    int32_t depth = ragged_depth ? span_.rows : problem_.depth;
+    if (group() == problem_.groups.count) depth = 0;
+    const int shift = problem_.loop == MainLoop::kValues ? 6 : 7;
+    work.steps = (depth + (1 << shift) - 1) >> shift;
+    work.rows = min(rows() - row, kTileRows);
+    work.columns = min(static_cast<int32_t>(problem_.out.shape.columns) - column, kTileColumns);
+    work.pair = pair;
+    work.first_depth = ragged_depth ? start : 0;
+    work.depth = depth;
+    work.lhs = {group() % problem_.lhs.matrices, row + (ragged_rows ? start : 0)};
+    work.rhs = {group() % problem_.rhs.matrices, column};
+    work.out_row = row + (ragged_rows ? span_.first_row : group() * rows());
+    work.shares_lhs = place.shares_lhs;
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ int32_t rows() const {
+    return problem_.grouping == Grouping::kRows ? span_.rows : problem_.out.shape.rows;
+  }
+  [[nodiscard]] __device__ __forceinline__ TileOrder order() const {
+    return {rows(), problem_.out.shape.columns};
+  }
+  [[nodiscard]] __device__ __forceinline__ int32_t pairs() const { return order().pairs(); }
+
+  const Problem& problem_;
+  GroupSpan span_;
+  int32_t first_pair_ = 0;
+};
+
+__device__ __forceinline__ float sum_over_warp(float value) {
+#pragma unroll
+  for (int bit = 1; bit < kWarpSize; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+}
+
+/// Folding turned rows a and b into a' = a + e and b' = b + f, so by Cauchy and Schwarz their
+/// product is off by at most |e| |b'| + (|a'| + |e|) |f|. Over a tile's columns, that bounds the
+/// error of each of its rows. Columns are weighed against the largest, so that no square overflows.
+__device__ __forceinline__ void look_up_folds(const Problem& problem, const Work& work,
+                                              int32_t group, Finish& finish) {
+  const auto rows_of = [&](const Operand& operand, const Source& source) {
+    const int64_t set = problem.grouping == Grouping::kDepth ? group : source.matrix;
+    return operand.folded + set * operand.rows + source.row;
+  };
+  const FoldedRow* const columns = rows_of(problem.rhs, work.rhs);
+  float largest = 0x1p-126F;
+#pragma unroll
+  for (int column = 0; column < kTileColumns; column += kWarpSize) {
+    if (column + lane() < work.columns) largest = fmaxf(largest, columns[column + lane()].scale);
+  }
+  largest = float_of(__reduce_max_sync(kAllLanes, bits_of(largest)));
+  const float reciprocal = decode_e8m0(254 - (bits_of(largest) >> 23));
+
+  float norm = 0.0F;
+  float error = 0.0F;
+#pragma unroll 2
+  for (int column = lane(); column < kTileColumns; column += kWarpSize) {
+    const FoldedRow folded = column < work.columns ? columns[column] : FoldedRow{};
+    const float weight = folded.scale * reciprocal;
+    finish.column_factors[column] = weight;
+    norm += weight * folded.norm * weight * folded.norm;
+    error += weight * folded.error * weight * folded.error;
+    if (weight < 0x1p-100F && folded.norm > 0.0F) error = quiet_nan();  // It would underflow.
+  }
+  norm = sqrtf(sum_over_warp(norm));
+  error = sqrtf(sum_over_warp(error));
+
+  const FoldedRow* const rows = rows_of(problem.lhs, work.lhs);
+#pragma unroll
+  for (int first = 0; first < kTileRows; first += kWarpSize) {
+    const int row = first + lane();
+    const FoldedRow folded = row < work.rows ? rows[row] : FoldedRow{};
+    finish.row_factors[row] = folded.scale * largest;
+    finish.error_bounds[row] = folded.error * norm + (folded.norm + folded.error) * error;
+  }
+}
+
+__device__ __forceinline__ void look_up_bias(const Problem& problem, const Work& work,
+                                             Finish& finish) {
+  const auto value = [&](int64_t index) {
+    if (problem.out.dtype == DType::kFloat32) return static_cast<const float*>(problem.bias)[index];
+    const uint32_t bits = static_cast<const uint16_t*>(problem.bias)[index];
+    return problem.out.dtype == DType::kBfloat16 ? cuda::widen<DType::kBfloat16>(&bits, 0)
+                                                 : cuda::widen<DType::kFloat16>(&bits, 0);
+  };
+#pragma unroll 4
+  for (int column = lane(); column < kTileColumns; column += kWarpSize) {
+    finish.bias[column] = column < work.columns ? value(work.rhs.row + column) : 0.0F;
+  }
+}
+
+template <bool kFolded, typename Shared>
+__device__ __forceinline__ void schedule(const Params& params, Shared& shared) {
+  const Problem& problem = params.problem;
+  Claims claims(params, shared);
+  TileFinder finder(problem);
+  uint32_t long_tiles = 0;
+  for (Cursor<Shared::kSlots> slot;; slot.advance()) {
+    shared.tiles.wait_empty(slot);
+    Work& work = shared.work[slot.stage];
+    Finish& finish = shared.finish[slot.stage];
+    const int32_t pair = claims.next();
+    const bool found = pair < params.problem.pairs && finder.find_group(pair);
+    if (lane() == 0) found ? finder.describe(pair, work) : static_cast<void>(work.steps = -1);
+    __syncwarp();
+    if (found && work.steps > 0) {
+      const auto scale = [&](const Operand& operand) {
+        const int32_t tensor = finder.group() / problem.groups_per_tensor % operand.tensors;
+        return operand.tensor_scales == nullptr ? 1.0F : operand.tensor_scales[tensor];
+      };
+      if (lane() == 0) finish.factor = scale(problem.lhs) * scale(problem.rhs);
+      if constexpr (kFolded) look_up_folds(problem, work, finder.group(), finish);
+    }
+    if (found && problem.bias != nullptr) look_up_bias(problem, work, finish);
+    shared.tiles.full[slot.stage].arrive();
+    if (!found) return;
+    if (work.steps > kClaimAheadSteps) shared.nearly_loaded.wait(long_tiles++ % 2);
+  }
+}
+
+}  // namespace narrowbit::hopper

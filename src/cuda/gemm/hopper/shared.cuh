@@ -1,0 +1,134 @@
+// What the warps of the matmul kernel pass to each other.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "core/tile_order.h"
+#include "cuda/gemm/hopper/problem.h"
+#include "cuda/hopper/fragment.cuh"
+#include "cuda/hopper/pipeline.cuh"
+#include "cuda/ptx/cluster.cuh"
+
+namespace narrowbit::hopper {
+
+static_assert(kTileRows == kKeptRows && kTileRows == kBandRows);
+
+/// Operands arrive in boxes of 64 rows of a panel, whichever dimension is contiguous.
+inline constexpr int kBoxRows = 64;
+inline constexpr int kBoxBytes = kBoxRows * kPanelRowBytes;
+inline constexpr int kLhsBoxes = kTileRows / kBoxRows;
+inline constexpr int kRhsBoxes = kTileColumns / kBoxRows;
+
+/// A panel of a tile of the result.
+inline constexpr int kOutPanelBytes = kTileRows * kPanelRowBytes;
+
+/// After a tile of more steps than this, the next is claimed only when that many are left to load.
+/// That is early enough to hide the lookup, and late enough to balance the thread blocks.
+inline constexpr int kClaimAheadSteps = 10;
+
+struct Params {
+  CUtensorMap lhs;
+  CUtensorMap rhs;
+  CUtensorMap out;
+  Problem problem;
+  bool stores_by_tma;
+};
+
+/// A tensor map can bound a box by rows that only the device knows, if its second dimension is a
+/// *window* of `kRows` rows, and its third the row at which the window ends. Rows of the box that
+/// pass the window's end are then out of bounds: they load as zeros, and are not stored.
+template <int kRows>
+struct Window {
+  int32_t within;
+  int32_t end;
+
+  __device__ __forceinline__ Window(int32_t first_row, int32_t rows_left)
+      : within(kRows - min(rows_left, kRows)), end(first_row + kRows - within) {}
+};
+
+/// Where a tile's part of an operand starts.
+struct Source {
+  int32_t matrix;
+  int32_t row;
+};
+
+/// One tile. A step is one panel of its depth.
+struct Work {
+  int32_t steps;  ///< Negative when no tile is left.
+  int32_t rows;   ///< Those that are inside the result.
+  int32_t columns;
+  int32_t pair;
+  int32_t first_depth;
+  int32_t depth;
+  Source lhs;
+  Source rhs;
+  int32_t out_row;  ///< Counted through all matrices.
+  bool shares_lhs;
+};
+
+/// out = sum * column factor * row factor + bias. Unless the operands are folded, all the row
+/// factors are `factor`, and there are no others.
+struct alignas(16) Finish {
+  float column_factors[kTileColumns];
+  float bias[kTileColumns];
+  float row_factors[kTileRows];
+  float error_bounds[kTileRows];  ///< On the norm of each row, before its factor.
+  float factor;
+};
+
+template <typename Scales>
+struct SharedState {
+  static constexpr int kStages = 3;
+  /// A whole 16-bit tile, unless the scales need the room.
+  static constexpr int kOutPanels = sizeof(Scales) > 2048 ? 2 : 4;
+  static constexpr int kSlots = 3;
+
+  struct Stage {
+    char lhs[kLhsBoxes * kBoxBytes];
+    char rhs[kRhsBoxes * kBoxBytes];
+  };
+
+  alignas(1024) Stage stages[kStages];
+  char out[kOutPanels * kOutPanelBytes];
+  Scales scales[kStages];
+  Finish finish[kSlots];
+  Work work[kSlots];
+  Ring<kStages> steps;
+  Ring<kSlots> tiles;
+  Ring<1> stores;
+  Barrier nearly_loaded;
+  Barrier handshake;
+  uint32_t claimed_pair;
+
+  /// A stage is empty when the other block's consumers are done with theirs too, since a copy may
+  /// fill both.
+  __device__ __forceinline__ void initialize() {
+    steps.initialize(1 + (Scales::kLoaded ? kWarpSize : 0), kConsumerThreads + kConsumerWarps);
+    tiles.initialize(kWarpSize, kConsumerThreads + 1 + (Scales::kLoaded ? 2 : 1) * kWarpSize);
+    stores.initialize(kConsumerThreads, kWarpSize);
+    nearly_loaded.initialize(1);
+    handshake.initialize(1);
+  }
+
+  /// Calls `visit(slot)` for each of the thread block's tiles; `visit` releases the slot.
+  template <bool kWholeWarp = true, typename Visit>
+  __device__ __forceinline__ void for_each_tile(const Visit& visit) {
+    for (Cursor<kSlots> slot;; slot.advance()) {
+      tiles.wait_full(slot);
+      const int32_t count = work[slot.stage].steps;
+      if ((kWholeWarp ? uniform(count) : count) < 0) return;
+      visit(slot);
+    }
+  }
+};
+
+/// Which of its cluster's two thread blocks this is.
+__device__ __forceinline__ uint32_t block_rank() { return blockIdx.x % 2; }
+
+__device__ __forceinline__ uint32_t in_other_block(const void* shared) {
+  return ptx::in_block(shared_address(shared), block_rank() ^ 1);
+}
+
+}  // namespace narrowbit::hopper

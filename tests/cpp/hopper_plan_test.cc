@@ -1,0 +1,76 @@
+#include "core/hopper_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <set>
+#include <vector>
+
+#include "core/group_walk.h"
+#include "core/tile_order.h"
+#include "support/formats.h"
+
+namespace narrowbit::test {
+namespace {
+
+using hopper::kTileColumns;
+using hopper::kTileRows;
+using hopper::MatmulLayout;
+using hopper::TileOrder;
+
+void expect_each_tile_once(int64_t rows, int64_t columns) {
+  const TileOrder order(rows * kTileRows, columns * kTileColumns);
+  std::multiset<std::pair<int, int>> tiles;
+  for (int32_t pair = 0; pair < order.pairs(); ++pair) {
+    const auto first = order.place(pair, 0);
+    const auto second = order.place(pair, 1);
+    EXPECT_EQ(first.shares_lhs, second.shares_lhs);
+    EXPECT_TRUE(first.shares_lhs ? first.row == second.row : first.column == second.column);
+    tiles.emplace(first.row, first.column);
+    if (second.column < columns) tiles.emplace(second.row, second.column);
+  }
+  std::multiset<std::pair<int, int>> expected;
+  for (int tile = 0; tile < rows * columns; ++tile)
+    expected.emplace(tile / columns, tile % columns);
+  EXPECT_EQ(tiles, expected) << rows << " x " << columns;
+}
+
+TEST(TileOrderTest, VisitsEachTileOnceInPairsThatShareAnOperand) {
+  for (int rows = 0; rows < 70; ++rows) {
+    for (int columns = 0; columns < 6; ++columns) expect_each_tile_once(rows, columns);
+  }
+  expect_each_tile_once(1001, 3);
+}
+
+TEST(HopperPlanTest, LeavesRoomForThePairsOfAnySizes) {
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat.
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::vector<int32_t> sizes(random() % 9);
+    for (int32_t& size : sizes)
+      size = static_cast<int32_t>(random() % 3 * kTileRows + random() % 3) - 1;
+    const Groups groups{sizes.data(), std::ssize(sizes), static_cast<int64_t>(random() % 1500)};
+    const int64_t columns = 1 + static_cast<int64_t>(random() % 1000);
+    int64_t pairs = 0;
+    for (GroupSpan span; span.index < groups.count;) {
+      span.advance(groups);
+      pairs += TileOrder(span.rows, columns).pairs();
+    }
+    const RaggedMatmulArgs args{.groups = groups, .out = {.shape = {1, 1, groups.rows, columns}}};
+    ASSERT_LE(pairs, MatmulLayout(args).pairs) << "in trial " << trial;
+  }
+}
+
+TEST(HopperPlanTest, FoldsMxfp8AlwaysAndRowBlocksForLargeResults) {
+  const auto folds = [](Format lhs, Format rhs, int64_t side) {
+    const Shape shape{1, 1, side, 512};
+    return MatmulLayout({.format = lhs, .shape = shape}, {.format = rhs, .shape = shape}).folds;
+  };
+  EXPECT_TRUE(folds(kMxfp8, kMxfp8Wide, 8));
+  EXPECT_TRUE(folds(kRowBlocks, kRowBlocksWide, 4096));
+  EXPECT_FALSE(folds(kRowBlocks, kRowBlocks, 1024));
+  EXPECT_FALSE(folds(kRowBlocks, kTileBlocks, 4096));
+  EXPECT_FALSE(folds(kFp8, kFp8, 4096));
+}
+
+}  // namespace
+}  // namespace narrowbit::test
