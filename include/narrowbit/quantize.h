@@ -22,6 +22,10 @@ struct Cast {
   const uint32_t* seed = nullptr;
   /// Casts that share a seed draw independent bits if their streams differ.
   uint32_t stream = 0;
+  /// Makes a shard draw the bits that it would draw as part of its whole array. It holds the index
+  /// there of each matrix of the batch, then of every 16th row of `out`, then of every 16th column.
+  /// Null for a whole array.
+  const uint32_t* origins = nullptr;
 };
 
 /// Everything that is wanted of the input, from one pass over it. Each result is optional.

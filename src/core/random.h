@@ -5,6 +5,7 @@
 
 #include "core/hadamard.h"
 #include "core/scalar.h"
+#include "narrowbit/tensor.h"
 
 namespace narrowbit {
 
@@ -38,6 +39,35 @@ struct RoundingNoise {
   /// from the lowest, of word i / 4.
   [[nodiscard]] NARROWBIT_INLINE RandomWords run(uint32_t row, uint32_t column) const {
     return philox({{column / kRunLength, row, batch_index, stream}}, seed[0], seed[1]);
+  }
+};
+
+/// Turns a shard's indices into those of its whole array, by the table of `Cast::origins`.
+struct Origins {
+  const uint32_t* table;
+  Shape shape;
+
+  [[nodiscard]] NARROWBIT_INLINE int64_t size() const {
+    return shape.batch + runs(shape.rows) + runs(shape.columns);
+  }
+  [[nodiscard]] NARROWBIT_INLINE uint32_t batch_index(uint32_t own) const {
+    return table == nullptr ? own : table[own];
+  }
+  [[nodiscard]] NARROWBIT_INLINE uint32_t row(uint32_t own) const {
+    return look_up(shape.batch, shape.rows, own);
+  }
+  [[nodiscard]] NARROWBIT_INLINE uint32_t column(uint32_t own) const {
+    return look_up(shape.batch + runs(shape.rows), shape.columns, own);
+  }
+
+ private:
+  NARROWBIT_INLINE static int64_t runs(int64_t extent) { return ceil_div(extent, kRunLength); }
+
+  /// Padding needs no entry, since zeros stay zeros under any noise.
+  [[nodiscard]] NARROWBIT_INLINE uint32_t look_up(int64_t first, int64_t extent,
+                                                  uint32_t own) const {
+    if (table == nullptr || own >= extent) return own;
+    return table[first + own / kRunLength] + own % kRunLength;
   }
 };
 

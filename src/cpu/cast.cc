@@ -117,22 +117,24 @@ void write_codes(const Cast& cast, const Region& region, const Tile& tile,
   constexpr int kCodesPerWord = 32 / kBits;
   const int length = block_length(cast.out.format.scaling);
   RoundingNoise noise{};
+  const Origins origins{cast.origins, cast.out.shape};
+  alignas(kCacheLine) uint32_t noise_rows[Tile::kSize];
   if constexpr (kStochastic) {
     // Not by region.tensor: groups count as tensors, but share their matrix's seed.
     const uint32_t* const seed = cast.seed + 2 * (region.matrix / cast.out.shape.batch);
-    noise = {{seed[0], seed[1]},
-             cast.stream,
-             static_cast<uint32_t>(region.matrix % cast.out.shape.batch)};
+    noise = {
+        {seed[0], seed[1]}, cast.stream, origins.batch_index(region.matrix % cast.out.shape.batch)};
+    for (int row = 0; row < Tile::kSize; ++row) noise_rows[row] = origins.row(region.row + row);
   }
-  const auto first_row = static_cast<uint32_t>(region.row);
   const auto first_column = static_cast<uint32_t>(region.column);
 
   alignas(kCacheLine) uint32_t words[Tile::kSize / kCodesPerWord][Tile::kPitch];
   for (int column = 0; column < tile.rows; column += kRunLength) {
     alignas(kCacheLine) uint32_t random[4][Tile::kSize];
     if constexpr (kStochastic) {
+      const uint32_t noise_column = origins.column(first_column + column);
       for_lanes_below(tile.columns, [&](int row) {
-        const RandomWords drawn = noise.run(first_row + row, first_column + column);
+        const RandomWords drawn = noise.run(noise_rows[row], noise_column);
         NARROWBIT_UNROLL
         for (int i = 0; i < 4; ++i) random[i][row] = drawn.word[i];
       });

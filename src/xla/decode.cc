@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/checks.h"
+#include "core/random.h"
 
 namespace narrowbit::ffi {
 namespace {
@@ -46,6 +47,10 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
     cast.stream = call.integer(name + "_stream");
     cast.seed = static_cast<const uint32_t*>(
         call.array(kOperand, name + " seed", DataType::U32, 2 * shape.tensors));
+  }
+  if (call.has(name + "_origins")) {
+    cast.origins = static_cast<const uint32_t*>(
+        call.array(kOperand, name + " origins", DataType::U32, Origins{nullptr, shape}.size()));
   }
   return cast;
 }

@@ -25,6 +25,18 @@ TEST(RoundingNoise, CountsRunsRowsMatricesAndStreams) {
               ElementsAreArray(philox<7>({{3, 5, 14, 13}}, 11, 12).word));
 }
 
+TEST(Origins, LookUpEverySixteenthIndexAndLeavePaddingAlone) {
+  const uint32_t table[] = {7, 9, 160, 320, 48};
+  const Origins origins{table, {.batch = 2, .rows = 20, .columns = 16}};
+  EXPECT_EQ(origins.size(), 5);
+  EXPECT_EQ(origins.batch_index(1), 9);
+  EXPECT_EQ(origins.row(3), 163);
+  EXPECT_EQ(origins.row(19), 323);
+  EXPECT_EQ(origins.column(0), 48);
+  EXPECT_EQ(origins.column(16), 16);
+  EXPECT_EQ((Origins{nullptr, origins.shape}.row(19)), 19);
+}
+
 TEST(RoundingNoise, HasUniformBytes) {
   constexpr uint32_t kRows = 256;
   constexpr uint32_t kColumns = 1024;

@@ -63,9 +63,14 @@ class Caster {
     if (!copy.wanted) return;
     if constexpr (has_tensor_scale(kScaling)) amax_ = copy.cast.amax[source.tensor];
     if (stochastic()) {
+      const Origins origins{copy.cast.origins, copy.cast.out.shape};
+      // A warp's lines are one run of rows, and all of a thread's runs start at one column.
+      const uint32_t first_line = threadIdx.x / kWarpSize * kRunLength;
+      noise_row_ = origins.row(first_row_ + first_line) - first_line;
+      noise_column_ = origins.column(first_column_ + threadIdx.x % kRunsPerLine * kRunLength);
       noise_ = {{copy.cast.seed[2 * place.tensor], copy.cast.seed[2 * place.tensor + 1]},
                 copy.cast.stream,
-                static_cast<uint32_t>(place.matrix - place.tensor * copy.cast.out.shape.batch)};
+                origins.batch_index(place.matrix - place.tensor * copy.cast.out.shape.batch)};
     }
   }
 
@@ -93,9 +98,10 @@ class Caster {
 
     const auto cast_run = [&](int line, const Run& run, float amax) {
       const Scale<Stored> scale = scale_of(amax);
-      const auto packed = stochastic() ? encode_run<kElement>(run, scale.multiplier,
-                                                              noise_.run(first_row_ + line, column))
-                                       : encode_run<kElement>(run, scale.multiplier);
+      const auto packed = stochastic()
+                              ? encode_run<kElement>(run, scale.multiplier,
+                                                     noise_.run(noise_row_ + line, noise_column_))
+                              : encode_run<kElement>(run, scale.multiplier);
       ptx::store_if(line < code_lines, codes + uint64_t{row_bytes} * static_cast<uint32_t>(line),
                     packed);
       if constexpr (kHasLineScales) {
@@ -178,6 +184,8 @@ class Caster {
   uint32_t first_column_;
   float amax_ = 0.0F;
   RoundingNoise noise_{};
+  uint32_t noise_row_ = 0;  ///< Of line 0, as this thread's random bits count it.
+  uint32_t noise_column_ = 0;
   NvTensorScale nv_{};
   Scale<Stored> shared_{};
 };
