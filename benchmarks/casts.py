@@ -57,7 +57,7 @@ def run(workload: str, rounds: int, shape: tuple[int, int] | None = None) -> Ite
         for copy, expected in zip(copies, (x, x.mT), strict=True):
             if copy is not None:
                 bound = 0.15 if "nvfp4" in case else 0.06
-                check_close(case, _CASTER.values(copy, undo_hadamard=True), expected, bound)
+                check_close(case, _CASTER.values(copy), expected, bound)
 
     source = normal(1, (_COPY_ELEMENTS,), jnp.bfloat16)
     times = median_milliseconds(

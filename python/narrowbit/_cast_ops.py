@@ -7,19 +7,21 @@ a tensor of its own, and the copies are banded.
 import dataclasses
 import functools
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from narrowbit import _native
 from narrowbit._device import Device
-from narrowbit._formats import RUN_LENGTH, FormatSpec
+from narrowbit._formats import HADAMARD, RUN_LENGTH, FormatSpec
 from narrowbit._groups import BAND, Groups
+from narrowbit._matrix_op import MatrixOp, Part, Roles
 from narrowbit._op import Kernel, Named, Op, lane_by_lane, with_lanes
 from narrowbit._packed import Layout, Packed, ceil_div, pad_to, round_up
 from narrowbit._reference import casts as reference
 from narrowbit._reference import floats
+from narrowbit._reference.random import rounding_noise
 
 DIRECTIONS = ("rowwise", "columnwise")
 
@@ -41,8 +43,13 @@ def _amaxes(groups: Groups | None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((groups.count,) if groups else (), jnp.float32)
 
 
+def _rows_role(operands: Named) -> str:
+    """Only the device knows where groups start, so their rows stay together."""
+    return "-" if operands["groups"] else "rows"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _CastOp(Op):
+class _CastOp(MatrixOp):
     """An op that each platform serves with the handler of the same name."""
 
     # The hopper back end casts with the kernels of the cuda one.
@@ -54,8 +61,17 @@ class _CastOp(Op):
     def reference(self, **operands: Any) -> Named:
         raise NotImplementedError
 
+    def finished(self, outputs: Named, operands: Named) -> Named:
+        """The results, from what `native` or `reference` gave."""
+        return outputs
+
     def kernel(self, back_end: str, device: Device, **operands: Any) -> Kernel:
-        run: Any = self.reference if back_end == "reference" else self.native
+        cast = self.reference if back_end == "reference" else self.native
+
+        def run_lanes(**operands: Any) -> Named:
+            return self.finished(cast(**operands), operands)
+
+        run: Any = run_lanes
         if operands.get("groups"):
             run = functools.partial(lane_by_lane, run)
         return reference_kernel(run) if back_end == "reference" else Kernel(run, device.platform)
@@ -72,6 +88,15 @@ class Amax(_CastOp):
 
     def only(self, results: Collection[str]) -> tuple[Op, Collection[str]]:
         return dataclasses.replace(self, kinds=frozenset(results)), ()
+
+    def roles(self, **operands: Any) -> Roles:
+        runs = {"rows": "hadamard_columnwise", "columns": "hadamard_rowwise"}
+        return Roles(
+            {"x": f"batch {_rows_role(operands)} columns"},
+            {},
+            reductions=dict.fromkeys(self.kinds, "max"),
+            blocks={role: RUN_LENGTH for role, kind in runs.items() if kind in self.kinds},
+        )
 
     def summary(self, **operands: Any) -> str:
         return f"amax {_input_text(operands)}"
@@ -106,12 +131,19 @@ class Copy:
         )
 
 
+class CopyInputs(NamedTuple):
+    """As in `Cast` of include/narrowbit/quantize.h, with None for what a copy does not need."""
+
+    amax: jax.Array | None
+    seed: jax.Array | None
+    origins: jax.Array | None = None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Quantize(_CastOp):
     """One pass over `x` that gives each result whose field is set.
 
-    The operands `rowwise` and `columnwise` are the (amax, seed) of each copy, with None for what
-    the copy does not need. The column sums are partial, one row per band of rows.
+    The operands `rowwise` and `columnwise` are the `CopyInputs` of each copy.
     """
 
     rowwise: Copy | None
@@ -124,6 +156,16 @@ class Quantize(_CastOp):
         return {name: copy for name in DIRECTIONS if (copy := getattr(self, name))}
 
     def results(self, **operands: Any) -> Named:
+        sums = jax.ShapeDtypeStruct(operands["x"].shape[-1:], jnp.float32)
+        return self._outputs(operands) | ({"column_sums": sums} if self.column_sums else {})
+
+    def finished(self, outputs: Named, operands: Named) -> Named:
+        if not self.column_sums:
+            return outputs
+        return outputs | {"column_sums": outputs["column_sums"].sum((1, 2))}
+
+    def _outputs(self, operands: Named) -> Named:
+        """The kernels' column sums are partial, one row per band of rows."""
         *_, batch, rows, columns = operands["x"].shape
         groups, amaxes = operands["groups"], _amaxes(operands["groups"])
         rows = groups.bands * BAND if groups else rows
@@ -146,35 +188,64 @@ class Quantize(_CastOp):
         changes: dict[str, Any] = dict.fromkeys(unread) | flags
         return dataclasses.replace(self, **changes), unread
 
+    def roles(self, **operands: Any) -> Roles:
+        rows, is_stochastic = _rows_role(operands), bool(self._stochastic_copies())
+        matrices = f"batch {rows} columns"
+        return Roles(
+            {"x": matrices},
+            {"rowwise": matrices, "columnwise": f"batch columns {rows}", "column_sums": "columns"},
+            reductions={"amax": "max", "column_sums": "sum"},
+            blocks=dict.fromkeys(("rows", "columns"), RUN_LENGTH) if is_stochastic else {},
+        )
+
+    def on_part(self, part: Part, **operands: Any) -> Named:
+        groups = operands["groups"]
+        for name in self._stochastic_copies():
+            rows = jnp.arange(groups.bands * BAND) if groups else part.indices("rows")
+            sides = [rows[::RUN_LENGTH], part.indices("columns")[::RUN_LENGTH]]
+            origins = [part.indices("batch"), *(sides if name == "rowwise" else sides[::-1])]
+            table = jnp.concatenate([indices.astype(jnp.uint32) for indices in origins])
+            operands[name] = operands[name]._replace(origins=table)
+        return self(**operands)
+
+    def _stochastic_copies(self) -> list[str]:
+        return [name for name, copy in self.copies.items() if copy.stream is not None]
+
     def summary(self, **operands: Any) -> str:
         parts = [f"{copy} {name}" for name, copy in self.copies.items()]
         parts += ["amax"] * self.amax + ["bias gradient"] * self.column_sums
         return f"quantize {_input_text(operands)} to {', '.join(parts)}"
 
     def native(self, **operands: Any) -> Named:
-        x, results = operands["x"], self.results(**operands)
+        x, results = operands["x"], self._outputs(operands)
         attributes: dict[str, int] = {"amax": self.amax, "column_sums": self.column_sums}
         attributes |= _native.group_attributes(operands["groups"])
+        inputs = [x, operands["groups"]]
         for name, copy in self.copies.items():
+            amax, seed, origins = operands[name]
+            inputs += [amax, seed]
             attributes |= _native.format_attributes(name, results[name].layout)
             attributes[f"{name}_margin"] = copy.margin
             if copy.stream is not None:
                 attributes[f"{name}_stream"] = copy.stream
-        inputs = [x, operands["groups"], *(operands[name] for name in self.copies)]
+            if origins is not None:
+                attributes[f"{name}_origins"] = True
+                inputs.append(origins[0])  # All lanes lie alike.
         shapes = with_lanes(len(x), list(results.values()))
         return dict(zip(results, _native.call("quantize", shapes, inputs, attributes), strict=True))
 
     def reference(self, **operands: Any) -> Named:
-        x, groups, results = operands["x"], operands["groups"], self.results(**operands)
+        x, groups, results = operands["x"], operands["groups"], self._outputs(operands)
         x = groups.banded(x) if groups else x
         for name, copy in self.copies.items():
-            amax, seed = operands[name]
+            amax, seed, origins = operands[name]
+            layout, noise = results[name].layout, None
+            if seed is not None:
+                noise = rounding_noise(seed, copy.stream or 0, x.shape[1], layout, origins)
             source, owners = x, groups.band_owners().repeat(BAND)[:, None] if groups else None
             if name == "columnwise":
                 source, owners = jax.tree.map(jnp.matrix_transpose, (source, owners))
-            results[name] = reference.quantize(
-                source, results[name].layout, amax, copy.margin, seed, copy.stream or 0, owners
-            )
+            results[name] = reference.quantize(source, layout, amax, copy.margin, noise, owners)
         if self.amax:
             results["amax"] = reference.amax(x, "plain", groups)
         if self.column_sums:
@@ -186,10 +257,27 @@ class Quantize(_CastOp):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dequantize(_CastOp):
-    """The stored values of `x` in float32, in whole runs: a Hadamard transform stays applied."""
+    """The values of `x` in float32, with any Hadamard transform undone.
+
+    `native` and `reference` give the stored values, in whole runs, as a matmul needs them.
+    """
 
     def results(self, **operands: Any) -> Named:
-        *_, batch, rows, columns = operands["x"].shape
+        return {"values": jax.ShapeDtypeStruct(operands["x"].shape, jnp.float32)}
+
+    def roles(self, **operands: Any) -> Roles:
+        return Roles({"x": "batch rows columns"}, {"values": "batch rows columns"})
+
+    def finished(self, outputs: Named, operands: Named) -> Named:
+        values, layout = outputs["values"], operands["x"].layout
+        if layout.hadamard:
+            runs = values.reshape(*values.shape[:-1], values.shape[-1] // RUN_LENGTH, RUN_LENGTH)
+            restored = jnp.einsum("...j,ij->...i", runs, HADAMARD, precision="highest")
+            values = restored.reshape(values.shape)
+        return {"values": values[..., : layout.columns]}
+
+    def _outputs(self, x: Packed) -> Named:
+        *_, batch, rows, columns = x.shape
         shape = (batch, rows, round_up(columns, RUN_LENGTH))
         return {"values": jax.ShapeDtypeStruct(shape, jnp.float32)}
 
@@ -198,9 +286,9 @@ class Dequantize(_CastOp):
 
     def native(self, **operands: Any) -> Named:
         x: Packed = operands["x"]
-        shapes = with_lanes(len(x.codes), self.results(x=x))
+        shapes = with_lanes(len(x.codes), self._outputs(x))
         return dict(_native.call("dequantize", shapes, [x], _native.operand_attributes("input", x)))
 
     def reference(self, **operands: Any) -> Named:
-        _, rows, columns = self.results(**operands)["values"].shape
+        _, rows, columns = self._outputs(operands["x"])["values"].shape
         return {"values": floats.narrow(reference.dequantize(operands["x"])[..., :rows, :columns])}

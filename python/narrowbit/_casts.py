@@ -6,14 +6,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, Dequantize, Quantize
-from narrowbit._formats import FORMATS, HADAMARD, RUN_LENGTH
+from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, CopyInputs, Dequantize, Quantize
+from narrowbit._formats import FORMATS
 from narrowbit._groups import Groups
-from narrowbit._packed import Packed
+from narrowbit._matrix_op import MatrixOp
+from narrowbit._op import Op
+from narrowbit._partitioner import max_across
 from narrowbit._recipe import Quantizer
+from narrowbit._spread import Quantized, transposed
 
-# [batch, rows, columns], to be contracted along its rows.
-Operand = jax.Array | Packed
+# [batch, rows, columns], to be contracted along its rows. On a mesh each is a group of dimensions.
+Operand = jax.Array | Quantized
 
 
 class Cell(NamedTuple):
@@ -32,6 +35,14 @@ class Casts(NamedTuple):
     column_sums: jax.Array | None
 
 
+def seed_of_shard(seed: jax.Array | None, axes: frozenset[str]) -> jax.Array | None:
+    """Inside `shard_map`, a seed that differs along the axes of a tensor's shards, and no other."""
+    if seed is None or not axes:
+        return seed
+    index = jax.lax.axis_index(tuple(sorted(axes))).astype(jnp.uint32)
+    return seed + jnp.stack([index, jnp.zeros_like(index)])
+
+
 @dataclasses.dataclass(frozen=True)
 class Caster:
     """The settings that the casts of one public call share."""
@@ -40,6 +51,12 @@ class Caster:
     implementation: str | None
     margin: int = 0
     amax_axes: tuple[str, ...] = ()
+    rank: int | None = None
+    """That of the spread form, on a mesh. None for flat matrices."""
+
+    def placed(self, op: MatrixOp) -> Op:
+        """The form of `op` that takes this call's matrices."""
+        return op if self.rank is None else op.on_mesh(self.rank)
 
     def cast(
         self,
@@ -52,11 +69,11 @@ class Caster:
         column_sums: bool = False,
         groups: Groups | None = None,
     ) -> Casts:
-        as_columns = x if groups or columnwise.quantizer else x.mT
+        as_columns = x if groups or columnwise.quantizer else transposed(x)
         cells = dict(zip(DIRECTIONS, (rowwise, columnwise), strict=True))
         quantizers = {name: q for name, (q, _) in cells.items() if q is not None}
         if not quantizers:
-            sums = x.sum((0, 1), jnp.float32) if column_sums else None
+            sums = x.sum(tuple(range(x.ndim // 3 * 2)), jnp.float32) if column_sums else None
             return Casts(x, as_columns, None, sums)
 
         amaxes = self._current_amaxes(x, quantizers, groups)
@@ -66,33 +83,27 @@ class Caster:
             stream = cells[name].stream if q.stochastic else None
             copies[name] = Copy(FORMATS[q.format], q.hadamard, self.margin * delayed, stream)
             amax = delayed_amax if delayed else amaxes.get(name)
-            operands[name] = (amax, seed if q.stochastic else None)
-        results = Quantize(
+            operands[name] = CopyInputs(amax, seed if q.stochastic else None)
+        op = Quantize(
             caller=self.caller,
             implementation=self.implementation,
             rowwise=copies.get("rowwise"),
             columnwise=copies.get("columnwise"),
             amax=any(q.scaling == "delayed" for q in quantizers.values()),
             column_sums=column_sums,
-        )(x=x, groups=groups, **operands)
+        )
+        results = self.placed(op)(x=x, groups=groups, **operands)
         return Casts(
             results.get("rowwise", x),
             results.get("columnwise", as_columns),
             self._across_shards(results["amax"]) if "amax" in results else None,
-            results["column_sums"].sum((0, 1)) if column_sums else None,
+            results.get("column_sums"),
         )
 
-    def values(self, x: Packed, *, undo_hadamard: bool) -> jax.Array:
-        """The float32 values of `x`; in whole runs if they stay transformed."""
+    def values(self, x: Quantized) -> jax.Array:
+        """In float32, with any Hadamard transform undone."""
         op = Dequantize(caller=self.caller, implementation=self.implementation)
-        values: jax.Array = op(x=jax.lax.stop_gradient(x))["values"]
-        if x.layout.hadamard:
-            if not undo_hadamard:
-                return values
-            runs = values.reshape(*values.shape[:2], values.shape[2] // RUN_LENGTH, RUN_LENGTH)
-            restored = jnp.einsum("...j,ij->...i", runs, HADAMARD, precision="highest")
-            values = restored.reshape(values.shape)
-        return values[..., : x.layout.columns]
+        return self.placed(op)(x=jax.lax.stop_gradient(x))["values"]  # type: ignore[no-any-return]
 
     def _current_amaxes(
         self, x: jax.Array, quantizers: dict[str, Quantizer], groups: Groups | None
@@ -107,12 +118,8 @@ class Caster:
         op = Amax(
             caller=self.caller, implementation=self.implementation, kinds=frozenset(kinds.values())
         )
-        amaxes = jax.tree.map(self._across_shards, op(x=x, groups=groups))
+        amaxes = jax.tree.map(self._across_shards, self.placed(op)(x=x, groups=groups))
         return {name: amaxes[kind] for name, kind in kinds.items()}
 
     def _across_shards(self, amax: jax.Array) -> jax.Array:
-        if not self.amax_axes:
-            return amax
-        # Magnitudes order like their bits, with NaN on top; pmax of floats may drop a NaN.
-        bits = jax.lax.pmax(jax.lax.bitcast_convert_type(amax, jnp.int32), self.amax_axes)
-        return jax.lax.bitcast_convert_type(bits, jnp.float32)
+        return max_across(amax, self.amax_axes) if self.amax_axes else amax

@@ -102,7 +102,11 @@ class Signature:
     limits: Mapping[str, int]
 
     def split(
-        self, operand_specs: Sequence[Spec], result_specs: Sequence[Spec], sizes: Mapping[str, int]
+        self,
+        operand_specs: Sequence[Spec],
+        result_specs: Sequence[Spec],
+        sizes: Mapping[str, int],
+        limited: bool = True,
     ) -> Shard:
         """The split that leaves the most in place. Only a sharded operand gives cause for one.
 
@@ -123,7 +127,7 @@ class Signature:
         chosen: dict[str, MeshAxes] = {}
         for label, axes in sorted(offers, key=rank, reverse=True):
             is_free = not any(axes[-1] in taken for taken in chosen.values())
-            fits = self._limit(label) % math.prod(sizes[axis] for axis in axes) == 0
+            fits = not limited or self._limit(label) % math.prod(map(sizes.__getitem__, axes)) == 0
             if is_free and fits and chosen.get(label, ()) == axes[:-1]:
                 chosen[label] = axes
         return Shard(chosen, sizes)

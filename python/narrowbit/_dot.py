@@ -1,5 +1,6 @@
 """`dense` and `dot_general`."""
 
+import dataclasses
 from collections.abc import Sequence
 from operator import index
 from typing import Any
@@ -11,6 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._contraction import Options, Tensor, contract, promoted_dtype
 from narrowbit._matrices import Axes
+from narrowbit._mesh import explicit_spec, mesh_of, sharding_of
+from narrowbit._op import is_sharded
 from narrowbit._quantize import ScaledTensor
 from narrowbit._recipe import Recipe
 
@@ -23,6 +26,7 @@ def dense(
     recipe: Recipe | None,
     state: Any = None,
     key: jax.Array | None = None,
+    out_sharding: Any = None,
     amax_axes: str | Sequence[str] | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -38,6 +42,8 @@ def dense(
         recipe: How to quantize; None does not.
         state: `init_state(recipe)`, for delayed scaling. Its gradient is the next state.
         key: A fresh PRNG key each step, for recipes that round stochastically.
+        out_sharding: The result's sharding on explicit mesh axes. By default its dimensions keep
+            that of `x` and of `kernel`.
         amax_axes: Inside `shard_map`, the mesh axes over which a tensor's amax is reduced.
         implementation: "reference", "cpu" or "cuda"; None picks the fastest.
     """
@@ -65,10 +71,29 @@ def dense(
             )
     is_float = not isinstance(x, ScaledTensor) and jnp.issubdtype(x.dtype, jnp.floating)
     dtype = promoted_dtype(x) if is_float else promoted_dtype(x, kernel)
+    if out_sharding is None:
+        out_sharding = _inherited_sharding(x, kernel)
+    options = dataclasses.replace(options, out_sharding=out_sharding)
     x_axes, kernel_axes = Axes(x.shape, (len(x.shape) - 1,)), Axes(kernel.shape, (0,))
     return contract(
         options, x, x_axes, kernel, kernel_axes, dtype=dtype, unquantized_dtype=dtype, bias=bias
     )
+
+
+def _inherited_sharding(x: Tensor, kernel: Tensor) -> jax.NamedSharding | None:
+    if not any(map(is_sharded, jax.tree.leaves((x, kernel)))):
+        return None
+    of_x, of_kernel = (
+        explicit_spec(jax.eval_shape(a.dequantize) if isinstance(a, ScaledTensor) else a)
+        for a in (x, kernel)
+    )
+    if twice := sorted(set(sum(of_x[:-1], ())) & set(sum(of_kernel[1:], ()))):
+        raise ValueError(
+            f"dense: out_sharding is None, but mesh axis {twice[0]!r} splits both the tokens of x "
+            "and the outputs of kernel; pass out_sharding=jax.P(...) to say which it splits in the "
+            "result."
+        )
+    return sharding_of(mesh_of(x, kernel), of_x[:-1] + of_kernel[1:])
 
 
 def dot_general(

@@ -10,13 +10,14 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from narrowbit import _state
-from narrowbit._casts import Caster, Casts, Cell, Operand
+from narrowbit._casts import Caster, Casts, Cell, Operand, seed_of_shard
 from narrowbit._formats import Scaling
 from narrowbit._groups import Groups
 from narrowbit._matmul_op import Matmul
 from narrowbit._matrices import cast_by_role
-from narrowbit._packed import Packed
+from narrowbit._op import varying_axes
 from narrowbit._recipe import Recipe
+from narrowbit._spread import Quantized, grouped
 from narrowbit._state import DY, State, W, X
 
 # The checkpoint name of the quantized operands that the backward pass reads.
@@ -30,6 +31,8 @@ class Side(NamedTuple):
     """Whether its matrices are [free, contracted], and not the transpose."""
     dtype: np.dtype | None
     """None if it has no gradient."""
+    shard_axes: frozenset[str]
+    """The `shard_map` axes along which the caller's array varies."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,21 +73,22 @@ class Layer:
     ) -> Casts:
         """The copies of x or w for the forward matmul (rowwise) and the gradient (columnwise)."""
         forward, backward = self.cells(role)
+        side = self.x if role == X else self.w
         cast = functools.partial(
             cast_by_role,
             self.caster,
-            depth_last=(self.x if role == X else self.w).depth_last,
+            depth_last=side.depth_last,
             along_free=backward if for_backward else Cell(None),
             delayed_amax=amax,
-            seed=seed,
+            seed=seed_of_shard(seed, side.shard_axes),
             groups=groups,
         )
-        if not isinstance(operand, Packed):
+        if not isinstance(operand, Quantized):
             return cast(operand, along_depth=forward)
         if not for_backward:
             return Casts(operand, operand, None, None)
         # The original is gone, so the copy that runs the other way is made from the stored values.
-        values = self.caster.values(operand, undo_hadamard=True)
+        values = self.caster.values(operand)
         return cast(values, along_depth=Cell(None))._replace(rowwise=operand)
 
     def forward(
@@ -102,19 +106,19 @@ class Layer:
     def accumulates_fast(self, x: Operand, w: Operand) -> bool:
         """Whether the forward matmul of these operands does."""
         return self.fast_accumulation and all(
-            isinstance(operand, Packed) and operand.layout.format.scaling == Scaling.TENSOR
+            isinstance(operand, Quantized) and operand.layout.format.scaling == Scaling.TENSOR
             for operand in (x, w)
         )
 
     def common_dtype(self, lhs: Operand, rhs: Operand) -> np.dtype:
         """What a matmul computes in, unless both of its operands are quantized."""
-        is_scaled = isinstance(lhs, Packed) or isinstance(rhs, Packed)
+        is_scaled = isinstance(lhs, Quantized) or isinstance(rhs, Quantized)
         if self.unquantized_dtype == jnp.float16 and is_scaled:
             return np.dtype(np.float32)  # Scaled values may lie outside float16's range.
         return self.unquantized_dtype
 
     def check_hadamard(self, lhs: Operand, rhs: Operand) -> None:
-        left, right = (isinstance(x, Packed) and x.layout.hadamard for x in (lhs, rhs))
+        left, right = (isinstance(x, Quantized) and x.layout.hadamard for x in (lhs, rhs))
         if left != right:
             raise ValueError(
                 f"{self.caster.caller}: only the {'left' if left else 'right'} operand has "
@@ -147,24 +151,24 @@ def _multiply(
     caster = layer.caster
     layer.check_hadamard(lhs, rhs)
     bias = None if bias is None else bias.astype(dtype)
-    if isinstance(lhs, Packed) and isinstance(rhs, Packed):
+    if isinstance(lhs, Quantized) and isinstance(rhs, Quantized):
         op = Matmul(
             caller=caster.caller,
             implementation=caster.implementation,
             dtype=dtype,
             fast_accumulation=fast_accumulation,
         )
-        return op(lhs=lhs, rhs=rhs, bias=bias)["out"]  # type: ignore[no-any-return]
+        return caster.placed(op)(lhs=lhs, rhs=rhs, bias=bias)["out"]  # type: ignore[no-any-return]
 
     common = layer.common_dtype(lhs, rhs)
     values = [
-        (caster.values(x, undo_hadamard=False) if isinstance(x, Packed) else x).astype(common)
-        for x in (lhs, rhs)
+        (caster.values(x) if isinstance(x, Quantized) else x).astype(common) for x in (lhs, rhs)
     ]
-    product = jnp.einsum(
-        "bmk,bnk->bmn", *values, precision=layer.precision, preferred_element_type=dtype
+    batch, _, depth = grouped(range(values[0].ndim))
+    product = jax.lax.dot_general(
+        values[0], values[1], ((depth, depth), (batch, batch)), layer.precision, dtype
     )
-    return product if bias is None else product + bias[None, None]
+    return product if bias is None else product + jax.lax.broadcast_to_rank(bias, product.ndim)
 
 
 def _amax_of(role: int, amaxes: jax.Array | None) -> jax.Array | None:
@@ -195,7 +199,7 @@ def _backward(layer: Layer, saved: _Residuals, dy: jax.Array) -> tuple[Any, ...]
         dy,
         *layer.cells(DY),
         delayed_amax=_amax_of(DY, saved.amaxes_in_use),
-        seed=saved.seed,
+        seed=seed_of_shard(saved.seed, varying_axes(dy)),
         column_sums=layer.bias_dtype is not None,
         groups=saved.groups,
     )

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from narrowbit._casts import Caster, Casts, Cell
 from narrowbit._groups import Groups
-from narrowbit._op import gathered
+from narrowbit._mesh import is_partitioned, mesh_of
+from narrowbit._spread import with_rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +39,23 @@ class Axes:
     def size(self, axes: Sequence[int]) -> int:
         return math.prod(self.extents(axes))
 
-    def matrices(self, x: jax.Array) -> jax.Array:
+    def matrix_shape(self, rank: int | None, *groups: Sequence[int]) -> tuple[int, ...]:
+        """That of these groups of axes: flattened, or in the spread form of `rank`."""
+        if rank is None:
+            return tuple(map(self.size, groups))
+        return with_rank(rank, *map(self.extents, groups))
+
+    def matrices(self, x: jax.Array, rank: int | None = None) -> jax.Array:
         inner = (self.free, self.contracting) if self.depth_last else (self.contracting, self.free)
         groups = (self.batch, *inner)
-        return (
-            gathered(x).transpose(sum(groups, ())).reshape([self.size(group) for group in groups])
-        )
+        return x.transpose(sum(groups, ())).reshape(self.matrix_shape(rank, *groups))
+
+
+def spread_rank(arrays: Any, *operands: Axes) -> int | None:
+    """The rank of the spread form for these operands, or None if `arrays` are on no mesh."""
+    if not is_partitioned(mesh_of(arrays)):
+        return None
+    return max([1, *(len(group) for x in operands for group in (x.batch, x.free, x.contracting))])
 
 
 def cast_by_role(

@@ -42,7 +42,7 @@ from jax.interpreters import partial_eval as pe
 import narrowbit
 from narrowbit import _device, _mesh, _partitioner
 from narrowbit._device import Device
-from narrowbit._dimensions import Dimensions, Shard, Signature, labelled
+from narrowbit._dimensions import Dimensions, Labelled, Shard, Signature, labelled
 
 # Pytrees of arrays, or of their shapes and types, by name.
 Named = dict[str, Any]
@@ -99,6 +99,10 @@ class Op(abc.ABC):
     def on_shard(self, shard: Shard, **operands: Any) -> Named:
         """One device's part of one lane's results, before their reduction."""
         return self(**operands)
+
+    def divisible_form(self) -> Callable[..., Named] | None:
+        """What stands in for the op on a mesh, if its own arrays cannot be labelled."""
+        return None
 
     def __call__(self, **operands: Any) -> Named:
         leaves, tree = jax.tree.flatten(operands)
@@ -232,10 +236,19 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
 def _explicit_shardings(call: Call, leaves: Sequence[jax.Array]) -> list[jax.NamedSharding]:
     """A result keeps its operands' split even if a limit makes the call itself run unsplit."""
     mesh = _mesh.mesh_of(leaves)
-    signature = dataclasses.replace(call.signature(leaves), limits={})
+    signature = call.signature(leaves)
     no_wishes = [((),) * len(result.shape) for result in signature.results]
-    shard = signature.split(list(map(_mesh.explicit_spec, leaves)), no_wishes, mesh.shape)
-    return [_mesh.sharding_of(mesh, shard.spec(result)) for result in signature.results]
+    specs = list(map(_mesh.explicit_spec, leaves))
+    shard = signature.split(specs, no_wishes, mesh.shape, limited=False)
+
+    def sharding(result: Labelled) -> jax.NamedSharding:
+        pairs = zip(result.labels, result.shape, strict=True)
+        even = [
+            label if extent % shard.count(label or "") == 0 else None for label, extent in pairs
+        ]
+        return _mesh.sharding_of(mesh, shard.spec(result._replace(labels=tuple(even))))
+
+    return list(map(sharding, signature.results))
 
 
 def _batch(
@@ -269,15 +282,19 @@ def _run_kernel(kernel: Kernel, call: Call, *leaves: jax.Array) -> list[jax.Arra
     return [leaf.reshape(lanes + leaf.shape[1:]) for leaf in jax.tree.leaves(results)]
 
 
-def _run_shard(call: Call, shard: Shard, *leaves: jax.Array) -> Any:
+def _on_each_lane(run: Callable[..., Named], call: Call, *leaves: jax.Array) -> Any:
     if call.lane_rank == 0:
-        return jax.tree.leaves(call.op.on_shard(shard, **call.tree.unflatten(leaves)))
+        return jax.tree.leaves(run(**call.tree.unflatten(leaves)))
     lanes = call.lanes(leaves)[0]
     axes = tuple(0 if len(leaf) == lanes else None for leaf in leaves)
-    inner = functools.partial(
-        _run_shard, dataclasses.replace(call, lane_rank=call.lane_rank - 1), shard
+    inner = dataclasses.replace(call, lane_rank=call.lane_rank - 1)
+    return jax.vmap(functools.partial(_on_each_lane, run, inner), axes)(
+        *(leaf if len(leaf) == lanes else leaf.squeeze(0) for leaf in leaves)
     )
-    return jax.vmap(inner, axes)(*(x if len(x) == lanes else x.squeeze(0) for x in leaves))
+
+
+def _run_shard(call: Call, shard: Shard, *leaves: jax.Array) -> Any:
+    return _on_each_lane(functools.partial(call.op.on_shard, shard), call, *leaves)
 
 
 def _stable_text(value: Any) -> str:
@@ -302,9 +319,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
             "belongs to one platform; export it once for each."
         )
     kernel = call.kernel(_device.local_device(platform), ctx.avals_in)
-    is_empty = not all(aval.size for aval in (*ctx.avals_in, *ctx.avals_out))
-    if _partitioner.device_count(ctx) > 1 and not is_empty:
-        signature = call.signature(ctx.avals_in)
+    avals: Sequence[Any] = ctx.avals_in
+    if _partitioner.device_count(ctx) > 1 and all(aval.size for aval in avals):
+        if divisible := call.op.divisible_form():
+            return mlir.lower_fun(functools.partial(_on_each_lane, divisible, call))(ctx, *values)
+        signature = call.signature(avals)
         if any(any(operand.labels) for operand in signature.operands):
             run_shard = functools.partial(_run_shard, call)
             return _partitioner.lower(ctx, values, signature, run_shard, _identity(call))

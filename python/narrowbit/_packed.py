@@ -123,3 +123,7 @@ class Packed:
     def shape(self) -> tuple[int, ...]:
         """[..., batch, rows, columns], without the padding."""
         return (*self.codes.shape[:-2], self.layout.rows, self.layout.columns)
+
+
+# What a kernel multiplies.
+FlatOperand = jax.Array | Packed

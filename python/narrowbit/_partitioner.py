@@ -51,8 +51,7 @@ def lower(
     The compilation cache cannot see what a callback will do, so `identity` must tell it.
     """
     count, outer = device_count(ctx), _manual_mesh(ctx)
-    results = [(aval.shape, aval.dtype) for aval in ctx.avals_out]
-    avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    avals, results = map(_without_meshes, (ctx.avals_in, ctx.avals_out))
     if outer:
         probe, aval = _probe(ctx, outer)
         values, avals = [*values, probe], [*avals, aval]
@@ -60,7 +59,7 @@ def lower(
         signature = dataclasses.replace(signature, operands=[*signature.operands, unlabelled])
 
     # JAX runs this body only on a single device, which does not come here.
-    call: Any = custom_partitioning(lambda *_: [lax.empty(*result) for result in results])
+    call: Any = custom_partitioning(lambda *_: [lax.empty(r.shape, r.dtype) for r in results])
     call.def_partition(
         functools.partial(_partition, count, outer, signature, run_shard),
         decode_shardings=False,
@@ -77,6 +76,10 @@ def lower(
     with jax.sharding.use_abstract_mesh(_NO_MESH):
         rule = mlir.lower_fun(identified_call)
         return rule(ctx.replace(module_context=module, avals_in=avals), *values)
+
+
+def _without_meshes(avals: Any) -> list[Any]:
+    return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
 
 def _probe(ctx: mlir.LoweringRuleContext, outer: AbstractMesh) -> tuple[Any, Any]:

@@ -9,11 +9,13 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit import _arguments
-from narrowbit._casts import Caster, Cell
+from narrowbit._casts import Caster, Cell, seed_of_shard
 from narrowbit._formats import FORMATS
-from narrowbit._matrices import Axes, cast_by_role
-from narrowbit._packed import AnyArray, Packed, ceil_div
+from narrowbit._matrices import Axes, cast_by_role, spread_rank
+from narrowbit._op import varying_axes
+from narrowbit._packed import AnyArray, ceil_div
 from narrowbit._recipe import Quantizer
+from narrowbit._spread import Quantized, Spread, lanes_of, packed
 
 
 @jax.tree_util.register_dataclass
@@ -25,14 +27,14 @@ class ScaledTensor:
     change between releases, so store the original array, or the result of `unpack`.
     """
 
-    _packed: Packed
+    _packed: Quantized
     _axes: Axes = dataclasses.field(metadata={"static": True})
     _implementation: str | None = dataclasses.field(metadata={"static": True})
 
     @property
     def _lanes(self) -> tuple[int, ...]:
         """The leading dimensions that `vmap` or `scan` has stacked."""
-        return self._packed.codes.shape[:-3]
+        return lanes_of(self._packed)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,10 +61,8 @@ class ScaledTensor:
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dequantize: dtype is {jnp.dtype(dtype)}; use a floating-point type.")
 
-        def values(packed: Packed) -> jax.Array:
-            return Caster("dequantize", self._implementation).values(packed, undo_hadamard=True)
-
-        mapped: Any = values
+        rank = len(self._packed.extents) // 3 if isinstance(self._packed, Spread) else None
+        mapped: Any = Caster("dequantize", self._implementation, rank=rank).values
         for _ in self._lanes:
             mapped = jax.vmap(mapped)
         return self._oriented(mapped(self._packed)).astype(dtype)  # type: ignore[no-any-return]
@@ -75,26 +75,26 @@ class ScaledTensor:
             one block; and NVFP4's tensor scale, else None. A value is the product of the three.
             Tiles span all other axes flattened, so their scales have two dimensions at most.
         """
-        packed = jax.tree.map(np.asarray, self._packed)
-        layout, format = packed.layout, packed.layout.format
+        stored = jax.tree.map(np.asarray, packed(jax.device_get(self._packed)))
+        layout, format = stored.layout, stored.layout.format
         codes = self._oriented(
-            layout.unpack_codes(packed.codes)[..., : layout.rows, : layout.columns]
+            layout.unpack_codes(stored.codes)[..., : layout.rows, : layout.columns]
         )
         if format.block is None:
             return (
                 codes,
-                packed.tensor_scale.reshape(self._lanes + (1,) * len(self._axes.shape)),
+                stored.tensor_scale.reshape(self._lanes + (1,) * len(self._axes.shape)),
                 None,
             )
 
         height, width = format.block
-        stored = layout.unpack_scales(packed.scales).view(format.scale_dtype)
-        scales = stored[..., : layout.rows : height, : ceil_div(layout.columns, width)]
+        by_row = layout.unpack_scales(stored.scales).view(format.scale_dtype)
+        scales = by_row[..., : layout.rows : height, : ceil_div(layout.columns, width)]
         scales = scales.astype(np.float32)
         if height == 1 or not self._axes.free:
-            return codes, self._oriented(scales), packed.tensor_scale
+            return codes, self._oriented(scales), stored.tensor_scale
         tiles = scales[..., 0, :, :]
-        return codes, tiles if self._axes.contracting[0] else tiles.mT, packed.tensor_scale
+        return codes, tiles if self._axes.contracting[0] else tiles.mT, stored.tensor_scale
 
     def _oriented(self, matrices: AnyArray) -> AnyArray:
         """From [..., 1, rows, columns] to the original's axes."""
@@ -134,13 +134,14 @@ def quantize(
     _arguments.check_integer(op, f"axis, for x of shape {x.shape},", axis, -x.ndim, x.ndim - 1)
 
     axes = Axes(x.shape, (int(axis) % x.ndim,))
-    packed = cast_by_role(
-        Caster(op, implementation),
-        axes.matrices(jax.lax.stop_gradient(x)),
+    rank = spread_rank(x, axes)
+    matrices = cast_by_role(
+        Caster(op, implementation, rank=rank),
+        axes.matrices(jax.lax.stop_gradient(x), rank),
         axes.depth_last,
         Cell(Quantizer(format, hadamard=bool(hadamard), stochastic=key is not None)),
         Cell(None),
-        seed=None if key is None else _arguments.seed_of(op, key),
+        seed=None if key is None else seed_of_shard(_arguments.seed_of(op, key), varying_axes(x)),
     ).rowwise
-    assert isinstance(packed, Packed)
-    return ScaledTensor(packed, axes, implementation)
+    assert isinstance(matrices, Quantized)
+    return ScaledTensor(matrices, axes, implementation)

@@ -7,6 +7,7 @@ import jax
 from narrowbit._matrices import Axes
 from narrowbit._packed import Packed, ceil_div
 from narrowbit._quantize import ScaledTensor
+from narrowbit._spread import Quantized, packed, spread
 
 
 def _obstacle(tensor: ScaledTensor, axes: Axes) -> str | None:
@@ -30,14 +31,20 @@ def _obstacle(tensor: ScaledTensor, axes: Axes) -> str | None:
     )
 
 
-def relayout(op: str, name: str, tensor: ScaledTensor, axes: Axes) -> Packed:
-    packed, own = tensor._packed, tensor._axes
-    if axes == own:
-        return packed
+def relayout(op: str, name: str, tensor: ScaledTensor, axes: Axes, rank: int | None) -> Quantized:
+    """The matrices that `axes` asks for: flat, or in the spread form of `rank`."""
+    matrices = tensor._packed if axes == tensor._axes else _rearranged(op, name, tensor, axes)
+    if rank is None:
+        return packed(matrices)
+    return spread(matrices, axes.matrix_shape(rank, axes.batch, axes.free, axes.contracting))
+
+
+def _rearranged(op: str, name: str, tensor: ScaledTensor, axes: Axes) -> Packed:
     if obstacle := _obstacle(tensor, axes):
         raise ValueError(f"{op}: {name} is {tensor}, but {obstacle}.")
 
-    old, same_axis = packed.layout, axes.contracting == own.contracting
+    stored, own = packed(tensor._packed), tensor._axes
+    old, same_axis = stored.layout, axes.contracting == own.contracting
     new = dataclasses.replace(old, rows=axes.size(axes.free), columns=axes.size(axes.contracting))
 
     def rearranged(matrices: jax.Array) -> jax.Array:
@@ -46,11 +53,11 @@ def relayout(op: str, name: str, tensor: ScaledTensor, axes: Axes) -> Packed:
         return target.matrices(array) if target.depth_last else target.matrices(array).mT
 
     # Along the same axis the padding goes too, since the Hadamard transform spreads into it.
-    codes = old.unpack_codes(packed.codes)
+    codes = old.unpack_codes(stored.codes)
     codes = new.pack_codes(rearranged(codes if same_axis else codes[..., : old.columns]))
     scales = None
-    if packed.scales is not None and old.format.block is not None:
-        by_row = old.unpack_scales(packed.scales)
+    if stored.scales is not None and old.format.block is not None:
+        by_row = old.unpack_scales(stored.scales)
         if same_axis:
             by_row = rearranged(by_row)
         else:
@@ -58,4 +65,4 @@ def relayout(op: str, name: str, tensor: ScaledTensor, axes: Axes) -> Packed:
             tiles = by_row[:, : old.rows : side, : ceil_div(old.columns, side)]
             by_row = tiles.mT.repeat(side, axis=1)[:, : new.padded[0]]
         scales = new.pack_scales(by_row)
-    return Packed(new, codes, scales, packed.tensor_scale)
+    return Packed(new, codes, scales, stored.tensor_scale)

@@ -12,15 +12,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit import _arguments, _layer, _state
 from narrowbit._casts import Operand
-from narrowbit._contraction import RESULT_NAME, Options, Tensor, promoted_dtype
+from narrowbit._contraction import RESULT_NAME, Options, Tensor, promoted_dtype, with_out_sharding
 from narrowbit._groups import Groups
-from narrowbit._matrices import Axes
-from narrowbit._op import gathered, varying_along, varying_axes
+from narrowbit._matrices import Axes, spread_rank
+from narrowbit._op import varying_along, varying_axes
 from narrowbit._packed import Packed
 from narrowbit._quantize import ScaledTensor
 from narrowbit._ragged.layer import RaggedLayer
 from narrowbit._recipe import Recipe
 from narrowbit._relayout import relayout
+from narrowbit._spread import spread
 
 _OP = "ragged_dot"
 
@@ -77,26 +78,41 @@ def ragged_dot(
     lhs, rhs = _checked_operands(lhs, rhs)
     groups = _checked_groups(group_sizes, rhs.shape, len(lhs))
     state = _state.checked_state(_OP, recipe, state, groups.count)
-    recipe, common = recipe or Recipe(), promoted_dtype(lhs, rhs)
+    common = promoted_dtype(lhs, rhs)
     dtype = common if preferred_element_type is None else preferred_element_type
-    w, w_side = _weights(rhs)
+    product = functools.partial(
+        _product, options, _arguments.float_dtype(_OP, "preferred_element_type", dtype)
+    )
+    arrays = lhs, rhs, groups, state, options.seed()
+    y = with_out_sharding(product, arrays, out_sharding, lambda: None)
+    return cast(jax.Array, checkpoint_name(y, RESULT_NAME))
+
+
+def _product(
+    options: Options,
+    dtype: np.dtype,
+    lhs: jax.Array,
+    rhs: Tensor,
+    groups: Groups,
+    state: _state.State | None,
+    seed: jax.Array | None,
+) -> jax.Array:
+    recipe, rank = options.recipe or Recipe(), spread_rank((lhs, rhs))
+    rhs_dtype = None if isinstance(rhs, ScaledTensor) else rhs.dtype
     layer = RaggedLayer(
         recipe=recipe,
-        caster=options.caster(recipe.margin),
-        x=_layer.Side(depth_last=True, dtype=lhs.dtype),
-        w=w_side,
+        caster=options.caster(recipe.margin, rank),
+        x=_layer.Side(True, lhs.dtype, varying_axes(lhs)),
+        w=_layer.Side(rhs_dtype is None, rhs_dtype, varying_axes(rhs)),
         bias_dtype=None,
-        dtype=_arguments.float_dtype(_OP, "preferred_element_type", dtype),
-        unquantized_dtype=common,
-        precision=precision,
+        dtype=dtype,
+        unquantized_dtype=promoted_dtype(lhs, rhs),
+        precision=options.precision,
         fast_accumulation=not options.asks_for_precision() and recipe.fast_accumulation,
     )
-    inputs = gathered(lhs)[None], w, options.seed(), groups
+    inputs = lhs[None], _weights(rhs, rank), seed, groups
     x, w, seed, groups = varying_along(varying_axes(inputs, state), inputs)
-    y = _layer.apply(layer, x, w, None, state, seed, groups).squeeze(0)
-    if out_sharding is not None:
-        y = jax.sharding.reshard(y, out_sharding)
-    return cast(jax.Array, checkpoint_name(y, RESULT_NAME))
+    return _layer.apply(layer, x, w, None, state, seed, groups).squeeze(0)
 
 
 def _checked_operands(lhs: ArrayLike, rhs: ArrayLike | ScaledTensor) -> tuple[jax.Array, Tensor]:
@@ -119,7 +135,7 @@ def _checked_operands(lhs: ArrayLike, rhs: ArrayLike | ScaledTensor) -> tuple[ja
 def _checked_groups(sizes: Any, rhs_shape: tuple[int, ...], rows: int) -> Groups:
     # Sizes on the host stay there until they are clamped: JAX would wrap a 64-bit one around.
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sizes))
-    sizes = gathered(jnp.asarray(sizes)) if on_device else np.asarray(sizes)
+    sizes = jnp.asarray(sizes) if on_device else np.asarray(sizes)
     if not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"{_OP}: the dtype of group_sizes is {sizes.dtype}; pass integers.")
     if sizes.shape != rhs_shape[:1]:
@@ -132,15 +148,15 @@ def _checked_groups(sizes: Any, rhs_shape: tuple[int, ...], rows: int) -> Groups
     return Groups(jnp.asarray(sizes.astype(np.int32)), rows)
 
 
-def _weights(rhs: Tensor) -> tuple[Operand, _layer.Side]:
+def _weights(rhs: Tensor, rank: int | None) -> Operand:
     """A batch of one matrix for each group."""
     if not isinstance(rhs, ScaledTensor):
-        return gathered(rhs)[:, None], _layer.Side(depth_last=False, dtype=rhs.dtype)
-    side = _layer.Side(depth_last=True, dtype=None)
+        return rhs[:, None]
     if len(rhs._lanes) == 1:
-        each = functools.partial(relayout, _OP, "rhs", axes=Axes(rhs.shape[1:], (0,)))
-        return jax.vmap(each)(rhs), side
-    whole = relayout(_OP, "rhs", rhs, Axes(rhs.shape, (1,), (0,)))
+        each = functools.partial(relayout, _OP, "rhs", axes=Axes(rhs.shape[1:], (0,)), rank=rank)
+        return jax.vmap(each)(rhs)
+    whole = relayout(_OP, "rhs", rhs, Axes(rhs.shape, (1,), (0,)), None)
     codes, scales = jax.tree.map(lambda leaf: leaf[:, None], (whole.codes, whole.scales))
     tensor_scales = jax.tree.map(lambda leaf: jnp.full(len(codes), leaf), whole.tensor_scale)
-    return Packed(whole.layout, codes, scales, tensor_scales), side
+    experts = Packed(whole.layout, codes, scales, tensor_scales)
+    return experts if rank is None else spread(experts, experts.shape[1:])

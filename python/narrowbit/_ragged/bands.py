@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from narrowbit._casts import Operand
 from narrowbit._formats import Scaling
 from narrowbit._groups import BAND, Groups, Spans
 from narrowbit._op import varying_along, varying_axes
-from narrowbit._packed import Packed, pad_to
+from narrowbit._packed import FlatOperand, Packed, pad_to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +27,9 @@ class BandProduct:
     compute_dtype: Any
     dtype: np.dtype
 
-    def by_rows(self, lhs: Operand, rhs: Operand, groups: Groups, depth_last: bool) -> jax.Array:
+    def by_rows(
+        self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups, depth_last: bool
+    ) -> jax.Array:
         spans, read_band = groups.spans(), self._band_reader(lhs, groups, transposed=False)
         width = rhs.shape[-2 if depth_last else -1]
 
@@ -48,7 +49,7 @@ class BandProduct:
         return out[: groups.rows]
 
     def by_depth(
-        self, lhs: Operand, rhs: Operand, groups: Groups, shape: tuple[int, ...]
+        self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups, shape: tuple[int, ...]
     ) -> jax.Array:
         spans = groups.spans()
         readers = [self._band_reader(x, groups, transposed=True) for x in (lhs, rhs)]
@@ -66,17 +67,17 @@ class BandProduct:
 
         return lax.map(sum_group, jnp.arange(groups.count, dtype=jnp.int32))  # type: ignore[no-any-return]
 
-    def _values(self, x: Operand) -> jax.Array:
+    def _values(self, x: FlatOperand) -> jax.Array:
         """Of a batch of one matrix."""
         if isinstance(x, Packed):
             x = self.decode(jax.tree.map(lambda leaf: leaf[None], x))[0]
         return x[0].astype(self.compute_dtype)
 
-    def _expert(self, weights: Operand, group: jax.Array) -> jax.Array:
+    def _expert(self, weights: FlatOperand, group: jax.Array) -> jax.Array:
         return self._values(_entry(weights, group))
 
     def _band_reader(
-        self, x: Operand, groups: Groups, transposed: bool
+        self, x: FlatOperand, groups: Groups, transposed: bool
     ) -> Callable[[jax.Array, Spans, jax.Array], jax.Array]:
         """`transposed` is whether a quantized `x` has its bands side by side."""
         if isinstance(x, Packed):

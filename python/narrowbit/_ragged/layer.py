@@ -10,9 +10,9 @@ import numpy as np
 from narrowbit._casts import Casts, Operand
 from narrowbit._groups import Groups
 from narrowbit._layer import Layer
-from narrowbit._packed import Packed
 from narrowbit._ragged.native import Ragged
 from narrowbit._ragged.op import RaggedMatmul
+from narrowbit._spread import Quantized
 from narrowbit._state import W, X
 
 
@@ -37,7 +37,7 @@ class RaggedLayer(Layer):
             seeds = seed[None] + np.arange(operand.shape[0], dtype=np.uint32)[:, None]
         cast = functools.partial(super().cast, role, groups=None, for_backward=for_backward)
         casts = jax.vmap(cast)(operand, amax, seeds)
-        return casts if isinstance(casts.rowwise, Packed) else casts._replace(rowwise=operand)
+        return casts if isinstance(casts.rowwise, Quantized) else casts._replace(rowwise=operand)
 
     def forward(
         self, x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
@@ -61,9 +61,9 @@ class RaggedLayer(Layer):
         assert groups is not None
         self.check_hadamard(lhs, rhs)
         by_depth = gradient_of == W
-        rhs_depth_last = not by_depth and (gradient_of == X or isinstance(rhs, Packed))
+        rhs_depth_last = not by_depth and (gradient_of == X or isinstance(rhs, Quantized))
         fast_accumulation = gradient_of is None and self.accumulates_fast(lhs, rhs)
-        if not (isinstance(lhs, Packed) and isinstance(rhs, Packed)):
+        if not (isinstance(lhs, Quantized) and isinstance(rhs, Quantized)):
             common = self.common_dtype(lhs, rhs)
             lhs = self._rows(lhs, groups, by_depth).astype(common)
             rhs = (self._rows(rhs, groups, True) if by_depth else self._weights(rhs)).astype(common)
@@ -75,21 +75,21 @@ class RaggedLayer(Layer):
             dtype=dtype,
             fast_accumulation=fast_accumulation,
         )
-        return op(lhs=lhs, rhs=rhs, groups=groups)["out"]  # type: ignore[no-any-return]
+        return self.caster.placed(op)(lhs=lhs, rhs=rhs, groups=groups)["out"]  # type: ignore[no-any-return]
 
     def _weights(self, w: Operand) -> jax.Array:
-        if not isinstance(w, Packed):
+        if not isinstance(w, Quantized):
             return w
-        return jax.vmap(functools.partial(self.caster.values, undo_hadamard=False))(w)
+        return jax.vmap(self.caster.values)(w)
 
     def _rows(self, x: Operand, groups: Groups, transposed: bool) -> jax.Array:
         """The values of x or dy, from a banded copy that may be `transposed`."""
-        if not isinstance(x, Packed):
+        if not isinstance(x, Quantized):
             return x
         if groups.bands == 0:
             return jnp.zeros((1, groups.rows, x.shape[-2 if transposed else -1]), jnp.float32)
         unit = None if x.tensor_scale is None else jnp.float32(1)
-        values = self.caster.values(dataclasses.replace(x, tensor_scale=unit), undo_hadamard=False)
+        values = self.caster.values(dataclasses.replace(x, tensor_scale=unit))
         values = groups.unbanded(values.mT if transposed else values)
         if x.tensor_scale is None:
             return values

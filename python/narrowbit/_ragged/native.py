@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit import _native
-from narrowbit._casts import Operand
 from narrowbit._formats import DTYPES
 from narrowbit._groups import Groups
-from narrowbit._packed import Packed, pad_to, round_up
+from narrowbit._packed import FlatOperand, Packed, pad_to, round_up
 
 # Rows of values are whole multiples of 16 bytes.
 _ROW_MULTIPLE = 8
@@ -35,7 +34,7 @@ def _rank4(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1, *shape)[-4:]
 
 
-def _kernel_shape(x: Operand) -> tuple[int, ...]:
+def _kernel_shape(x: FlatOperand) -> tuple[int, ...]:
     *leading, columns = _rank4(x.shape)
     return (*leading, columns if isinstance(x, Packed) else round_up(columns, _ROW_MULTIPLE))
 
@@ -57,7 +56,7 @@ class Product:
     fast_accumulation: bool
     out: jax.ShapeDtypeStruct
 
-    def plan(self, lhs: Operand, rhs: Operand, groups: Groups) -> Plan:
+    def plan(self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups) -> Plan:
         arrays = (
             *_planned(lhs, _kernel_shape(lhs)),
             *_planned(rhs, _kernel_shape(rhs)),
@@ -76,7 +75,7 @@ class Product:
         )
         return plan
 
-    def run(self, lhs: Operand, rhs: Operand, groups: Groups) -> jax.Array:
+    def run(self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups) -> jax.Array:
         results = (
             jax.ShapeDtypeStruct(_rank4(self.out.shape), self.out.dtype),
             jax.ShapeDtypeStruct((self.plan(lhs, rhs, groups).workspace_bytes,), jnp.uint8),
@@ -87,7 +86,7 @@ class Product:
             "fast_accumulation": self.fast_accumulation,
             **_native.group_attributes(groups),
         }
-        operands: list[Operand] = []
+        operands: list[FlatOperand] = []
         for name, x in (("lhs", lhs), ("rhs", rhs)):
             shape = _kernel_shape(x)
             if isinstance(x, Packed):

@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._cast_ops import Dequantize, reference_kernel, shape_text
-from narrowbit._casts import Operand
 from narrowbit._device import HOPPER, Device
 from narrowbit._groups import Groups
-from narrowbit._op import Kernel, Named, Op, lane_by_lane
-from narrowbit._packed import Packed
+from narrowbit._matrix_op import MatrixOp, Roles
+from narrowbit._op import Kernel, Named, lane_by_lane
+from narrowbit._packed import FlatOperand, Packed
 from narrowbit._ragged import native
 from narrowbit._ragged.bands import BandProduct
 from narrowbit._ragged.native import Ragged
+from narrowbit._spread import Quantized
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RaggedMatmul(Op):
+class RaggedMatmul(MatrixOp):
     """The product of `lhs` and `rhs`, which `groups` divides, summed in float32.
 
     Both are quantized, or both are values of one type. They are shaped as in
@@ -41,7 +42,7 @@ class RaggedMatmul(Op):
         "use jax.lax.ragged_dot for higher ones."
     )
 
-    def _extents(self, lhs: Operand, rhs: Operand, groups: Groups) -> tuple[int, int, int]:
+    def _extents(self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups) -> tuple[int, int, int]:
         """The result's rows, the depth, and the result's columns."""
         if self.ragged == Ragged.ROWS:
             return groups.rows, lhs.shape[-1], rhs.shape[-2 if self.rhs_depth_last else -1]
@@ -52,6 +53,13 @@ class RaggedMatmul(Op):
         rows, _, columns = self._extents(**operands)
         leading = () if self.ragged == Ragged.ROWS else (operands["groups"].count,)
         return {"out": jax.ShapeDtypeStruct((*leading, 1, rows, columns), self.dtype)}
+
+    def roles(self, **operands: Any) -> Roles:
+        if self.ragged == Ragged.ROWS:
+            rhs = "- - n depth" if self.rhs_depth_last else "- - depth n"
+            return Roles({"lhs": "- - depth", "rhs": rhs}, {"out": "- - n"}, {"out": "sum"})
+        matrices = "- {} -" if isinstance(operands["lhs"], Quantized) else "- - {}"
+        return Roles({"lhs": matrices.format("m"), "rhs": matrices.format("n")}, {"out": "- - m n"})
 
     def summary(self, **operands: Any) -> str:
         lhs, rhs = (
@@ -109,7 +117,7 @@ class RaggedMatmul(Op):
     def _xla(self, decode: Callable[..., Named], compute_dtype: Any) -> Callable[..., Named]:
         product = BandProduct(lambda x: decode(x=x)["values"], compute_dtype, self.dtype)
 
-        def run(lhs: Operand, rhs: Operand, groups: Groups) -> jax.Array:
+        def run(lhs: FlatOperand, rhs: FlatOperand, groups: Groups) -> jax.Array:
             if self.ragged == Ragged.ROWS:
                 return product.by_rows(lhs, rhs, groups, self.rhs_depth_last)[None]
             rows, _, columns = self._extents(lhs, rhs, groups)

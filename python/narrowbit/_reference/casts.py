@@ -9,7 +9,6 @@ from narrowbit._groups import BAND, Groups
 from narrowbit._packed import TILE, Layout, Packed, pad_to, round_up
 from narrowbit._reference import floats
 from narrowbit._reference.floats import FLOAT32_MAX, rounded
-from narrowbit._reference.random import rounding_noise
 
 _NV_RANGE = 6.0 * 448.0
 
@@ -87,8 +86,7 @@ def quantize(
     layout: Layout,
     amax: jax.Array | None,
     margin: int,
-    seeds: jax.Array | None,
-    stream: int,
+    noise: jax.Array | None,
     owners: jax.Array | None,
 ) -> Packed:
     """For a banded matrix, `owners` holds each element's group, and `amax` each group's."""
@@ -116,7 +114,6 @@ def quantize(
 
     scaled = jnp.where(jnp.isfinite(values), rounded(values * multiplier), jnp.nan)
     scaled = scaled[..., :rows, :columns]
-    noise = None if seeds is None else rounding_noise(seeds, stream, scaled.shape)
     codes = layout.pack_codes(floats.encode(scaled, format.element.dtype, noise))
     return Packed(layout, codes, scales, tensor_scale)
 

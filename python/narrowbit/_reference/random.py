@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._formats import RUN_LENGTH
+from narrowbit._packed import Layout, ceil_div
 
 _WORD = 0xFFFFFFFF
 
@@ -26,9 +27,21 @@ def philox(counter: Sequence[jax.Array], seeds: jax.Array) -> list[jax.Array]:
     return [c0, c1, c2, c3]
 
 
-def rounding_noise(seeds: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
-    """A byte of stochastic rounding for each element of [lanes, batch, rows, columns]."""
+def rounding_noise(
+    seeds: jax.Array, stream: int, batch: int, layout: Layout, origins: jax.Array | None
+) -> jax.Array:
+    """A byte of stochastic rounding for each element of [lanes, batch, padded matrix]."""
+    shape = (len(seeds), batch, *layout.padded)
     runs = (*shape[:-1], shape[-1] // RUN_LENGTH)
     indices = [jax.lax.broadcasted_iota(jnp.uint64, runs, axis) for axis in (3, 2, 1)]
+    if origins is not None:
+        ends = batch, batch + ceil_div(layout.rows, RUN_LENGTH)
+        matrices, rows, columns = jnp.split(origins[0].astype(jnp.uint64), ends)
+        run, row, matrix = indices
+        indices = [
+            columns.take(run, mode="clip") // RUN_LENGTH,
+            rows.take(row // RUN_LENGTH, mode="clip") + row % RUN_LENGTH,
+            matrices[matrix],
+        ]
     words = jnp.stack(philox([*indices, jnp.full(runs, stream, jnp.uint64)], seeds), axis=-1)
     return jax.lax.bitcast_convert_type(words.astype(jnp.uint32), jnp.uint8).reshape(shape)
