@@ -11,6 +11,7 @@ from flax.linen.dtypes import promote_dtype
 from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._arguments import float_array, float_dtype
+from narrowbit._flax.linen_state import wrap_function_in_state_module
 from narrowbit._moe.block import OP, Activation, Kernels, Settings, gated_experts
 from narrowbit._moe.routing import Score
 from narrowbit._recipe import Recipe, check_recipe
@@ -73,9 +74,6 @@ class MoE(nn.Module):
 
         A padding token, and one that all its experts drop, gives zeros.
         """
-        # `narrowbit.linen` imports this module, to export the class.
-        from narrowbit.linen import wrap_function_in_state_module
-
         settings = Settings(*(getattr(self, field.name) for field in dataclasses.fields(Settings)))
         check_recipe(OP, self.recipe)
         float_dtype(OP, "param_dtype", self.param_dtype)

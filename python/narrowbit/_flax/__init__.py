@@ -1,0 +1,1 @@
+"""The glue to Flax, behind `narrowbit.linen` and `narrowbit.nnx`."""
