@@ -64,6 +64,8 @@ struct AttentionSpec {
   float dropout_rate = 0.0F;
   bool has_tokens = false;     ///< Whether any segment ids or positions are given.
   bool deterministic = false;  ///< Whether the gradients must repeat bit for bit.
+  /// Backward only: whether `query_grad_sums` is given. A back end that would gain nothing refuses.
+  bool sums_query_grad = false;
 
   [[nodiscard]] NARROWBIT_INLINE constexpr int64_t group() const { return query_heads / key_heads; }
 };
@@ -73,6 +75,13 @@ struct AttentionSpec {
 struct Tokens {
   const int32_t* segments = nullptr;   ///< 0 is padding. Null stands for all 1.
   const int32_t* positions = nullptr;  ///< Null stands for the index.
+};
+
+/// Where a head and its first tokens lie in a larger call, whose dropout mask they then draw.
+struct DropoutOrigin {
+  uint32_t head;
+  uint32_t query;  ///< A multiple of 16.
+  uint32_t key;    ///< A multiple of 16.
 };
 
 /// What both passes read. Arrays are contiguous.
@@ -88,6 +97,8 @@ struct AttentionInputs {
   const uint32_t* dropout_seeds = nullptr;  ///< [batch, 2], if spec.dropout_rate is not 0.
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
+  /// [batch, query_heads], or null if the call is no part of a larger one.
+  const DropoutOrigin* dropout_origins = nullptr;
 };
 
 struct AttentionArgs {
@@ -99,8 +110,10 @@ struct AttentionArgs {
   float* log_sum_exp = nullptr;
 };
 
+/// The keys may be one block of several, if `out` and `log_sum_exp` are those over all the blocks.
 struct AttentionBackwardArgs {
   AttentionInputs inputs;
+  /// Null stands for zeros, and spares reading it: then pass -delta as `log_sum_exp_grad`.
   const void* out = nullptr;
   const float* log_sum_exp = nullptr;
   const void* out_grad = nullptr;
@@ -112,6 +125,10 @@ struct AttentionBackwardArgs {
   /// [batch, query_heads, queries]: out . out_grad - log_sum_exp_grad, with 0 for the first term
   /// at a padding query. A sink's gradient is the sum of -exp(sink - log_sum_exp) * delta.
   float* delta = nullptr;
+  /// With spec.sums_query_grad: as many floats as the query has elements, in an order that the back
+  /// end and the spec decide. They start as zeros, and each call adds its block's gradient.
+  /// `query_grad` then gets the total so far, or is null.
+  float* query_grad_sums = nullptr;
 };
 
 enum class Pass : int32_t { kForward, kBackward };

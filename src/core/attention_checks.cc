@@ -124,10 +124,16 @@ Status check(const AttentionBackwardArgs& args, int64_t workspace_bytes) {
   const AttentionSpec& spec = args.inputs.spec;
   const int64_t rows = spec.batch * spec.queries * spec.query_heads;
   const int64_t key_rows = spec.batch * spec.keys * spec.key_heads;
-  return check_buffers({{"out", args.out, rows},
+  const bool takes_delta = args.out == nullptr && args.log_sum_exp_grad != nullptr;
+  const bool only_sums = args.query_grad == nullptr && spec.sums_query_grad;
+  if (args.query_grad_sums != nullptr && !spec.sums_query_grad) {
+    return Status::invalid_argument(kOp, " query_grad_sums is given; set spec.sums_query_grad");
+  }
+  return check_buffers({{"out", args.out, takes_delta ? 0 : rows},
                         {"log_sum_exp", args.log_sum_exp, rows},
                         {"out_grad", args.out_grad, rows},
-                        {"query_grad", args.query_grad, rows},
+                        {"query_grad", args.query_grad, only_sums ? 0 : rows},
+                        {"query_grad_sums", args.query_grad_sums, spec.sums_query_grad ? rows : 0},
                         {"key_grad", args.key_grad, key_rows},
                         {"value_grad", args.value_grad, key_rows},
                         {"bias_grad", args.bias_grad, spec.bias_grad.size()},

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/random.h"
+#include "narrowbit/attention.h"
 
 namespace narrowbit {
 
@@ -13,12 +14,15 @@ namespace narrowbit {
 /// queries q and q + 8, by keys k, k + 1, k + 8 and k + 9.
 struct Dropout {
   uint32_t seed[2];  // NOLINT(modernize-use-default-member-init): it comes from an argument.
-  uint32_t head;
+  DropoutOrigin origin;
   uint32_t threshold;  ///< A pair is dropped if its bits are below this.
 
-  NARROWBIT_INLINE Dropout(const uint32_t* seeds, int64_t batch_index, int64_t head, float rate)
+  /// `origins` is [batch, heads], or null.
+  NARROWBIT_INLINE Dropout(const uint32_t* seeds, int64_t batch_index, int64_t head, float rate,
+                           const DropoutOrigin* origins = nullptr, int64_t heads = 0)
       : seed{seeds[2 * batch_index], seeds[2 * batch_index + 1]},
-        head(static_cast<uint32_t>(head)),
+        origin(origins != nullptr ? origins[batch_index * heads + head]
+                                  : DropoutOrigin{static_cast<uint32_t>(head), 0, 0}),
         threshold(static_cast<uint32_t>(rate * 0x1p16F)) {}
 
   /// What the probabilities that stay are multiplied by.
@@ -27,7 +31,8 @@ struct Dropout {
   }
 
   [[nodiscard]] NARROWBIT_INLINE RandomWords draw(uint32_t query, uint32_t key) const {
-    return philox({{key & ~9U, query & ~8U, head, 0}}, seed[0], seed[1]);
+    return philox({{origin.key + (key & ~9U), origin.query + (query & ~8U), origin.head, 0}},
+                  seed[0], seed[1]);
   }
 
   /// `words` is the `draw` of this pair, or of any of the seven that share its call.

@@ -45,31 +45,37 @@ NARROWBIT_INLINE bool sees(Token query, Token key, const Window& window) {
 
 /// What a run of consecutive tokens holds, padding aside. The bounds mean nothing if `count` is 0.
 struct alignas(8) TileSummary {
+  static constexpr int32_t kIrregular = -1;
+
   int32_t min_segment = 0;
   int32_t max_segment = 0;
   int32_t min_position = 0;
   int32_t max_position = 0;
   int32_t count = 0;
-  /// Whether its real tokens come first, share a segment, and have consecutive positions.
-  int32_t regular = 1;
+  /// A tile is regular if its real tokens come first, share a segment, and have positions that rise
+  /// in steps of 2^spacing_shift: 1 in their natural order, and more if dealt out one by one.
+  int32_t spacing_shift = 0;
 };
 
 /// The summary of `size` tokens from `first` on, where there are no segment ids or positions.
 NARROWBIT_INLINE TileSummary plain_summary(int32_t first, int32_t size, int32_t length) {
   const int32_t left = length > first ? length - first : 0;
   const int32_t count = left < size ? left : size;
-  return {1, 1, first, first + count - 1, count, 1};
+  return {1, 1, first, first + count - 1, count, 0};
 }
 
 NARROWBIT_INLINE TileSummary summarize(const TokenRow& row, int32_t first, int32_t size) {
   TileSummary tile;
+  int32_t shift = 0;
+  bool regular = true;
   for (int32_t i = 0; i < size; ++i) {
     const auto [segment, position] = row[first + i];
     if (segment == 0) continue;
-    if (tile.count == 0) tile = {segment, segment, position, position, 0, 1};
-    if (tile.count != i || segment != tile.min_segment ||
-        position != int64_t{tile.min_position} + i) {
-      tile.regular = 0;
+    if (tile.count == 0) tile = {segment, segment, position, position, 0, 0};
+    const int64_t rise = int64_t{position} - tile.min_position;
+    while (i == 1 && (int64_t{1} << shift) < rise) ++shift;
+    if (tile.count != i || segment != tile.min_segment || rise != int64_t{i} << shift) {
+      regular = false;
     }
     tile.min_segment = segment < tile.min_segment ? segment : tile.min_segment;
     tile.max_segment = segment > tile.max_segment ? segment : tile.max_segment;
@@ -77,13 +83,14 @@ NARROWBIT_INLINE TileSummary summarize(const TokenRow& row, int32_t first, int32
     tile.max_position = position > tile.max_position ? position : tile.max_position;
     ++tile.count;
   }
+  tile.spacing_shift = regular ? shift : TileSummary::kIrregular;
   return tile;
 }
 
 enum class TileKind : int32_t {
   kEmpty,    ///< No query sees any key.
   kFull,     ///< Every query sees every key, and none is padding.
-  kBand,     ///< Both sides are regular, so indices alone decide.
+  kBand,     ///< Both sides are regular with one spacing, so indices alone decide.
   kGeneral,  ///< It takes `sees` for each pair. It may turn out to be empty.
 };
 
@@ -103,7 +110,24 @@ NARROWBIT_INLINE TileKind classify(const TileSummary& queries, int32_t query_siz
       nearest >= window.lowest && farthest <= window.highest) {
     return TileKind::kFull;
   }
-  return queries.regular != 0 && keys.regular != 0 ? TileKind::kBand : TileKind::kGeneral;
+  return queries.spacing_shift == keys.spacing_shift &&
+                 keys.spacing_shift != TileSummary::kIrregular
+             ? TileKind::kBand
+             : TileKind::kGeneral;
+}
+
+/// For TileKind::kBand: the least index in `to` - index in `from` at which the position in `to`
+/// exceeds that in `from` by `distance` or more.
+NARROWBIT_INLINE int64_t first_diagonal(const TileSummary& from, const TileSummary& to,
+                                        int64_t distance) {
+  // The mask only keeps the shift defined where the kind is another, and the result unused.
+  return ((distance + from.min_position - to.min_position - 1) >> (from.spacing_shift & 31)) + 1;
+}
+
+/// Likewise the greatest, by `distance` or less.
+NARROWBIT_INLINE int64_t last_diagonal(const TileSummary& from, const TileSummary& to,
+                                       int64_t distance) {
+  return first_diagonal(from, to, distance + 1) - 1;
 }
 
 /// A half-open range of indices.

@@ -56,6 +56,8 @@ AttentionInputs decode_inputs(Call& call) {
   inputs.mask = optional<uint8_t>(call, kOperand, "mask", DataType::PRED, spec.mask.size());
   inputs.dropout_seeds =
       optional<uint32_t>(call, kOperand, "dropout_seeds", DataType::U32, 2 * spec.batch);
+  inputs.dropout_origins = optional<DropoutOrigin>(call, kOperand, "dropout_origins", DataType::U32,
+                                                   3 * spec.batch * spec.query_heads);
   call.words("workspace_bytes", &inputs.workspace_bytes, sizeof(inputs.workspace_bytes));
   inputs.workspace = call.array(kResult, "workspace", DataType::U8, inputs.workspace_bytes);
   return inputs;
@@ -77,17 +79,25 @@ AttentionBackwardArgs decode_backward(Call& call) {
   const AttentionSpec& spec = args.inputs.spec;
   const Counts counts(spec);
   const DataType type = data_type(spec.dtype);
-  args.out = call.array(kOperand, "out", type, counts.out);
+  args.out = optional<void>(call, kOperand, "out", type, counts.out);
   args.log_sum_exp = call.floats(kOperand, "log_sum_exp", counts.rows);
   args.out_grad = call.array(kOperand, "out_grad", type, counts.out);
   args.log_sum_exp_grad =
       optional<float>(call, kOperand, "log_sum_exp_grad", DataType::F32, counts.rows);
-  args.query_grad = call.array(kResult, "query_grad", type, counts.query);
+  args.query_grad = optional<void>(call, kResult, "query_grad", type, counts.query);
   args.key_grad = call.array(kResult, "key_grad", type, counts.key);
   args.value_grad = call.array(kResult, "value_grad", type, counts.value);
   args.bias_grad =
       optional<float>(call, kResult, "bias_grad", DataType::F32, spec.bias_grad.size());
   args.delta = call.floats(kResult, "delta", counts.rows);
+  const auto sums = [&](Call::Side side) {
+    return optional<float>(call, side, "query_grad_sums", DataType::F32, counts.query);
+  };
+  args.query_grad_sums = sums(kResult);
+  if (sums(kOperand) != args.query_grad_sums) {
+    call.accept(Status::invalid_argument(
+        "attention_backward: query_grad_sums is two buffers; alias the result to the operand"));
+  }
   return args;
 }
 

@@ -313,6 +313,10 @@ TEST(Checks, RefuseBadAttentionBuffers) {
   EXPECT_REFUSED(backward, args.value_grad = nullptr, "null value_grad");
   EXPECT_REFUSED(backward, args.bias_grad = nullptr, "null bias_grad");
   EXPECT_REFUSED(backward, args.delta = nullptr, "null delta");
+  EXPECT_REFUSED(backward, (args.out = nullptr, args.log_sum_exp_grad = nullptr), "null out");
+  EXPECT_REFUSED(backward, args.query_grad = nullptr, "null query_grad");
+  EXPECT_REFUSED(backward, args.inputs.spec.sums_query_grad = true, "null query_grad_sums");
+  EXPECT_REFUSED(backward, args.query_grad_sums = args.delta, "set spec.sums_query_grad");
 }
 
 }  // namespace

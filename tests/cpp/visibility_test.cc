@@ -20,19 +20,19 @@ Window window_of(int64_t left, int64_t right) {
 
 std::vector<int32_t> fields(const TileSummary& tile) {
   return {tile.min_segment,  tile.max_segment, tile.min_position,
-          tile.max_position, tile.count,       tile.regular};
+          tile.max_position, tile.count,       tile.spacing_shift};
 }
 
 /// A tile of few and similar tokens, so that every boundary case comes up.
 struct RandomTile {
-  RandomTile(int32_t size, std::mt19937& random) : size(size) {
+  RandomTile(int32_t size, int32_t spacing, std::mt19937& random) : size(size) {
     const auto below = [&](int32_t limit) { return static_cast<int32_t>(random() % limit); };
     const int32_t segment = below(4) == 0 ? -1 : 1;
     const int32_t start = below(12) - 4;
     const int32_t length = below(3) == 0 ? below(size) : size;
     for (int32_t i = 0; i < length; ++i) {
       segments.push_back(below(10) == 0 ? below(4) - 1 : segment);
-      positions.push_back(below(10) == 0 ? below(12) : start + i);
+      positions.push_back(below(10) == 0 ? below(12) : start + i * spacing);
     }
   }
 
@@ -64,7 +64,7 @@ TEST(Visibility, DistancesDoNotWrap) {
   EXPECT_TRUE(sees({1, kHighest}, {1, kLowest}, window_of(kUnbounded, 0)));
   EXPECT_FALSE(sees({1, kHighest}, {1, kLowest}, window_of(5, 5)));
   const int32_t positions[] = {kHighest, kLowest};
-  EXPECT_EQ(summarize({{nullptr, positions}, 0, 2}, 0, 2).regular, 0);
+  EXPECT_EQ(summarize({{nullptr, positions}, 0, 2}, 0, 2).spacing_shift, TileSummary::kIrregular);
 }
 
 TEST(Visibility, ARowReadsItsOwnBatchAndEndsInPadding) {
@@ -89,8 +89,8 @@ TEST(Visibility, KindsAgreeWithEveryPair) {
   };
   std::map<TileKind, int> kinds;
   for (int trial = 0; trial < 20000; ++trial) {
-    const RandomTile queries(3, random);
-    const RandomTile keys(4, random);
+    const RandomTile queries(3, 1 + trial % 4, random);
+    const RandomTile keys(4, trial % 5 == 0 ? 1 : 1 + trial % 4, random);
     const Window window = window_of(side(), side());
     const TileSummary rows = summarize(queries.row(), 0, queries.size);
     const TileSummary columns = summarize(keys.row(), 0, keys.size);
@@ -102,18 +102,31 @@ TEST(Visibility, KindsAgreeWithEveryPair) {
       const int32_t i = pair / keys.size;
       const int32_t j = pair % keys.size;
       const bool visible = sees(queries.row()[i], keys.row()[j], window);
-      const int64_t distance = columns.min_position + j - (rows.min_position + i);
-      const bool in_band = i < rows.count && j < columns.count && distance >= window.lowest &&
-                           distance <= window.highest;
+      const bool in_band = i < rows.count && j < columns.count &&
+                           j - i >= first_diagonal(rows, columns, window.lowest) &&
+                           j - i <= last_diagonal(rows, columns, window.highest);
       ASSERT_TRUE(kind != TileKind::kBand || visible == in_band) << trial;
       seen += visible ? 1 : 0;
     }
     ASSERT_EQ(kind == TileKind::kFull, seen == queries.size * keys.size) << trial;
     ASSERT_TRUE(kind != TileKind::kEmpty || seen == 0) << trial;
-    ASSERT_TRUE(kind != TileKind::kBand || seen > 0 || window.lowest > window.highest) << trial;
+    // A window narrower than the spacing may fall between the tokens.
+    ASSERT_TRUE(kind != TileKind::kBand || seen > 0 ||
+                window.highest - window.lowest + 1 < 1 << rows.spacing_shift)
+        << trial;
   }
   EXPECT_THAT(kinds, testing::AllOf(testing::SizeIs(4),
                                     testing::Each(testing::Pair(testing::_, testing::Gt(500)))));
+}
+
+TEST(Visibility, TokensDealtOutOneByOneMeetInBands) {
+  const int32_t positions[] = {2, 6, 10, 14, 3, 7, 11, 15};
+  const TokenRow row({nullptr, positions}, 0, 8);
+  const TileSummary queries = summarize(row, 0, 4);
+  const TileSummary keys = summarize(row, 4, 4);
+  EXPECT_EQ(classify(queries, 4, keys, 4, window_of(8, 0)), TileKind::kBand);
+  EXPECT_EQ(first_diagonal(queries, keys, -8), -2);
+  EXPECT_EQ(last_diagonal(queries, keys, 0), -1);
 }
 
 TEST(Visibility, ReachHoldsJustTheKeysThatATileSees) {

@@ -159,7 +159,7 @@ class Backward {
 };
 
 void write_delta(const AttentionBackwardArgs& args, const HeadTile& queries) {
-  const int64_t width = args.inputs.spec.value_width;
+  const int64_t width = args.out != nullptr ? args.inputs.spec.value_width : 0;
   const auto rows = std::make_unique_for_overwrite<TokenMatrix[]>(2);
   queries.load(args.out, width, rows[0]);
   queries.load(args.out_grad, width, rows[1]);
@@ -218,13 +218,14 @@ Status attention_backward(const AttentionBackwardArgs& args, const ParallelFor& 
   const AttentionSpec& spec = args.inputs.spec;
   NARROWBIT_RETURN_IF_ERROR(check_attention(spec));
   NARROWBIT_RETURN_IF_ERROR(check(args, Workspace::bytes(spec, Pass::kBackward)));
-  const Workspace workspace(args.inputs, Pass::kBackward, parallel_for);
+  Workspace workspace(args.inputs, Pass::kBackward, parallel_for);
+  if (spec.sums_query_grad) workspace.query_sums.data = args.query_grad_sums;
   std::fill_n(args.bias_grad, spec.bias_grad.size(), 0.0F);
   for_each_tile(
       args.inputs, parallel_for,
       [&](const HeadTile& queries) {
         write_delta(args, queries);
-        clear(workspace.query_sums, queries);
+        if (!spec.sums_query_grad) clear(workspace.query_sums, queries);
       },
       [&](const HeadTile& keys) {
         clear(workspace.key_sums, keys);
@@ -234,6 +235,7 @@ Status attention_backward(const AttentionBackwardArgs& args, const ParallelFor& 
   for_each_tile(
       args.inputs, parallel_for,
       [&](const HeadTile& queries) {
+        if (args.query_grad == nullptr) return;
         queries.store(workspace.query_sums.of(queries), spec.key_width, args.query_grad);
       },
       [&](const HeadTile& keys) {

@@ -134,7 +134,15 @@ class Forward {
 
 }  // namespace
 
-Status check_attention(const AttentionSpec& spec) { return check(spec); }
+Status check_attention(const AttentionSpec& spec) {
+  NARROWBIT_RETURN_IF_ERROR(check(spec));
+  if (spec.sums_query_grad && spec.key_width % kLanes != 0) {
+    return Status::invalid_argument(
+        "attention: the cpu kernels take query_grad_sums at multiples of width ", kLanes,
+        ", not at ", spec.key_width, "; add up query_grad");
+  }
+  return {};
+}
 
 Status attention(const AttentionArgs& args, const ParallelFor& parallel_for) {
   const AttentionSpec& spec = args.inputs.spec;

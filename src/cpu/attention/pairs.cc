@@ -101,8 +101,8 @@ void TilePair::make_logits(PairMatrix& products, PairMatrix* slopes) const {
 }
 
 void TilePair::draw_dropout(PairMatrix& factors) const {
-  const Dropout dropout(inputs.dropout_seeds, queries.batch, queries.head,
-                        inputs.spec.dropout_rate);
+  const Dropout dropout(inputs.dropout_seeds, queries.batch, queries.head, inputs.spec.dropout_rate,
+                        inputs.dropout_origins, queries.heads);
   const float boost = dropout.boost();
   // Eight lanes draw for queries 0 to 7 of a block, which share their draws with queries 8 to 15.
   const auto fill_shared_draws = [&](int key, int first) {

@@ -26,7 +26,7 @@ Workspace::Workspace(const AttentionSpec& spec, Pass pass, void* memory)
     sums.pitch = whole_lanes(width);
     take(sums.data, spec.batch * rows * sums.pitch);
   };
-  take_sums(query_sums, spec.query_heads * spec.queries, spec.key_width);
+  take_sums(query_sums, spec.sums_query_grad ? 0 : spec.query_heads * spec.queries, spec.key_width);
   take_sums(key_sums, spec.key_heads * spec.keys, spec.key_width);
   take_sums(value_sums, spec.key_heads * spec.keys, spec.value_width);
 }

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto query_of = [&](int step) {
     return (first_row + step * kRowsPerStep) >> stats.pack_shift;
   };
-  const int chunks = static_cast<int>(spec.value_width) / kChunkLength;
+  const int chunks = args.out == nullptr ? 0 : static_cast<int>(spec.value_width) / kChunkLength;
   const int lane = threadIdx.x % kLanesPerRow;
 
   float sums[kRowsPerThread] = {};

@@ -24,6 +24,9 @@ Status check_attention(const AttentionSpec& spec) {
     return Status::invalid_argument(kWho, " count heads in 32 bits, but there are ", spec.batch,
                                     " batch rows of ", spec.query_heads, "; split the batch");
   }
+  if (spec.sums_query_grad) {
+    return Status::invalid_argument(kWho, " do not take query_grad_sums; add up query_grad");
+  }
   const int64_t grads = spec.bias_grad.size();
   const PairShape full{spec.batch, spec.query_heads, spec.queries, spec.keys};
   if (spec.deterministic && grads != 0 && grads < full.size()) {

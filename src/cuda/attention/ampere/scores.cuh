@@ -25,14 +25,15 @@ __device__ __forceinline__ void hide_outside_band(Fragment<kKept, kMoving>& scor
   using Scores = Fragment<kKept, kMoving>;
   const TileSummary kept = sweep.kept().summary(place.batch_index, place.tile * kKept);
   const TileSummary moving = sweep.moving().summary(place.batch_index, step.first);
-  const auto diagonal = [&](int64_t distance) {
-    const int64_t offset = distance + kept.min_position - moving.min_position;
-    return static_cast<int>(max(min(offset, int64_t{kMoving}), int64_t{-kKept}));
+  const auto bound = [](int64_t diagonal) {
+    return static_cast<int>(max(min(diagonal, int64_t{kMoving}), int64_t{-kKept}));
   };
   // The bounds on column - row.
   const Window& window = sweep.map().window;
-  const int lowest = diagonal(kSide == Side::kQueries ? window.lowest : -window.highest);
-  const int highest = diagonal(kSide == Side::kQueries ? window.highest : -window.lowest);
+  const int lowest = bound(
+      first_diagonal(kept, moving, kSide == Side::kQueries ? window.lowest : -window.highest));
+  const int highest =
+      bound(last_diagonal(kept, moving, kSide == Side::kQueries ? window.highest : -window.lowest));
   scores.for_each([&](float& score, int lane_row, int column) {
     const int row = Scores::row(lane_row);
     const int end = row < kept.count ? min(row + highest + 1, moving.count) : 0;
@@ -132,6 +133,7 @@ class Scoring {
         bias_(spec_.bias.size() == 0 ? nullptr : inputs.bias),
         mask_(spec_.mask.size() == 0 ? nullptr : inputs.mask),
         dropout_seeds_(spec_.dropout_rate == 0 ? nullptr : inputs.dropout_seeds),
+        dropout_origins_(inputs.dropout_origins),
         tanh_scale_(spec_.softcap == 0
                         ? 0
                         : std::clamp(spec_.scale / spec_.softcap, -kFloatMax, kFloatMax)),
@@ -146,7 +148,8 @@ class Scoring {
 
   [[nodiscard]] __device__ __forceinline__ Dropout dropout(int32_t batch_index,
                                                            int32_t head) const {
-    return {dropout_seeds_, batch_index, head, spec_.dropout_rate};
+    return {dropout_seeds_,     batch_index,      head,
+            spec_.dropout_rate, dropout_origins_, spec_.query_heads};
   }
 
   /// What the probabilities that dropout keeps are multiplied by.
@@ -218,6 +221,7 @@ class Scoring {
   const void* bias_;
   const uint8_t* mask_;
   const uint32_t* dropout_seeds_;
+  const DropoutOrigin* dropout_origins_;
   float tanh_scale_;
   float boost_;
   bool plain_;

@@ -87,6 +87,12 @@ Status check_attention(const AttentionSpec& spec) {
   if (spec.dropout_rate != 0) return refuse("dropout; the cuda ones do");
   if (spec.scale <= 0)
     return refuse("the scale ", spec.scale, ", which is not positive; the cuda ones do");
+  const auto fills_whole_shares = [&] {
+    return plan_key_grads(spec).with_query_grad &&
+           spec.queries % query_step_rows(kFusedKeyWidth) == 0;
+  };
+  if (spec.sums_query_grad && !fills_whole_shares())
+    return refuse("query_grad_sums for this call; add up query_grad");
   // Tiles are numbered in 32 bits. No GPU's memory holds this many unless they are nearly empty.
   if (spec.batch * spec.query_heads * ceil_div(std::max(spec.queries, spec.keys), kWarpgroupRows) >
       kMaxExtent) {

@@ -400,8 +400,11 @@ Status key_grads(const AttentionBackwardArgs& args, const RowStats& stats, KeyGr
   Gradient query{HeadArray(args.query_grad, spec.queries, spec.query_heads), spec.scale, {}};
   Gradient key{HeadArray(args.key_grad, spec.keys, spec.key_heads), spec.scale, {}};
   Gradient value{HeadArray(args.value_grad, spec.keys, spec.key_heads), 1.0F, {}};
-  if (plan.with_query_grad)
+  if (spec.sums_query_grad) {
+    query.sums = {spec.batch, stats.packs, map.queries.tiles, args.query_grad_sums};
+  } else if (plan.with_query_grad) {
     query.sums = {spec.batch, stats.packs, map.queries.tiles, kShareWidth, launch.workspace};
+  }
   if (plan.splits > 1) {
     key.sums = {spec.batch, key.result.heads, map.keys.tiles, spec.key_width, launch.workspace};
     value.sums = {spec.batch, key.result.heads, map.keys.tiles, spec.value_width, launch.workspace};

@@ -18,7 +18,7 @@ struct PartialSums {
   int64_t batch = 0;
   int32_t packs = 0;
   int32_t tiles = 0;
-  int64_t vectors = 0;
+  int64_t vectors = 0;  ///< Those to clear.
 
   PartialSums() = default;
   PartialSums(int64_t batch, int32_t packs, int32_t tiles, int64_t columns,
@@ -29,6 +29,10 @@ struct PartialSums {
         vectors(batch * packs * tiles * columns / 8 * kConsumerThreads) {
     data = workspace.take<float4>(vectors);
   }
+
+  /// Sums that earlier calls began, and that `clear` leaves alone.
+  PartialSums(int64_t batch, int32_t packs, int32_t tiles, float* begun)
+      : data(reinterpret_cast<float4*>(begun)), batch(batch), packs(packs), tiles(tiles) {}
 
   Status clear(cudaStream_t stream) const {
     return vectors == 0
@@ -55,7 +59,7 @@ struct PartialSums {
       ptx::add_to_global(target + i / 4 * kConsumerThreads, share.values + i);
   }
 
-  /// Enqueues the kernel that writes the sums, times `factor`, to `result`.
+  /// Enqueues the kernel that writes the sums, times `factor`, to `result`, unless that is null.
   template <DType kDType, int kColumns, Halves kHalves>
   Status round_into(const HeadArray& result, int pack_shift, float factor,
                     cudaStream_t stream) const;
@@ -87,6 +91,7 @@ __global__ void __launch_bounds__(kConsumerThreads)
 template <DType kDType, int kColumns, Halves kHalves>
 Status PartialSums::round_into(const HeadArray& result, int pack_shift, float factor,
                                cudaStream_t stream) const {
+  if (result.data == nullptr) return {};
   return cuda::launch_grid(kOp, packs, tiles, batch, [&](dim3 grid, cuda::GridOrigin origin) {
     round_sums_kernel<kDType, kColumns, kHalves>
         <<<grid, kConsumerThreads, 0, stream>>>(*this, result, pack_shift, factor, origin);

@@ -70,12 +70,13 @@ __device__ __forceinline__ void for_each_step(const TileMap& map, int32_t batch_
     const int32_t index = min(base + lane(), count - 1);
     const TileSummary moving = axis.summary(batch_index, first_of(index));
     const TileKind kind = kKeepsQueries ? map.classify(kept, moving) : map.classify(moving, kept);
-    const auto bound = [&](int64_t distance) {
-      distance += int64_t{kept.min_position} - moving.min_position;
-      return static_cast<int16_t>(max(min(distance, int64_t{Step::kFar}), int64_t{-Step::kFar}));
+    const auto bound = [](int64_t diagonal) {
+      return static_cast<int16_t>(max(min(diagonal, int64_t{Step::kFar}), int64_t{-Step::kFar}));
     };
-    const Step step{bound(kKeepsQueries ? map.window.lowest : -map.window.highest),
-                    bound(kKeepsQueries ? map.window.highest : -map.window.lowest),
+    const int64_t lowest = kKeepsQueries ? map.window.lowest : -map.window.highest;
+    const int64_t highest = kKeepsQueries ? map.window.highest : -map.window.lowest;
+    const Step step{bound(first_diagonal(kept, moving, lowest)),
+                    bound(last_diagonal(kept, moving, highest)),
                     static_cast<uint8_t>(kept.count),
                     static_cast<uint8_t>(moving.count),
                     static_cast<uint8_t>(kind),
