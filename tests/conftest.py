@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, settings
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # Keeps the workers' NumPy oracles from each taking every core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 pytest.register_assert_rewrite("support", "attention_support", "ragged_support")
 

@@ -19,6 +19,7 @@ from narrowbit._recipe import (
     Recipe,
 )
 from narrowbit._state import init_state, merge_states, share_state
+from narrowbit._token_orders import stripe, unstripe, unzigzag, zigzag
 
 __version__ = "0.1.0"
 
@@ -46,4 +47,8 @@ __all__ = [
     "quantize",
     "ragged_dot",
     "share_state",
+    "stripe",
+    "unstripe",
+    "unzigzag",
+    "zigzag",
 ]

@@ -3,15 +3,16 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from narrowbit import _arguments
-from narrowbit._attention import arguments
+from narrowbit._attention import arguments, context
 from narrowbit._attention.arguments import OP, PerToken, Window
-from narrowbit._attention.autodiff import attend
-from narrowbit._attention.ops import Forward
+from narrowbit._attention.autodiff import Passes, attend
 from narrowbit._attention.problem import Inputs, Settings
-from narrowbit._op import is_sharded, varying_along, varying_axes
+from narrowbit._mesh import with_automatic_axes
+from narrowbit._op import varying_axes
 
 
 def dot_product_attention(
@@ -34,6 +35,8 @@ def dot_product_attention(
     dropout_key: jax.Array | None = None,
     deterministic_grad: bool = False,
     return_residual: bool = False,
+    context_axis: str | None = None,
+    context_strategy: str = "all_gather",
     implementation: str | None = None,
 ) -> Any:
     """Fused attention, with the conventions of `jax.nn.dot_product_attention`.
@@ -62,6 +65,11 @@ def dot_product_attention(
         dropout_key: The PRNG key that dropout needs.
         deterministic_grad: Whether gradients must repeat bit for bit on a GPU, at a cost in speed.
         return_residual: Whether to return the log-sum-exp too.
+        context_axis: The mesh axis that splits the tokens, which may come in any order. Causality,
+            windows and lengths then compare `positions`, and need them. Inside a `shard_map` over
+            this axis, pass each shard's tokens, and a bias or mask of its queries by all the keys.
+        context_strategy: "all_gather" gathers the keys and values. "ring" passes them from shard
+            to shard while the kernels run, and takes no bias or mask.
         implementation: "reference", "cpu", "cuda" or "hopper". None picks the fastest.
 
     Returns:
@@ -83,39 +91,46 @@ def dot_product_attention(
         deterministic=bool(deterministic_grad),
     )
     batch, heads, *_ = pairs = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    axis = context.find_axis(context_axis, context_strategy, q)
+    all_pairs = (*pairs[:3], pairs[3] * axis.size) if axis and axis.is_manual else pairs
     query_ids, key_ids = arguments.per_token("segment_ids", segment_ids, pairs)
     query_positions, key_positions = arguments.per_token("positions", positions, pairs)
+    query_indices, key_indices = (query_positions, key_positions) if axis else (None, None)
     inputs = Inputs(
         query=q,
         key=k,
         value=v,
-        query_segments=arguments.with_lengths("query_seq_lengths", query_seq_lengths, query_ids, q),
+        query_segments=arguments.with_lengths(
+            "query_seq_lengths", query_seq_lengths, query_ids, q, query_indices
+        ),
         query_positions=query_positions,
         key_segments=arguments.with_lengths(
-            "key_value_seq_lengths", key_value_seq_lengths, key_ids, k
+            "key_value_seq_lengths", key_value_seq_lengths, key_ids, k, key_indices
         ),
         key_positions=key_positions,
-        bias=arguments.bias(bias, pairs),
-        mask=arguments.mask(mask, pairs),
+        bias=arguments.bias(bias, all_pairs),
+        mask=arguments.mask(mask, all_pairs),
         dropout_seeds=arguments.dropout_seeds(
-            dropout_key, settings.dropout_rate, batch, shard_axes=varying_axes(q, k, v)
+            dropout_key, settings.dropout_rate, batch, varying_axes(q, k, v) - {context_axis}
         ),
-        sinks=arguments.sinks(sinks, batch, heads),
+        dropout_origins=arguments.dropout_origins(settings.dropout_rate, batch, heads),
+        sinks=arguments.sinks(sinks, heads),
     )
 
-    op = Forward(caller=OP, implementation=implementation, settings=settings)
-    out, log_sum_exp = attend(op, varying_along(varying_axes(inputs), inputs))
-    results = (out, log_sum_exp.mT) if return_residual else (out,)
-    results = tuple(_laid_out_like(query, result) for result in results)
+    if axis is not None:
+        context.check(axis, settings, inputs, (query_seq_lengths, key_value_seq_lengths))
+    passes = Passes(implementation=implementation, settings=settings)
+
+    def run(x: Inputs) -> tuple[jax.Array, ...]:
+        if x.sinks is not None:
+            # Here, so that their gradient is summed over an explicit batch axis, not gathered.
+            x = x._replace(sinks=jnp.broadcast_to(x.sinks, (batch, heads)))
+        out, log_sum_exp = context.attend_across(axis, passes, x) if axis else attend(passes, x)
+        results = (out, log_sum_exp.mT) if return_residual else (out,)
+        return tuple(result if query.ndim == 4 else result[0] for result in results)
+
+    like_query = (jax.P(*jax.typeof(query).sharding.spec[: query.ndim - 1]),)
+    results = with_automatic_axes(
+        run, inputs, out_sharding=lambda: like_query * (1 + return_residual)
+    )
     return results if return_residual else results[0]
-
-
-def _laid_out_like(query: jax.Array, result: jax.Array) -> Any:
-    """Gives `result` a batch only if the query has one, and the query's explicit mesh axes."""
-    result = result if query.ndim == 4 else result[0]
-    if not is_sharded(query):
-        return result
-    sharding = jax.typeof(query).sharding
-    return jax.sharding.reshard(
-        result, sharding.update(spec=jax.P(*sharding.spec[: query.ndim - 1]))
-    )

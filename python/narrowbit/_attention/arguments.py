@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from narrowbit import _arguments
 from narrowbit._attention.problem import UNBOUNDED
 from narrowbit._formats import DTYPES
-from narrowbit._op import gathered
 
 OP = "dot_product_attention"
 
@@ -29,7 +28,7 @@ def refuse(problem: str, cure: str, error: type[Exception] = ValueError) -> NoRe
 
 def _array(name: str, value: Any) -> jax.Array:
     try:
-        return gathered(jnp.asarray(value))
+        return jnp.asarray(value)
     except (TypeError, ValueError):
         refuse(f"{name} is a {type(value).__name__}", "pass an array", TypeError)
 
@@ -42,7 +41,7 @@ def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> list[jax.Array]
     if not query.dtype == key.dtype == value.dtype:
         dtypes = f"query, key and value have dtypes {query.dtype}, {key.dtype} and {value.dtype}"
         refuse(dtypes, "cast them to one", TypeError)
-    q, k, v = (gathered(x) if x.ndim == 4 else gathered(x)[None] for x in (query, key, value))
+    q, k, v = (x if x.ndim == 4 else x[None] for x in (query, key, value))
     if k.shape[:3] != v.shape[:3]:
         refuse(shapes, "give key and value the same batch, length and heads")
     if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
@@ -86,13 +85,13 @@ def mask(value: ArrayLike | None, pairs: tuple[int, ...]) -> jax.Array | None:
     return _per_pair("mask", array, pairs)
 
 
-def sinks(value: ArrayLike | None, batch: int, query_heads: int) -> jax.Array | None:
+def sinks(value: ArrayLike | None, query_heads: int) -> jax.Array | None:
     if value is None:
         return None
     array = _numbers("sinks", value, "pass real numbers")
     if array.shape != (query_heads,):
         refuse(f"sinks has shape {array.shape}", f"pass one per query head, ({query_heads},)")
-    return jnp.broadcast_to(array.astype(jnp.float32), (batch, query_heads))
+    return array.astype(jnp.float32)[None]
 
 
 def _integers(name: str, value: Any) -> jax.Array:
@@ -127,16 +126,24 @@ def per_token(
 
 
 def with_lengths(
-    name: str, lengths: ArrayLike | None, segments: jax.Array | None, rows: jax.Array
+    name: str,
+    lengths: ArrayLike | None,
+    segments: jax.Array | None,
+    rows: jax.Array,
+    indices: jax.Array | None,
 ) -> jax.Array | None:
-    """`segments`, with the tokens from each row's length on made padding."""
+    """`segments`, with the tokens from each row's length on made padding.
+
+    `indices` are the tokens' places in their rows, if they do not come in that order.
+    """
     if lengths is None:
         return segments
     array, (batch, length) = _integers(name, lengths), rows.shape[:2]
     if jnp.atleast_1d(array).shape != (batch,):
         refuse(f"{name} has shape {array.shape}", f"pass one per batch row, ({batch},)")
-    is_real = jnp.arange(length, dtype=jnp.int32)[None] < array.reshape(batch, 1)
-    return is_real.astype(jnp.int32) if segments is None else jnp.where(is_real, segments, 0)
+    indices = jnp.arange(length, dtype=jnp.int32)[None] if indices is None else indices
+    is_real = indices < array.reshape(batch, 1)
+    return is_real.astype(jnp.int32) if segments is None else segments * is_real.astype(jnp.int32)
 
 
 def window(size: Window | None, is_causal: bool) -> tuple[int, int]:
@@ -200,3 +207,11 @@ def dropout_seeds(
         found = jax.typeof(key).str_short() if isinstance(key, jax.Array) else repr(key)
         cure = "pass one PRNG key, such as jax.random.key(step)"
         refuse(f"dropout_key is {found}", cure, TypeError)
+
+
+def dropout_origins(rate: float, batch: int, query_heads: int) -> jax.Array | None:
+    if rate == 0:
+        return None
+    origins = np.zeros((query_heads, 3), np.uint32)
+    origins[:, 0] = range(query_heads)
+    return jnp.broadcast_to(origins, (batch, query_heads, 3))

@@ -1,5 +1,6 @@
 """Joins attention's two passes into one differentiable function."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,8 +8,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from narrowbit._attention.arguments import OP
 from narrowbit._attention.ops import Backward, Forward
-from narrowbit._attention.problem import DIFFERENTIABLE, Inputs, Outputs
+from narrowbit._attention.problem import DIFFERENTIABLE, Inputs, Outputs, Settings
+from narrowbit._op import Named, varying_along, varying_axes
 
 # The checkpoint name of both outputs.
 OUTPUTS_NAME = "context"
@@ -17,33 +20,53 @@ OUTPUTS_NAME = "context"
 _Residuals = tuple[Inputs, Outputs, dict[str, None]]
 
 
-def _outputs(op: Forward, x: Inputs) -> Outputs:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Passes:
+    """The two passes over keys that are all at hand. Subclasses fetch them from other shards."""
+
+    implementation: str | None
+    settings: Settings
+
+    @property
+    def op_fields(self) -> dict[str, Any]:
+        return {"caller": OP, "implementation": self.implementation, "settings": self.settings}
+
+    def forward(self, x: Inputs) -> Outputs:
+        return Outputs(**Forward(**self.op_fields)(**x._asdict()))
+
+    def backward(
+        self, x: Inputs, outputs: Outputs, grads: Outputs, wanted: frozenset[str]
+    ) -> Named:
+        """At least the `wanted` gradients, by name. That of the log-sum-exp is None if zero."""
+        op = Backward(**self.op_fields, wanted=wanted)
+        return op(**x._asdict(), outputs=outputs, grads=grads)
+
+
+def _outputs(passes: Passes, x: Inputs) -> Outputs:
     # The names must be on the very values that the backward pass reads, or it recomputes them.
-    return Outputs(**{k: checkpoint_name(v, OUTPUTS_NAME) for k, v in op(**x._asdict()).items()})
+    return Outputs._make(checkpoint_name(array, OUTPUTS_NAME) for array in passes.forward(x))
 
 
-def _forward(op: Forward, primals: Any) -> tuple[Outputs, _Residuals]:
+def _forward(passes: Passes, primals: Any) -> tuple[Outputs, _Residuals]:
     x = custom_vjp_primal_tree_values(primals)
-    outputs = _outputs(op, x)
+    outputs = _outputs(passes, x)
     wanted = [name for name in DIFFERENTIABLE if (p := getattr(primals, name)) and p.perturbed]
     return outputs, (x, outputs, dict.fromkeys(wanted))
 
 
-def _backward(op: Forward, residuals: _Residuals, grads: Any) -> tuple[Any]:
+def _backward(passes: Passes, residuals: _Residuals, grads: Any) -> tuple[Any]:
     x, outputs, wanted = residuals
     if isinstance(grads.out, SymbolicZero):
         grads = grads._replace(out=jnp.zeros_like(outputs.out))
     if isinstance(grads.log_sum_exp, SymbolicZero):
         grads = grads._replace(log_sum_exp=None)
-    backward = Backward(
-        caller=op.caller,
-        implementation=op.implementation,
-        settings=op.settings,
-        wanted=frozenset(wanted),
-    )
-    gradients = backward(**x._asdict(), outputs=outputs, grads=grads)
-    return (Inputs._make(map(gradients.get, Inputs._fields)),)
+    gradients = passes.backward(x, outputs, grads, frozenset(wanted))
+    return (Inputs._make(gradients[name] if name in wanted else None for name in Inputs._fields),)
 
 
-attend = jax.custom_vjp(_outputs, nondiff_argnums=(0,))
-attend.defvjp(_forward, _backward, symbolic_zeros=True)
+_attend = jax.custom_vjp(_outputs, nondiff_argnums=(0,))
+_attend.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def attend(passes: Passes, x: Inputs) -> Outputs:
+    return _attend(passes, varying_along(varying_axes(x), x))

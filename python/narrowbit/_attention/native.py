@@ -1,14 +1,14 @@
 """Calls the attention handlers of a native back end: "cpu", "cuda" or "hopper"."""
 
 import ctypes
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from narrowbit import _native
-from narrowbit._attention.problem import EMPTY_LOG_SUM_EXP, Inputs, Outputs, Settings
+from narrowbit._attention.problem import EMPTY_LOG_SUM_EXP, Inputs, Outputs, Rows, Settings
 from narrowbit._formats import DTYPES
 from narrowbit._packed import round_up
 
@@ -42,6 +42,7 @@ class _Spec(ctypes.Structure):
         ("dropout_rate", ctypes.c_float),
         ("has_tokens", ctypes.c_bool),
         ("deterministic", ctypes.c_bool),
+        ("sums_query_grad", ctypes.c_bool),
     )
 
 
@@ -126,7 +127,9 @@ def _call(
         **{name: buffer is not None for name, buffer in (operands | results).items()},
     }
     shapes = [jax.ShapeDtypeStruct((size,), jnp.uint8), *results.values()]
-    _, *outputs = _native.call(handler, shapes, list(operands.values()), attributes)
+    _, *outputs = _native.call(
+        handler, shapes, list(operands.values()), attributes, updates_last=spec.sums_query_grad
+    )
     return dict(zip(results, outputs, strict=True))
 
 
@@ -144,6 +147,59 @@ def forward(back_end: str, settings: Settings, x: Inputs) -> Outputs:
     return Outputs(_resized(results["out"], x.value.shape[3]), results["log_sum_exp"])
 
 
+def _call_backward(
+    back_end: str,
+    spec: _Spec,
+    x: Inputs,
+    outputs: Outputs,
+    grads: Outputs,
+    query_sums: jax.Array | None = None,
+    gives_query_grad: bool = True,
+) -> dict[str, jax.Array]:
+    """The results of AttentionBackwardArgs, each gradient under the name of its input."""
+    operands = {
+        "out": None if outputs.out is None else _resized(outputs.out, spec.value_width),
+        "log_sum_exp": outputs.log_sum_exp,
+        "out_grad": _resized(grads.out, spec.value_width),
+        "log_sum_exp_grad": grads.log_sum_exp,
+        "query_grad_sums": query_sums,
+    }
+    bias_shape = tuple(spec.bias_grad)
+    shapes = {
+        "query_grad": _rows(x.query, spec.key_width) if gives_query_grad else None,
+        "key_grad": _rows(x.key, spec.key_width),
+        "value_grad": _rows(x.value, spec.value_width),
+        "bias_grad": jax.ShapeDtypeStruct(bias_shape, jnp.float32) if any(bias_shape) else None,
+        "delta": jax.ShapeDtypeStruct(x.pairs[:3], jnp.float32),
+        "query_grad_sums": None if query_sums is None else _rows(query_sums, spec.key_width),
+    }
+    results = _call(back_end, spec, x, operands, shapes, is_backward=True)
+    results = {name.removesuffix("_grad"): a for name, a in results.items() if a is not None}
+    heads = results.keys() & {"query", "key", "value"}
+    return results | {name: _resized(results[name], getattr(x, name).shape[3]) for name in heads}
+
+
+def block_backward(
+    back_end: str,
+    settings: Settings,
+    x: Inputs,
+    rows: Rows,
+    query_sums: jax.Array,
+    is_last: bool,
+    may_reorder_sums: bool,
+) -> dict[str, jax.Array]:
+    """The results of the op `BlockBackward`."""
+    spec = _spec(back_end, settings, x)
+    spec.sums_query_grad = may_reorder_sums
+    outputs, grads = Outputs(cast(Any, None), rows.log_sum_exp), Outputs(rows.out_grad, -rows.delta)
+    if may_reorder_sums and not _plan(back_end, spec, is_backward=True).refusal:
+        results = _call_backward(back_end, spec, x, outputs, grads, query_sums, is_last)
+        return results if is_last else results | {"query": results["query_grad_sums"]}
+    spec.sums_query_grad = False
+    results = _call_backward(back_end, spec, x, outputs, grads)
+    return results | {"query": query_sums + results["query"].astype(jnp.float32)}
+
+
 def backward(
     back_end: str,
     settings: Settings,
@@ -156,30 +212,13 @@ def backward(
     shifts_whole_rows = x.bias is not None and x.bias.shape[3] == 1
     bias_shape = None if shifts_whole_rows else bias_shape
     spec = _spec(back_end, settings, x, bias_shape)
-    operands = {
-        "out": _resized(outputs.out, spec.value_width),
-        "log_sum_exp": outputs.log_sum_exp,
-        "out_grad": _resized(grads.out, spec.value_width),
-        "log_sum_exp_grad": grads.log_sum_exp,
-    }
-    shapes = {
-        "query_grad": _rows(x.query, spec.key_width),
-        "key_grad": _rows(x.key, spec.key_width),
-        "value_grad": _rows(x.value, spec.value_width),
-        "bias_grad": bias_shape and jax.ShapeDtypeStruct(bias_shape, jnp.float32),
-        "delta": jax.ShapeDtypeStruct(x.pairs[:3], jnp.float32),
-    }
-    results = _call(back_end, spec, x, operands, shapes, is_backward=True)
-    gradients = {
-        name: _resized(results[f"{name}_grad"], getattr(x, name).shape[3])
-        for name in ("query", "key", "value")
-    }
+    gradients = _call_backward(back_end, spec, x, outputs, grads)
     sink_grads = jnp.zeros_like(outputs.log_sum_exp)
     if x.sinks is not None:
-        sink_grads = -jnp.exp(x.sinks[:, :, None] - outputs.log_sum_exp) * results["delta"]
+        sink_grads = Rows(grads.out, outputs.log_sum_exp, gradients["delta"]).sink_grads(x.sinks)
         gradients["sinks"] = sink_grads.sum(axis=2)
     if not shifts_whole_rows:
-        return gradients | {"bias": results["bias_grad"]}
+        return gradients
     # A row's logit gradients, the sink's included, add up to that of its log-sum-exp. Summing
     # them instead would leave the rounding errors of terms that cancel.
     total = 0 if grads.log_sum_exp is None else grads.log_sum_exp

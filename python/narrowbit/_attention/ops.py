@@ -1,19 +1,36 @@
-"""Attention's two passes as ops: the choice of a back end, and `vmap` lanes as more batch rows."""
+"""Attention's two passes as ops: their back end, their sharding, and lanes as more batch rows."""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
 
 from narrowbit._attention import native, reference
-from narrowbit._attention.problem import UNBOUNDED, Inputs, Settings
+from narrowbit._attention.problem import UNBOUNDED, Inputs, Outputs, Rows, Settings
 from narrowbit._cast_ops import reference_kernel
 from narrowbit._device import HOPPER, Device
+from narrowbit._dimensions import Dimensions
 from narrowbit._op import Kernel, Named, Op
+
+_HEADS, _STATISTICS = "batch - head -", "batch head -"
+# Of every operand and result. A gradient goes by the name of its input.
+_LABELS: dict[str, Any] = {
+    **dict.fromkeys(("query", "key", "value", "out", "query_sums"), _HEADS),
+    **dict.fromkeys(
+        ("query_segments", "query_positions", "key_segments", "key_positions"), "batch -"
+    ),
+    **dict.fromkeys(("bias", "mask"), "batch head - -"),
+    "dropout_seeds": "batch -",
+    "dropout_origins": "batch head -",
+    "sinks": "batch head",
+    "log_sum_exp": _STATISTICS,
+}
+_OUTPUTS = cast(Any, Outputs)(_HEADS, _STATISTICS)
+_ROWS = cast(Any, Rows)(_HEADS, _STATISTICS, _STATISTICS)
 
 
 def _fold_lanes(operands: Named) -> tuple[int, Named]:
@@ -58,6 +75,13 @@ class _Pass(Op):
     @abc.abstractmethod
     def run(self, back_end: str, **operands: Any) -> Named:
         """The kernel of a back end that serves the call."""
+
+    def dimensions(self, **operands: Any) -> Dimensions:
+        """Shards of the query's heads may share a single key head, and those of both a bias."""
+        labels = _LABELS | {"outputs": _OUTPUTS, "grads": _OUTPUTS, "rows": _ROWS}
+        if "grads" in operands and operands["grads"].log_sum_exp is None:
+            labels["grads"] = _HEADS
+        return Dimensions(labels, _LABELS, dict.fromkeys(("key", "value", "bias"), "sum"))
 
     def kernel(self, back_end: str, device: Device, **operands: Any) -> Kernel:
         if back_end == "reference":
@@ -167,3 +191,37 @@ class Backward(_Pass):
         if self.settings.deterministic:
             return x.pairs
         return x.bias.shape if lanes == 1 else (x.pairs[0], *x.bias.shape[1:])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockBackward(_Pass):
+    """Gives the gradients that come through one block of a call's keys.
+
+    It also takes the call's `rows`, and `query_sums`: the float32 query gradient of the blocks
+    before, at first zeros. The result "query" is the next sums, or at last the gradient itself.
+    """
+
+    is_last: bool
+    may_reorder_sums: bool
+    """Lets a kernel add to the sums in place, in an order that suits a shard of this shape."""
+
+    def results(self, **operands: Any) -> Named:
+        query = operands["query" if self.is_last else "query_sums"]
+        return {"query": query, "key": operands["key"], "value": operands["value"]}
+
+    def summary(self, **operands: Any) -> str:
+        return f"backward {self._describe(_inputs(operands))}"
+
+    def run(self, back_end: str, **operands: Any) -> Named:
+        lanes, folded = _fold_lanes(operands)
+        arguments = self.settings, _inputs(folded), folded["rows"], folded["query_sums"]
+        if back_end == "reference":
+            gradients = reference.block_backward(*arguments)
+        else:
+            gradients = native.block_backward(
+                back_end, *arguments, self.is_last, self.may_reorder_sums
+            )
+        return {
+            name: _unfold_lanes(lanes, gradients[name].astype(like.dtype))
+            for name, like in self.results(**operands).items()
+        }

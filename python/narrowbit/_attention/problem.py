@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 # kUnbounded and kEmptyLogSumExp of include/narrowbit/attention.h.
@@ -37,6 +38,11 @@ class Inputs(NamedTuple):
     mask: jax.Array | None
     dropout_seeds: jax.Array | None
     """[batch, 2]"""
+    dropout_origins: jax.Array | None
+    """[batch, query_heads, 3]: the indices of the head, first query and first key in the mask.
+
+    As an array, they stay right however the call is sharded.
+    """
     sinks: jax.Array | None
     """[batch, query_heads]"""
 
@@ -57,6 +63,19 @@ class Outputs(NamedTuple):
     """[batch, queries, query_heads, value_width]"""
     log_sum_exp: jax.Array
     """[batch, query_heads, queries], in float32."""
+
+
+class Rows(NamedTuple):
+    """What the gradients from one block of keys need of the whole call."""
+
+    out_grad: jax.Array
+    log_sum_exp: jax.Array
+    delta: jax.Array
+    """Like the log-sum-exp: out . out_grad, less the log-sum-exp's gradient."""
+
+    def sink_grads(self, sinks: jax.Array) -> jax.Array:
+        """Each query's part in the gradient of `sinks`."""
+        return -jnp.exp(sinks[:, :, None] - self.log_sum_exp) * self.delta
 
 
 # The inputs that have a gradient.

@@ -11,6 +11,7 @@ from narrowbit._attention.problem import (
     EMPTY_LOG_SUM_EXP,
     Inputs,
     Outputs,
+    Rows,
     Settings,
 )
 from narrowbit._reference.random import philox
@@ -18,9 +19,16 @@ from narrowbit._reference.random import philox
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
-def dropout_factors(seeds: jax.Array, rate: float, pairs: tuple[int, ...]) -> jax.Array:
+def dropout_factors(
+    seeds: jax.Array, rate: float, pairs: tuple[int, ...], origins: jax.Array | None = None
+) -> jax.Array:
     """What each probability is multiplied by, as src/core/dropout.h draws it."""
     head, query, key = (jax.lax.broadcasted_iota(jnp.uint64, pairs, axis) for axis in (1, 2, 3))
+    if origins is not None:
+        head, first_query, first_key = jnp.unstack(
+            origins[:, :, None, None].astype(jnp.uint64), axis=4
+        )
+        query, key = query + first_query, key + first_key
     counter = key - (key & 9), query - (query & 8), head, jnp.zeros_like(head)
     words = philox(counter, seeds)
     word = jax.lax.select_n(((query >> 3 & 1) + (key >> 2 & 2)).astype(jnp.int32), *words)
@@ -72,7 +80,9 @@ def forward(settings: Settings, x: Inputs) -> Outputs:
     total = jnp.where(is_empty, 1, weights.sum(-1, keepdims=True))
     probabilities = weights[..., : x.pairs[3]] / total
     if x.dropout_seeds is not None:
-        probabilities *= dropout_factors(x.dropout_seeds, settings.dropout_rate, x.pairs)
+        probabilities *= dropout_factors(
+            x.dropout_seeds, settings.dropout_rate, x.pairs, x.dropout_origins
+        )
     out = _without_padding(_einsum("bhqk,bkhd->bqhd", probabilities, value), query_segments)
     log_sum_exp = jnp.where(is_empty, EMPTY_LOG_SUM_EXP, peak + jnp.log(total))
     return Outputs(out.astype(x.query.dtype), log_sum_exp[..., 0])
@@ -89,3 +99,19 @@ def backward(
     if grads.log_sum_exp is None:
         grads = grads._replace(log_sum_exp=jnp.zeros_like(outputs.log_sum_exp))
     return dict(*pullback(grads))
+
+
+def block_backward(
+    settings: Settings, x: Inputs, rows: Rows, query_sums: jax.Array
+) -> dict[str, jax.Array]:
+    """The results of the op `BlockBackward`, in float32."""
+
+    def part_of_loss(arrays: dict[str, jax.Array]) -> jax.Array:
+        """Its gradient is the loss's, through this block's share of each softmax."""
+        out, log_sum_exp = forward(settings, x._replace(**arrays))
+        share = jnp.exp(log_sum_exp - rows.log_sum_exp)
+        return (share * ((out * rows.out_grad).sum(3).mT - rows.delta)).sum()
+
+    primals = {name: getattr(x, name).astype(jnp.float32) for name in ("query", "key", "value")}
+    gradients: dict[str, jax.Array] = jax.grad(part_of_loss)(primals)
+    return gradients | {"query": query_sums + gradients["query"]}
