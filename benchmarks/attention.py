@@ -56,7 +56,7 @@ CPU_WORKLOADS = {
 
 _PARTS = ("out", "query gradient", "key gradient", "value gradient")
 # Between two bfloat16 kernels, or two float32 ones, each with its own rounding errors.
-_BOUNDS = {"bfloat16": 1e-2, "float32": 1e-5}
+BOUNDS = {"bfloat16": 1e-2, "float32": 1e-5}
 # A packed round takes half a second, and varies little.
 _PACKED_ROUNDS = 3
 _SAMPLED_ROWS = 48
@@ -84,7 +84,7 @@ def _peer(workload: Workload, query: jax.Array, key: jax.Array, value: jax.Array
     )
 
 
-def _passes(attention: Callable[..., Any], arrays: Arrays, with_backward: bool) -> Arrays:
+def passes(attention: Callable[..., Any], arrays: Arrays, with_backward: bool) -> Arrays:
     """From the query, key, value and output gradient to `_PARTS`."""
     *inputs, out_grad = arrays
     if not with_backward:
@@ -93,7 +93,7 @@ def _passes(attention: Callable[..., Any], arrays: Arrays, with_backward: bool) 
     return out, *backward(out_grad)
 
 
-def _sequences(workload: Workload, dtype: Any) -> Arrays:
+def draw_sequences(workload: Workload, dtype: Any) -> Arrays:
     """The query, key, value and output gradient, with a row for each sequence and no padding."""
     w = workload
     count = w.batch * w.slots
@@ -112,7 +112,7 @@ def _sequences(workload: Workload, dtype: Any) -> Arrays:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _pack(workload: Workload, x: jax.Array) -> jax.Array:
+def pack(workload: Workload, x: jax.Array) -> jax.Array:
     padding = [(0, 0), (0, workload.slot_length - workload.sequence_length), (0, 0), (0, 0)]
     return jnp.pad(x, padding, constant_values=1).reshape(workload.batch, -1, *x.shape[2:])
 
@@ -122,7 +122,7 @@ def _unpack(workload: Workload, x: jax.Array) -> jax.Array:
     return x.reshape(-1, workload.slot_length, *x.shape[2:])[:, : workload.sequence_length]
 
 
-def _segment_ids(workload: Workload) -> np.ndarray:
+def segment_ids(workload: Workload) -> np.ndarray:
     slot, offset = np.divmod(np.arange(workload.length, dtype=np.int32), workload.slot_length)
     return np.tile((slot + 1) * (offset < workload.sequence_length), (workload.batch, 1))
 
@@ -132,7 +132,7 @@ def _check_sampled_rows(name: str, workload: Workload, arrays: Arrays, results: 
     first, real = workload.length - workload.slot_length, workload.sequence_length
     drawn = np.random.default_rng(0).integers(real, size=_SAMPLED_ROWS)
     rows = first + np.array([0, *drawn, real - 2, real - 1, real, workload.slot_length - 1])
-    ids = _segment_ids(workload)[-1]
+    ids = segment_ids(workload)[-1]
     reference = functools.partial(
         nb.dot_product_attention,
         segment_ids=(ids[rows], ids[first:]),
@@ -145,34 +145,34 @@ def _check_sampled_rows(name: str, workload: Workload, arrays: Arrays, results: 
     def sample(arrays: Arrays, results: Arrays) -> tuple[Arrays, Arrays]:
         query, key, value, out_grad = arrays
         sampled = query[-1, rows], key[-1, first:], value[-1, first:], out_grad[-1, rows]
-        return tuple(x[-1, rows] for x in results), _passes(reference, sampled, True)[:2]
+        return tuple(x[-1, rows] for x in results), passes(reference, sampled, True)[:2]
 
     for part, ours, exact in zip(_PARTS, *sample(arrays, results[:2]), strict=False):
-        check_close(f"The sampled {part} of {name}", ours, exact, _BOUNDS[ours.dtype.name])
+        check_close(f"The sampled {part} of {name}", ours, exact, BOUNDS[ours.dtype.name])
 
 
 def run(name: str, rounds: int, workload: Workload, with_backward: bool) -> Iterator[Result]:
     on_gpu, is_packed = jax.default_backend() == "gpu", workload.slots > 1
-    sequences = _sequences(workload, jnp.bfloat16 if on_gpu else jnp.float32)
-    arrays = tuple(_pack(workload, x) for x in sequences) if is_packed else sequences
-    ids = jnp.asarray(_segment_ids(workload)) if is_packed else None
+    sequences = draw_sequences(workload, jnp.bfloat16 if on_gpu else jnp.float32)
+    arrays = tuple(pack(workload, x) for x in sequences) if is_packed else sequences
+    ids = jnp.asarray(segment_ids(workload)) if is_packed else None
 
     @jax.jit
     def ours(arrays: Arrays, ids: jax.Array | None) -> Arrays:
         options: dict[str, Any] = workload.masking | {"implementation": workload.implementation}
         attention = functools.partial(nb.dot_product_attention, segment_ids=ids, **options)
-        return _passes(attention, arrays, with_backward)
+        return passes(attention, arrays, with_backward)
 
     @jax.jit
     def peer(sequences: Arrays) -> Arrays:
-        return _passes(functools.partial(_peer, workload), sequences, with_backward)
+        return passes(functools.partial(_peer, workload), sequences, with_backward)
 
     def check(results: Arrays) -> None:
         if is_packed:
             _check_sampled_rows(name, workload, arrays, results)
         for part, result, expected in zip(_PARTS, results, peer(sequences), strict=False):
             actual = _unpack(workload, result) if is_packed else result
-            check_close(f"The {part} of {name}", actual, expected, _BOUNDS[actual.dtype.name])
+            check_close(f"The {part} of {name}", actual, expected, BOUNDS[actual.dtype.name])
 
     check(ours(arrays, ids))
     calls = {"ours": lambda: ours(arrays, ids), "peer": lambda: peer(sequences)}

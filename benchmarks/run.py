@@ -11,6 +11,7 @@ import jax
 
 import attention
 import casts
+import context
 import dense
 import grouped
 import moe
@@ -23,8 +24,9 @@ _GPU_WORKLOADS = (
     *grouped.GPU_SHAPES,
     "moe-block",
     *attention.GPU_WORKLOADS,
+    "attn-context",
 )
-_CPU_WORKLOADS = ("dense-cpu", "residuals", *attention.CPU_WORKLOADS)
+_CPU_WORKLOADS = ("dense-cpu", "residuals", *attention.CPU_WORKLOADS, "attn-context")
 
 
 def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
@@ -38,6 +40,8 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return attention.run(workload, rounds, attention.Workload(*shape), with_backward)
     if not with_backward:
         raise SystemExit(f"--forward is for attention alone, not for {workload!r}.")
+    if workload == "attn-context":
+        return context.run(workload, rounds)
     if on_gpu and workload in grouped.GPU_SHAPES:
         return grouped.run(workload, rounds)
     if kind == "moe" and len(shape) == 4 and all(shape):
