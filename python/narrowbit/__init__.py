@@ -3,6 +3,7 @@
 from narrowbit import checkpoint_policies, linen, moe
 from narrowbit._attention.api import dot_product_attention
 from narrowbit._attention.flax_adapter import make_attention_fn
+from narrowbit._collective import all_gather_dense, dense_reduce_scatter
 from narrowbit._dot import dense, dot_general
 from narrowbit._einsum import einsum
 from narrowbit._explain import explain
@@ -33,8 +34,10 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "ScaledTensor",
+    "all_gather_dense",
     "checkpoint_policies",
     "dense",
+    "dense_reduce_scatter",
     "dot_general",
     "dot_product_attention",
     "einsum",

@@ -13,12 +13,14 @@ from jax.typing import ArrayLike
 
 from narrowbit import _arguments, _layer, _state
 from narrowbit._casts import Caster, Operand
+from narrowbit._groups import Groups
 from narrowbit._matrices import Axes, spread_rank
-from narrowbit._mesh import with_automatic_axes
-from narrowbit._op import is_sharded, varying_along, varying_axes
+from narrowbit._mesh import resharded, spec_of
+from narrowbit._op import gathered, is_sharded, varying_along, varying_axes
 from narrowbit._quantize import ScaledTensor
 from narrowbit._recipe import Recipe, check_recipe, is_stochastic, quantizers
 from narrowbit._relayout import relayout
+from narrowbit._spread import with_rank
 
 # The checkpoint name of every matmul's result.
 RESULT_NAME = "narrowbit_matmul"
@@ -59,10 +61,8 @@ class Options:
         for name, x in zip(self.operand_names, operands, strict=True):
             yield x if isinstance(x, ScaledTensor) else self.array(name, x, *operands)
 
-    def caster(self, margin: int, rank: int | None) -> Caster:
-        return Caster(self.op, self.implementation, margin, self.checked_amax_axes(), rank)
-
-    def checked_amax_axes(self) -> tuple[str, ...]:
+    def mesh_axes(self) -> tuple[str, ...]:
+        """`amax_axes`, checked."""
         named = () if self.amax_axes is None else self.amax_axes
         if not isinstance(named, Iterable):
             raise TypeError(f"{self.op}: amax_axes is {named!r}; pass the names of mesh axes.")
@@ -75,6 +75,29 @@ class Options:
                 "name its mesh axes, or pass None: outside it an amax covers the whole tensor."
             ) from error
         return axes
+
+    def matrix_spec(self, rank: int | None, *lengths: int) -> Any:
+        """`out_sharding`, for the spread form of a result whose groups have these lengths."""
+        sharding = self.out_sharding
+        if sharding is None:
+            return None
+        spec = sharding.spec if isinstance(sharding, jax.NamedSharding) else sharding
+        if not isinstance(spec, jax.P) or len(spec) > sum(lengths):
+            raise ValueError(
+                f"{self.op}: out_sharding is {sharding!r}; pass a NamedSharding or a "
+                f"PartitionSpec, with at most the result's {sum(lengths)} dimensions."
+            )
+        if rank is None:
+            return None
+        parts = iter(spec)
+        groups = ([next(parts, None) for _ in range(length)] for length in lengths)
+        return jax.P(*with_rank(rank, *groups, filler=None))
+
+    def result(self, y: jax.Array) -> jax.Array:
+        """`y` under its checkpoint name. `out_sharding` may be the first to name a mesh."""
+        if self.out_sharding is not None:
+            y = jax.sharding.reshard(y, self.out_sharding)
+        return cast(jax.Array, checkpoint_name(y, RESULT_NAME))
 
     def seed(self) -> jax.Array | None:
         if not is_stochastic(self.recipe):
@@ -105,12 +128,10 @@ def promoted_dtype(*tensors: Tensor) -> np.dtype:
     return jnp.result_type(*arrays) if arrays else np.dtype(jnp.float32)
 
 
-def _operand(
-    op: str, name: str, x: Tensor, axes: Axes, rank: int | None
-) -> tuple[Operand, _layer.Side]:
+def _operand(op: str, name: str, x: Tensor, axes: Axes, rank: int | None) -> Operand:
     if isinstance(x, ScaledTensor):
-        return relayout(op, name, x, axes, rank), _layer.Side(True, None, varying_axes(x))
-    return axes.matrices(x, rank), _layer.Side(axes.depth_last, x.dtype, varying_axes(x))
+        return relayout(op, name, x, axes, rank)
+    return axes.matrices(x, rank)
 
 
 def _result_sharding(unquantized: Callable[..., jax.Array], *operands: Tensor) -> Any:
@@ -121,39 +142,66 @@ def _result_sharding(unquantized: Callable[..., jax.Array], *operands: Tensor) -
     return jax.eval_shape(unquantized, *arrays).sharding
 
 
-def layer_product(
+def apply_layer(
+    layer_type: Callable[..., _layer.Layer],
     options: Options,
-    axes: tuple[Axes, Axes],
-    dtypes: tuple[np.dtype, np.dtype],
-    lhs: Tensor,
-    rhs: Tensor,
-    bias: jax.Array | None,
-    state: _state.State | None,
-    seed: jax.Array | None,
+    x: Operand,
+    w: Operand,
     *,
-    make_layer: Callable[..., _layer.Layer] = _layer.Layer,
+    depth_last: tuple[bool, bool],
+    rank: int | None,
+    dtype: Any,
+    unquantized_dtype: np.dtype,
+    out_spec: Any,
+    bias: jax.Array | None = None,
+    groups: Groups | None = None,
 ) -> jax.Array:
-    """The layer's matrices. `dtypes` are the result's, and that of the unquantized matmuls."""
+    """The product of two batches of matrices."""
     op, recipe = options.op, options.recipe or Recipe()
-    rank = spread_rank((lhs, rhs, bias), *axes)
-    x, x_side = _operand(op, options.operand_names[0], lhs, axes[0], rank)
-    w, w_side = _operand(op, options.operand_names[1], rhs, axes[1], rank)
-    layer = make_layer(
+    state = _state.checked_state(
+        op, options.recipe, options.state, groups.count if groups else None
+    )
+    layer = layer_type(
         recipe=recipe,
-        caster=options.caster(recipe.margin, rank),
-        x=x_side,
-        w=w_side,
-        bias_dtype=None if bias is None else bias.dtype,
-        dtype=_arguments.float_dtype(op, "preferred_element_type", dtypes[0]),
-        unquantized_dtype=dtypes[1],
+        caster=Caster(op, options.implementation, recipe.margin, options.mesh_axes(), rank),
+        x=_layer.side_of(x, depth_last[0]),
+        w=_layer.side_of(w, depth_last[1]),
+        bias=None if bias is None else _layer.side_of(bias, depth_last=False),
+        dtype=_arguments.float_dtype(op, "preferred_element_type", dtype),
+        unquantized_dtype=unquantized_dtype,
         precision=options.precision,
         fast_accumulation=not options.asks_for_precision() and recipe.fast_accumulation,
+        out_spec=out_spec,
     )
-    if bias is not None:
-        bias = bias.reshape(axes[1].matrix_shape(rank, axes[1].free))
-    inputs = x, w, bias, seed
-    x, w, bias, seed = varying_along(varying_axes(inputs, state), inputs)
-    return _layer.apply(layer, x, w, bias, state, seed, None)
+    inputs = x, w, bias, options.seed(), groups
+    x, w, bias, seed, groups = varying_along(varying_axes(inputs, state), inputs)
+    return _layer.apply(layer, x, w, bias, jax.tree.map(gathered, state), seed, groups)
+
+
+def matrix_product(
+    layer_type: Callable[..., _layer.Layer],
+    options: Options,
+    lhs: Tensor,
+    lhs_axes: Axes,
+    rhs: Tensor,
+    rhs_axes: Axes,
+    bias: jax.Array | None,
+    **dtypes: Any,
+) -> jax.Array:
+    """Like `contract`, but the result is still a batch of matrices."""
+    rank = spread_rank((lhs, rhs, bias), lhs_axes, rhs_axes)
+    groups = lhs_axes.batch, lhs_axes.free, rhs_axes.free
+    return apply_layer(
+        layer_type,
+        options,
+        _operand(options.op, options.operand_names[0], lhs, lhs_axes, rank),
+        _operand(options.op, options.operand_names[1], rhs, rhs_axes, rank),
+        depth_last=(lhs_axes.depth_last, rhs_axes.depth_last),
+        rank=rank,
+        out_spec=options.matrix_spec(rank, *map(len, groups)),
+        bias=None if bias is None else bias.reshape(rhs_axes.matrix_shape(rank, rhs_axes.free)),
+        **dtypes,
+    )
 
 
 def contract(
@@ -168,8 +216,6 @@ def contract(
     bias: jax.Array | None = None,
 ) -> jax.Array:
     """The batch axes, then lhs's free axes, then rhs's. `bias` has the shape of the last."""
-    state = _state.checked_state(options.op, options.recipe, options.state)
-    options.checked_amax_axes()
 
     def unquantized(lhs: Any, rhs: Any) -> jax.Array:
         return lax.dot_general(
@@ -182,37 +228,19 @@ def contract(
         )
 
     if not options.is_quantized(lhs, rhs):
+        _state.checked_state(options.op, options.recipe, options.state)
+        options.mesh_axes()
         y = unquantized(lhs, rhs)
         if bias is not None:
-            y += lax.broadcast_to_rank(_sharded_like_end_of(y, bias.astype(dtype)), y.ndim)
+            bias = resharded(bias.astype(dtype), jax.P(*spec_of(y)[y.ndim - bias.ndim :]))
+            y += lax.broadcast_to_rank(bias, y.ndim)
         return cast(jax.Array, checkpoint_name(y, RESULT_NAME))
 
-    def quantized(*arrays: Any) -> jax.Array:
-        y = layer_product(options, (lhs_axes, rhs_axes), (dtype, unquantized_dtype), *arrays)
-        leading = lhs_axes.extents(lhs_axes.batch + lhs_axes.free)
-        return y.reshape(leading + rhs_axes.extents(rhs_axes.free))
-
-    arrays = lhs, rhs, bias, state, options.seed()
-    y = with_out_sharding(
-        quantized, arrays, options.out_sharding, lambda: _result_sharding(unquantized, lhs, rhs)
+    if options.out_sharding is None:
+        options = dataclasses.replace(options, out_sharding=_result_sharding(unquantized, lhs, rhs))
+    operands = lhs, lhs_axes, rhs, rhs_axes, bias
+    y = matrix_product(
+        _layer.Layer, options, *operands, dtype=dtype, unquantized_dtype=unquantized_dtype
     )
-    return cast(jax.Array, checkpoint_name(y, RESULT_NAME))
-
-
-def with_out_sharding(
-    product: Callable[..., jax.Array], arrays: Sequence[Any], asked: Any, default: Callable[[], Any]
-) -> Any:
-    """`product(*arrays)`, sharded over explicit mesh axes as `asked`, or else by `default()`."""
-    y = with_automatic_axes(
-        product, *arrays, out_sharding=default if asked is None else lambda: asked
-    )
-    # That may be the first to name a mesh, and JAX refuses it for axes that are not explicit.
-    return y if asked is None else jax.sharding.reshard(y, asked)
-
-
-def _sharded_like_end_of(y: jax.Array, bias: jax.Array) -> jax.Array:
-    if not is_sharded(bias):
-        return bias
-    sharding = jax.typeof(y).sharding
-    spec = jax.P(*tuple(sharding.spec)[y.ndim - bias.ndim :])
-    return cast(jax.Array, jax.sharding.reshard(bias, sharding.update(spec=spec)))
+    leading = lhs_axes.extents(lhs_axes.batch + lhs_axes.free)
+    return options.result(y.reshape(leading + rhs_axes.extents(rhs_axes.free)))

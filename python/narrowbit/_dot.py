@@ -56,23 +56,11 @@ def dense(
         implementation=implementation,
         operand_names=("x", "kernel"),
     )
-    x, kernel = options.tensors(x, kernel)
-    if not x.shape or x.shape[-1:] != kernel.shape[:1]:
-        raise ValueError(
-            f"dense: x has shape {x.shape} and kernel has shape {kernel.shape}; the last "
-            "dimension of x must equal the first of kernel."
-        )
-    if bias is not None:
-        bias = options.array("bias", bias, x, kernel)
-        if bias.shape != kernel.shape[1:]:
-            raise ValueError(
-                f"dense: bias has shape {bias.shape}; with a kernel of shape {kernel.shape}, "
-                f"pass one of shape {kernel.shape[1:]}."
-            )
+    x, kernel, bias = dense_operands(options, x, kernel, bias)
     is_float = not isinstance(x, ScaledTensor) and jnp.issubdtype(x.dtype, jnp.floating)
     dtype = promoted_dtype(x) if is_float else promoted_dtype(x, kernel)
     if out_sharding is None:
-        out_sharding = _inherited_sharding(x, kernel)
+        out_sharding = inherited_sharding("dense", x, kernel)
     options = dataclasses.replace(options, out_sharding=out_sharding)
     x_axes, kernel_axes = Axes(x.shape, (len(x.shape) - 1,)), Axes(kernel.shape, (0,))
     return contract(
@@ -80,7 +68,28 @@ def dense(
     )
 
 
-def _inherited_sharding(x: Tensor, kernel: Tensor) -> jax.NamedSharding | None:
+def dense_operands(
+    options: Options, x: Any, kernel: Any, bias: ArrayLike | None
+) -> tuple[Any, Tensor, jax.Array | None]:
+    x, kernel = options.tensors(x, kernel)
+    if not x.shape or x.shape[-1:] != kernel.shape[:1]:
+        raise ValueError(
+            f"{options.op}: x has shape {x.shape} and kernel has shape {kernel.shape}; the last "
+            "dimension of x must equal the first of kernel."
+        )
+    if bias is None:
+        return x, kernel, None
+    bias = options.array("bias", bias, x, kernel)
+    if bias.shape != kernel.shape[1:]:
+        raise ValueError(
+            f"{options.op}: bias has shape {bias.shape}; with a kernel of shape {kernel.shape}, "
+            f"pass one of shape {kernel.shape[1:]}."
+        )
+    return x, kernel, bias
+
+
+def inherited_sharding(op: str, x: Tensor, kernel: Tensor) -> jax.NamedSharding | None:
+    """On explicit mesh axes, that of a dense layer's result."""
     if not any(map(is_sharded, jax.tree.leaves((x, kernel)))):
         return None
     of_x, of_kernel = (
@@ -89,9 +98,8 @@ def _inherited_sharding(x: Tensor, kernel: Tensor) -> jax.NamedSharding | None:
     )
     if twice := sorted(set(sum(of_x[:-1], ())) & set(sum(of_kernel[1:], ()))):
         raise ValueError(
-            f"dense: out_sharding is None, but mesh axis {twice[0]!r} splits both the tokens of x "
-            "and the outputs of kernel; pass out_sharding=jax.P(...) to say which it splits in the "
-            "result."
+            f"{op}: mesh axis {twice[0]!r} splits both the tokens of x and the outputs of kernel, "
+            "but can split only one in the result; pass dense an out_sharding, or reshard one."
         )
     return sharding_of(mesh_of(x, kernel), of_x[:-1] + of_kernel[1:])
 

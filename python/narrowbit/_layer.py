@@ -15,6 +15,7 @@ from narrowbit._formats import Scaling
 from narrowbit._groups import Groups
 from narrowbit._matmul_op import Matmul
 from narrowbit._matrices import cast_by_role
+from narrowbit._mesh import resharded, spec_of, with_automatic_axes
 from narrowbit._op import varying_axes
 from narrowbit._recipe import Recipe
 from narrowbit._spread import Quantized, grouped
@@ -25,14 +26,23 @@ RESIDUALS_NAME = "quantization"
 
 
 class Side(NamedTuple):
-    """What is static about x or w."""
+    """What is static about x, w or the bias."""
 
     depth_last: bool
     """Whether its matrices are [free, contracted], and not the transpose."""
     dtype: np.dtype | None
     """None if it has no gradient."""
     shard_axes: frozenset[str]
-    """The `shard_map` axes along which the caller's array varies."""
+    """The `shard_map` axes along which it varies."""
+    spec: Any
+    """Its PartitionSpec on explicit mesh axes, which is also its gradient's."""
+
+
+def side_of(operand: Operand, depth_last: bool) -> Side:
+    """Call it before `operand` is marked as varying like the others."""
+    if isinstance(operand, Quantized):
+        return Side(True, None, varying_axes(operand), None)
+    return Side(depth_last, operand.dtype, varying_axes(operand), spec_of(operand))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +56,14 @@ class Layer:
     caster: Caster
     x: Side
     w: Side
-    bias_dtype: np.dtype | None
+    bias: Side | None
     dtype: np.dtype
     unquantized_dtype: np.dtype
     """What the matmuls that the recipe leaves unquantized compute in."""
     precision: Any
     fast_accumulation: bool
+    out_spec: Any = None
+    """The result's PartitionSpec on explicit mesh axes; None replicates it."""
 
     def cells(self, role: int) -> tuple[Cell, Cell]:
         """The two casts of a tensor, in the order of the matmuls that read them."""
@@ -188,10 +200,23 @@ def _forward(
     in_use = None if state is None else _state.amaxes_in_use(layer.recipe, state)
     xs = layer.cast(X, x, _amax_of(X, in_use), seed, groups, for_backward)
     ws = layer.cast(W, w, _amax_of(W, in_use), seed, groups, for_backward)
-    y = layer.forward(xs.rowwise, ws.rowwise, bias, groups)
+    # Only the matmuls leave explicit axes: JAX cannot always stack residuals of another mesh type.
+    operands = xs.rowwise, ws.rowwise, bias, groups
+    y = with_automatic_axes(layer.forward, *operands, out_sharding=lambda: layer.out_spec)
     kept = xs.columnwise, ws.columnwise, (xs.amax, ws.amax)
     x_t, w_t, seen = jax.tree.map(lambda leaf: checkpoint_name(leaf, RESIDUALS_NAME), kept)
     return y, _Residuals(x_t, w_t, state, in_use, seen, seed, groups)
+
+
+def _gradient(layer: Layer, role: int, dy: Operand, other: Operand, groups: Groups | None) -> Any:
+    side = layer.x if role == X else layer.w
+    if (dtype := side.dtype) is None:
+        return None
+    return with_automatic_axes(
+        lambda dy, other, groups: layer.gradient(role, dy, other, dtype, groups),
+        *(dy, other, groups),
+        out_sharding=lambda: side.spec,
+    )
 
 
 def _backward(layer: Layer, saved: _Residuals, dy: jax.Array) -> tuple[Any, ...]:
@@ -200,15 +225,14 @@ def _backward(layer: Layer, saved: _Residuals, dy: jax.Array) -> tuple[Any, ...]
         *layer.cells(DY),
         delayed_amax=_amax_of(DY, saved.amaxes_in_use),
         seed=seed_of_shard(saved.seed, varying_axes(dy)),
-        column_sums=layer.bias_dtype is not None,
+        column_sums=layer.bias is not None,
         groups=saved.groups,
     )
-    dx = dw = None
-    if layer.x.dtype is not None:
-        dx = layer.gradient(X, dys.rowwise, saved.w, layer.x.dtype, saved.groups)
-    if layer.w.dtype is not None:
-        dw = layer.gradient(W, dys.columnwise, saved.x, layer.w.dtype, saved.groups)
-    dbias = None if dys.column_sums is None else dys.column_sums.astype(layer.bias_dtype)
+    dx = _gradient(layer, X, dys.rowwise, saved.w, saved.groups)
+    dw = _gradient(layer, W, dys.columnwise, saved.x, saved.groups)
+    dbias = None
+    if dys.column_sums is not None and layer.bias is not None:
+        dbias = resharded(dys.column_sums.astype(layer.bias.dtype), layer.bias.spec)
     state = None
     if saved.state is not None and saved.amaxes_in_use is not None:
         state = _state.next_state(saved.state, saved.amaxes_in_use, (*saved.amaxes_seen, dys.amax))

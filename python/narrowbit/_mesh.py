@@ -22,9 +22,20 @@ def is_partitioned(mesh: AbstractMesh) -> bool:
     return math.prod(mesh.shape[axis] for axis in mesh.auto_axes + mesh.explicit_axes) > 1
 
 
+def spec_of(x: Any) -> Any:
+    """The PartitionSpec of `x` on explicit axes."""
+    return jax.typeof(x).sharding.spec
+
+
+def resharded(x: jax.Array, spec: Any) -> Any:
+    """`x`, split along explicit axes as `spec` says."""
+    if tuple(spec_of(x)) == (*spec, *[None] * (len(spec_of(x)) - len(spec))):
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh_of(x), spec))
+
+
 def explicit_spec(x: Any) -> Spec:
-    parts = jax.typeof(x).sharding.spec
-    return tuple((axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in parts)
+    return tuple((axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in spec_of(x))
 
 
 def sharding_of(mesh: AbstractMesh, spec: Spec) -> jax.NamedSharding:
@@ -36,7 +47,8 @@ def with_automatic_axes(
 ) -> Any:
     """`function(*args)`, with any explicit mesh axes left to XLA's partitioner meanwhile.
 
-    `function` may then reshape freely, and each gradient gets its argument's sharding.
+    `function` may then reshape freely. Call this inside a `custom_vjp`'s passes, not around them:
+    residuals would keep the automatic type, which an unrolled `scan` cannot stack.
     `out_sharding()` gives the results' shardings or specs, and is called only if there are such
     axes. Where it gives None, a result is replicated.
     """

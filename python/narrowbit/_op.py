@@ -20,8 +20,9 @@ operands. An op that must know which part that is, to draw random bits say, over
         return self(**operands, first_token=shard.index("token") * len(operands["x"]))
 
 That serves automatic axes, explicit ones, and those that a `shard_map` leaves automatic. Explicit
-results are typed by the operands' labels; for a function with a gradient, use
-`_mesh.with_automatic_axes`. A single device, or a `shard_map` over all axes, runs the bare kernel.
+results are typed by the operands' labels; `_mesh.with_automatic_axes` gives them other types. A
+single device, or a `shard_map` over all axes, runs the bare kernel. For an op of quantized
+matrices, see `_matrix_op`.
 """
 
 import abc
@@ -199,8 +200,7 @@ def is_sharded(x: jax.Array) -> bool:
 
 def gathered(x: jax.Array) -> jax.Array:
     """`x`, whole along every explicit mesh axis."""
-    whole = jax.typeof(x).sharding.update(spec=jax.P())
-    return cast(jax.Array, jax.sharding.reshard(x, whole)) if is_sharded(x) else x
+    return cast(jax.Array, _mesh.resharded(x, jax.P()))
 
 
 primitive = core.Primitive("narrowbit")

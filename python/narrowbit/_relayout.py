@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from narrowbit._matrices import Axes
+from narrowbit._op import gathered
 from narrowbit._packed import Packed, ceil_div
 from narrowbit._quantize import ScaledTensor
 from narrowbit._spread import Quantized, packed, spread
@@ -33,7 +34,10 @@ def _obstacle(tensor: ScaledTensor, axes: Axes) -> str | None:
 
 def relayout(op: str, name: str, tensor: ScaledTensor, axes: Axes, rank: int | None) -> Quantized:
     """The matrices that `axes` asks for: flat, or in the spread form of `rank`."""
-    matrices = tensor._packed if axes == tensor._axes else _rearranged(op, name, tensor, axes)
+    matrices = tensor._packed
+    if axes != tensor._axes or isinstance(matrices, Packed):
+        tensor = jax.tree.map(gathered, tensor)  # Explicit axes do not survive the reshapes.
+        matrices = tensor._packed if axes == tensor._axes else _rearranged(op, name, tensor, axes)
     if rank is None:
         return packed(matrices)
     return spread(matrices, axes.matrix_shape(rank, axes.batch, axes.free, axes.contracting))

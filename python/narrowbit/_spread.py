@@ -9,6 +9,7 @@ the same number of dimensions, its *rank*: the shorter ones start with extents o
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -23,9 +24,9 @@ def grouped(extents: Sequence[int], groups: int = 3) -> list[Extents]:
     return [tuple(extents[group * rank : (group + 1) * rank]) for group in range(groups)]
 
 
-def with_rank(rank: int, *groups: Sequence[int]) -> Extents:
-    """The shape of an array with these groups."""
-    return sum(((1,) * (rank - len(group)) + tuple(group) for group in groups), ())
+def with_rank(rank: int, *groups: Sequence[Any], filler: Any = 1) -> tuple[Any, ...]:
+    """The shape of an array with these groups, or its spec."""
+    return sum(((filler,) * (rank - len(group)) + tuple(group) for group in groups), ())
 
 
 def transposed(matrices: jax.Array) -> jax.Array:

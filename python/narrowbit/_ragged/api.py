@@ -2,20 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
-from narrowbit import _arguments, _layer, _state
+from narrowbit import _arguments
 from narrowbit._casts import Operand
-from narrowbit._contraction import RESULT_NAME, Options, Tensor, promoted_dtype, with_out_sharding
+from narrowbit._contraction import Options, Tensor, apply_layer, promoted_dtype
 from narrowbit._groups import Groups
 from narrowbit._matrices import Axes, spread_rank
-from narrowbit._op import varying_along, varying_axes
 from narrowbit._packed import Packed
 from narrowbit._quantize import ScaledTensor
 from narrowbit._ragged.layer import RaggedLayer
@@ -69,6 +67,7 @@ def ragged_dot(
         amax_axes=amax_axes,
         implementation=implementation,
         precision=precision,
+        out_sharding=out_sharding,
     )
     if group_offset is not None:
         raise ValueError(
@@ -77,42 +76,20 @@ def ragged_dot(
         )
     lhs, rhs = _checked_operands(lhs, rhs)
     groups = _checked_groups(group_sizes, rhs.shape, len(lhs))
-    state = _state.checked_state(_OP, recipe, state, groups.count)
-    common = promoted_dtype(lhs, rhs)
-    dtype = common if preferred_element_type is None else preferred_element_type
-    product = functools.partial(
-        _product, options, _arguments.float_dtype(_OP, "preferred_element_type", dtype)
+    common, rank = promoted_dtype(lhs, rhs), spread_rank((lhs, rhs))
+    y = apply_layer(
+        RaggedLayer,
+        options,
+        lhs[None],
+        _weights(rhs, rank),
+        depth_last=(True, False),
+        rank=rank,
+        dtype=common if preferred_element_type is None else preferred_element_type,
+        unquantized_dtype=common,
+        out_spec=options.matrix_spec(rank, 0, 1, 1),
+        groups=groups,
     )
-    arrays = lhs, rhs, groups, state, options.seed()
-    y = with_out_sharding(product, arrays, out_sharding, lambda: None)
-    return cast(jax.Array, checkpoint_name(y, RESULT_NAME))
-
-
-def _product(
-    options: Options,
-    dtype: np.dtype,
-    lhs: jax.Array,
-    rhs: Tensor,
-    groups: Groups,
-    state: _state.State | None,
-    seed: jax.Array | None,
-) -> jax.Array:
-    recipe, rank = options.recipe or Recipe(), spread_rank((lhs, rhs))
-    rhs_dtype = None if isinstance(rhs, ScaledTensor) else rhs.dtype
-    layer = RaggedLayer(
-        recipe=recipe,
-        caster=options.caster(recipe.margin, rank),
-        x=_layer.Side(True, lhs.dtype, varying_axes(lhs)),
-        w=_layer.Side(rhs_dtype is None, rhs_dtype, varying_axes(rhs)),
-        bias_dtype=None,
-        dtype=dtype,
-        unquantized_dtype=promoted_dtype(lhs, rhs),
-        precision=options.precision,
-        fast_accumulation=not options.asks_for_precision() and recipe.fast_accumulation,
-    )
-    inputs = lhs[None], _weights(rhs, rank), seed, groups
-    x, w, seed, groups = varying_along(varying_axes(inputs, state), inputs)
-    return _layer.apply(layer, x, w, None, state, seed, groups).squeeze(0)
+    return options.result(y.squeeze(0))
 
 
 def _checked_operands(lhs: ArrayLike, rhs: ArrayLike | ScaledTensor) -> tuple[jax.Array, Tensor]:

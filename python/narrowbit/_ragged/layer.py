@@ -10,6 +10,8 @@ import numpy as np
 from narrowbit._casts import Casts, Operand
 from narrowbit._groups import Groups
 from narrowbit._layer import Layer
+from narrowbit._mesh import resharded, spec_of
+from narrowbit._op import gathered
 from narrowbit._ragged.native import Ragged
 from narrowbit._ragged.op import RaggedMatmul
 from narrowbit._spread import Quantized
@@ -36,7 +38,11 @@ class RaggedLayer(Layer):
         if seed is not None:
             seeds = seed[None] + np.arange(operand.shape[0], dtype=np.uint32)[:, None]
         cast = functools.partial(super().cast, role, groups=None, for_backward=for_backward)
-        casts = jax.vmap(cast)(operand, amax, seeds)
+        experts = jax.P(spec_of(jax.tree.leaves(operand)[0])[0])
+        casts = jax.vmap(cast)(
+            operand, *jax.tree.map(lambda x: resharded(x, experts), (amax, seeds))
+        )
+        casts = casts._replace(amax=jax.tree.map(gathered, casts.amax))
         return casts if isinstance(casts.rowwise, Quantized) else casts._replace(rowwise=operand)
 
     def forward(
