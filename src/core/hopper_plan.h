@@ -20,6 +20,20 @@ struct FoldedRow {
   float error;  ///< The norm of what folding lost, likewise.
 };
 
+/// How the kernel folds the four MXFP8 blocks in 128 codes of a row, as it multiplies them.
+struct alignas(8) PanelFold {
+  uint32_t factors;  ///< An E5M2 byte for each block, which brings it to the largest one's scale.
+  float scale;       ///< That scale, in units of the row's.
+};
+
+/// Where block scales are folded into their codes.
+enum class Folding {
+  kNone,
+  kBefore,       ///< In a pass over each operand.
+  kLhsInKernel,  ///< That spares the pass over lhs, but slows the products by a fifth.
+  kRhsInKernel,  ///< Likewise. Only lhs passes through registers, so the operands swap places.
+};
+
 /// Counters, which start at zero.
 struct Tally {
   uint32_t claimed;        ///< Pairs of tiles that have been handed out.
@@ -34,12 +48,12 @@ struct MatmulLayout {
   MatmulLayout(const ScaledView& lhs, const ScaledView& rhs);
 
   struct Folded {
-    int64_t codes = 0;
+    int64_t data = 0;  ///< Codes, or `PanelFold`s.
     int64_t rows = 0;
   };
 
   int64_t pairs = 0;  ///< Of tiles, whatever the groups' sizes.
-  bool folds = false;
+  Folding folding = Folding::kNone;
   int64_t tally = 0;
   int64_t doubtful = 0;
   Folded lhs;

@@ -97,8 +97,8 @@ class Judge {
   Judge(const Array& out, bool quantized)
       : out_(out),
         rounding_(std::array{0x1p-8, 0x1p-11, 0x1p-22}.at(static_cast<int>(out.dtype))),
-        // FP8 tensor cores keep about 14 bits of their partial sums.
-        summation_(quantized ? 0x1p-11 : 0x1p-18) {}
+        // FP8 tensor cores cut each product to 14 bits of the largest, always toward zero.
+        summation_(quantized ? 0x1p-10 : 0x1p-18) {}
 
   void expect_product(const Lines& lhs, const Lines& rhs) {
     for (int64_t row = 0; row < std::ssize(lhs.norms); ++row) {

@@ -3,14 +3,11 @@
 
 #include <cstdint>
 
+#include "cuda/gemm/hopper/guard.cuh"
 #include "cuda/gemm/hopper/main_loops.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
 
 namespace narrowbit::hopper {
-
-/// The relative error that folding may add to a row of a tile. With bfloat16's rounding, 1.7e-3,
-/// and the tensor cores' truncation, the result stays within 4e-3.
-inline constexpr float kFoldingBudget = 2e-3F;
 
 /// Calls `visit(i, value)` for each of a thread's sums, with the value of its column.
 template <typename Visit>
@@ -26,9 +23,16 @@ __device__ __forceinline__ void for_each_column(const float* of_columns, const V
 
 /// Applies the scales of folded operands, and reports the pair of tiles if the bound on any row's
 /// error is over budget. Since it is held against the row itself, no cancellation escapes it.
+template <bool kMayTranspose>
 __device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
                                        const Finish& finish, Sums& sums) {
   const float factors[] = {finish.row_factors[first_row()], finish.row_factors[first_row() + 8]};
+  if (kMayTranspose && problem.transposed) {  // The storer then has the guard.
+    for_each_column(finish.column_factors, [&](int i, float column_factor) {
+      sums[i] = sums[i] * factors[Sums::half(i)] * column_factor;
+    });
+    return;
+  }
   float squares[4] = {};
   for_each_column(finish.column_factors, [&](int i, float column_factor) {
     const float weighed = sums[i] * column_factor;
@@ -45,18 +49,15 @@ __device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
     const float least = finish.error_bounds[row] * (1.0F / kFoldingBudget);
     doubtful |= row < work.rows && !(least * least <= square);
   }
-  if (doubtful) {
-    problem.doubtful[work.pair] = 1;
-    problem.tally->any_doubtful = 1;
-  }
+  if (doubtful) report_doubt(problem, work.pair);
 }
 
-template <bool kFolded>
+template <bool kFolded, bool kMayTranspose>
 __device__ __forceinline__ void finish(const Problem& problem, const Work& work,
                                        const Finish& finish, Sums& sums) {
   if (uniform(work.steps) > 0) {
     if constexpr (kFolded) {
-      unfold(problem, work, finish, sums);
+      unfold<kMayTranspose>(problem, work, finish, sums);
     } else if (problem.lhs.tensor_scales != nullptr || problem.rhs.tensor_scales != nullptr) {
       const float factor = finish.factor;
 #pragma unroll

@@ -2,6 +2,7 @@
 // 128x256 tiles. Grouping is a matter of the scheduler, and scaling one of the main loop.
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/gemm/hopper/epilogue.cuh"
 #include "cuda/gemm/hopper/loads.cuh"
@@ -13,6 +14,11 @@
 
 namespace narrowbit::hopper {
 namespace {
+
+/// The loops of a folded rhs that took the place of lhs, and of the pass that redoes their tiles.
+template <typename Loop>
+constexpr bool kMayTranspose =
+    std::is_same_v<Loop, FoldingLoop> || std::is_same_v<Loop, OuterScalesLoop<MxScales>>;
 
 template <typename Loop, bool kFolded, typename Shared>
 __device__ __forceinline__ void consume(const Params& params, Shared& shared, int warpgroup) {
@@ -31,9 +37,13 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
     Sums sums;
     sums.clear();
     if (count > 0) Loop::run(params.problem, steps, count, columns, sums);
-    finish<kFolded>(params.problem, work, shared.finish[slot.stage], sums);
+    finish<kFolded, kMayTranspose<Loop>>(params.problem, work, shared.finish[slot.stage], sums);
     shared.tiles.release(slot);
-    stager.stage(sums);
+    if (kMayTranspose<Loop> && params.problem.transposed) {
+      stager.stage_transposed(sums);
+    } else {
+      stager.stage(sums);
+    }
   });
 }
 
@@ -55,22 +65,22 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kBlockThreads, 1)
         if constexpr (Loop::Scales::kLoaded) {
           if (warp == 2) load_scales(problem, shared);
         }
-        if (warp == 3) store_tiles(params, shared);
+        if (warp == 3) store_tiles<kFolded, kMayTranspose<Loop>>(params, shared);
       },
       [&](int warpgroup) { consume<Loop, kFolded>(params, shared, warpgroup); });
   // The other block may yet arrive at this one's barriers.
   ptx::cluster_sync();
 }
 
-/// A map of 16-bit units whose boxes are `Window`s of `window_rows` rows.
+/// A map of 16-bit units for boxes that a `Window` bounds.
 Status encode_windows(CUtensorMap& map, const void* data, int64_t rows, int64_t units,
-                      int window_rows) {
+                      int box_rows) {
   if (rows == 0) return {};
   const int64_t pitch = 2 * units;
-  // The window that ends at row 0 lies before the array; no box reaches into it.
-  const auto origin = reinterpret_cast<uintptr_t>(data) - window_rows * pitch;
-  return encode_tensor_map(kMatmulOp, map, reinterpret_cast<const void*>(origin), 2, units,
-                           {{window_rows, pitch, window_rows}, {rows + 1, pitch, 1}});
+  return encode_tensor_map(kMatmulOp, map, data, 2, units,
+                           {{Window::kLength, pitch, box_rows},
+                            {rows + 1, pitch, 1},
+                            {Window::kLength + 1, Window::kWrappingStride - pitch, 1}});
 }
 
 Status encode_operand(CUtensorMap& map, const Operand& operand, int element_bytes) {
@@ -79,9 +89,10 @@ Status encode_operand(CUtensorMap& map, const Operand& operand, int element_byte
                           operand.columns, kBoxRows);
   }
   const int64_t pitch = int64_t{operand.columns} * element_bytes;
-  return encode_tensor_map(
-      kMatmulOp, map, operand.data, element_bytes, operand.columns,
-      {{operand.rows, pitch, kBoxRows}, {operand.matrices, pitch * operand.rows, 1}});
+  return encode_tensor_map(kMatmulOp, map, operand.data, element_bytes, operand.columns,
+                           {{operand.rows, pitch, kBoxRows},
+                            {operand.matrices, pitch * operand.rows, 1},
+                            {1, pitch, 1}});
 }
 
 template <typename Loop, bool kFolded = false>
@@ -124,6 +135,7 @@ Status launch(const Problem& problem, cuda::Stream stream) {
     case MainLoop::kBlockScales:
       return launch_with<OuterScalesLoop<FloatScales<1>>>(params, stream);
     case MainLoop::kMxScales: return launch_with<OuterScalesLoop<MxScales>>(params, stream);
+    case MainLoop::kFoldsLhs: return launch_with<FoldingLoop, true>(params, stream);
     default: return launch_with<DirectLoop>(params, stream);
   }
 }

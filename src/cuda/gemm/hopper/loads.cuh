@@ -1,18 +1,20 @@
 // The warps that fill the stages: one with the operands, and one with their block scales.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include <cstdint>
 
 #include "core/codes.h"
 #include "cuda/gemm/hopper/shared.cuh"
-#include "cuda/ptx/memory.cuh"
 
 namespace narrowbit::hopper {
 
-/// Starts the copies of one operand's boxes for a step. If both blocks need them, each starts half.
+/// Starts the copies of an operand's first `count` boxes for a step. If both blocks need them, each
+/// starts half.
 template <int kBoxes>
 __device__ __forceinline__ void load_boxes(const CUtensorMap& map, const Operand& operand,
-                                           Source source, int32_t depth, Window<kBoxRows> window,
+                                           Source source, int32_t depth, Window window, int count,
                                            bool is_shared, char* target, Barrier& full) {
   namespace toolkit = ::cuda::ptx;
   const int32_t matrix_start = source.matrix * operand.rows;
@@ -20,16 +22,21 @@ __device__ __forceinline__ void load_boxes(const CUtensorMap& map, const Operand
     const int32_t row = source.row + box * kBoxRows;
     const int32_t corner[] = {operand.depth_last ? depth : row,
                               operand.depth_last ? row : window.within,
-                              operand.depth_last ? source.matrix : matrix_start + window.end};
+                              operand.depth_last ? source.matrix : matrix_start + window.end,
+                              operand.depth_last ? 0 : Window::kLength};
     toolkit::cp_async_bulk_tensor(toolkit::space_cluster, toolkit::space_global,
                                   target + box * kBoxBytes, &map, corner, &full.state, blocks...);
   };
   if (is_shared) {
 #pragma unroll
-    for (int box = 0; box < kBoxes / 2; ++box) load(block_rank() * kBoxes / 2 + box, uint16_t{3});
+    for (int half = 0; half < kBoxes / 2; ++half) {
+      if (const int box = 2 * half + block_rank(); box < count) load(box, uint16_t{3});
+    }
   } else {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) load(box);
+    for (int box = 0; box < kBoxes; ++box) {
+      if (box < count) load(box);
+    }
   }
 }
 
@@ -43,19 +50,22 @@ __device__ __forceinline__ void load_operands(const Params& params, Shared& shar
   shared.template for_each_tile<false>([&](Cursor<Shared::kSlots> slot) {
     const Work work = shared.work[slot.stage];
     shared.tiles.release(slot);
+    // A half that lies outside the result keeps what it held, which reaches nothing.
+    const int lhs_boxes = (work.rows + kBoxRows - 1) / kBoxRows;
+    const int rhs_boxes = work.columns > kTileColumns / 2 ? kRhsBoxes : kRhsBoxes / 2;
 #pragma unroll 1
     for (int32_t done = 0; done < work.depth; done += step_depth, at.advance()) {
       const int32_t depth = work.first_depth + done;
-      const Window<kBoxRows> window(depth, work.depth - done);
+      const Window window(depth, work.depth - done);
       auto& stage = shared.stages[at.stage];
       Barrier& full = shared.steps.full[at.stage];
       if (done == (work.steps - kClaimAheadSteps - 1) * step_depth) shared.nearly_loaded.arrive();
       shared.steps.wait_empty(at);
-      full.expect(sizeof(stage));
-      load_boxes<kRhsBoxes>(params.rhs, problem.rhs, work.rhs, depth, window, !work.shares_lhs,
-                            stage.rhs, full);
-      load_boxes<kLhsBoxes>(params.lhs, problem.lhs, work.lhs, depth, window, work.shares_lhs,
-                            stage.lhs, full);
+      full.expect((lhs_boxes + rhs_boxes) * kBoxBytes);
+      load_boxes<kRhsBoxes>(params.rhs, problem.rhs, work.rhs, depth, window, rhs_boxes,
+                            !work.shares_lhs, stage.rhs, full);
+      load_boxes<kLhsBoxes>(params.lhs, problem.lhs, work.lhs, depth, window, lhs_boxes,
+                            work.shares_lhs, stage.lhs, full);
     }
   });
 }
@@ -106,14 +116,14 @@ struct alignas(16) FloatScales {
                                        Barrier& full) {
 #pragma unroll
     for (int first = 0; first < kTileRows; first += kWarpSize) {
-      ptx::copy_word_async(&lhs[first + lane()], of_lhs.of_row(first + lane()));
+      __pipeline_memcpy_async(&lhs[first + lane()], of_lhs.of_row(first + lane()), sizeof(float));
     }
 #pragma unroll
     for (int first = 0; first < kRhsScales; first += kWarpSize) {
       const int index = first + lane();
       if (index < kRhsScales)
-        ptx::copy_word_async(&rhs[kRhsRowsPerScale == 1 ? scale_slot(index) : index],
-                             of_rhs.of_row(index * kRhsRowsPerScale));
+        __pipeline_memcpy_async(&rhs[kRhsRowsPerScale == 1 ? scale_slot(index) : index],
+                                of_rhs.of_row(index * kRhsRowsPerScale), sizeof(float));
     }
     ::cuda::ptx::cp_async_mbarrier_arrive_noinc(&full.state);
   }
@@ -147,6 +157,23 @@ struct alignas(16) MxScales {
         scales[block * kRows + i * kWarpSize + slot] = decode_e8m0(words[i] >> 8 * block & 0xFF);
       }
     }
+  }
+};
+
+/// A step's `PanelFold` for each row of lhs.
+struct alignas(16) LhsFolds {
+  static constexpr bool kLoaded = true;
+
+  PanelFold lhs[kTileRows];
+
+  __device__ __forceinline__ void load(const ScaleWords& of_lhs, const ScaleWords& /*of_rhs*/,
+                                       Barrier& full) {
+#pragma unroll
+    for (int first = 0; first < kTileRows; first += kWarpSize) {
+      __pipeline_memcpy_async(&lhs[first + lane()], of_lhs.of_row(first + lane()),
+                              sizeof(PanelFold));
+    }
+    ::cuda::ptx::cp_async_mbarrier_arrive_noinc(&full.state);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/group_walk.h"
+#include "cuda/gemm/hopper/guard.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
 
 namespace narrowbit::hopper {
@@ -103,23 +104,38 @@ class TileFinder {
     if (group() == problem_.groups.count) depth = 0;
     const int shift = problem_.loop == MainLoop::kValues ? 6 : 7;
     work.steps = (depth + (1 << shift) - 1) >> shift;
-    work.rows = min(rows() - row, kTileRows);
-    work.columns = min(static_cast<int32_t>(problem_.out.shape.columns) - column, kTileColumns);
+    const Extents size = extents();
+    work.rows = min(size.rows - row, kTileRows);
+    work.columns = min(size.columns - column, kTileColumns);
     work.pair = pair;
     work.first_depth = ragged_depth ? start : 0;
     work.depth = depth;
-    work.lhs = {group() % problem_.lhs.matrices, row + (ragged_rows ? start : 0)};
-    work.rhs = {group() % problem_.rhs.matrices, column};
-    work.out_row = row + (ragged_rows ? span_.first_row : group() * rows());
+    const int32_t shift_of_rows = ragged_rows ? start : 0;
+    const bool transposed = problem_.transposed;
+    work.lhs = {group() % problem_.lhs.matrices, row + (transposed ? 0 : shift_of_rows)};
+    work.rhs = {group() % problem_.rhs.matrices, column + (transposed ? shift_of_rows : 0)};
+    work.out_row =
+        (transposed ? column : row) + (ragged_rows ? span_.first_row : group() * size.rows);
+    work.out_column = transposed ? row : column;
     work.shares_lhs = place.shares_lhs;
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ int32_t rows() const {
-    return problem_.grouping == Grouping::kRows ? span_.rows : problem_.out.shape.rows;
+  /// The rows of the group's lhs and rhs.
+  struct Extents {
+    int32_t rows;
+    int32_t columns;
+  };
+
+  [[nodiscard]] __device__ __forceinline__ Extents extents() const {
+    const Shape& out = problem_.out.shape;
+    const int32_t rows =
+        problem_.grouping == Grouping::kRows ? span_.rows : static_cast<int32_t>(out.rows);
+    const auto columns = static_cast<int32_t>(out.columns);
+    return problem_.transposed ? Extents{columns, rows} : Extents{rows, columns};
   }
   [[nodiscard]] __device__ __forceinline__ TileOrder order() const {
-    return {rows(), problem_.out.shape.columns};
+    return {extents().rows, extents().columns};
   }
   [[nodiscard]] __device__ __forceinline__ int32_t pairs() const { return order().pairs(); }
 
@@ -127,54 +143,6 @@ class TileFinder {
   GroupSpan span_;
   int32_t first_pair_ = 0;
 };
-
-__device__ __forceinline__ float sum_over_warp(float value) {
-#pragma unroll
-  for (int bit = 1; bit < kWarpSize; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
-  return value;
-}
-
-/// Folding turned rows a and b into a' = a + e and b' = b + f, so by Cauchy and Schwarz their
-/// product is off by at most |e| |b'| + (|a'| + |e|) |f|. Over a tile's columns, that bounds the
-/// error of each of its rows. Columns are weighed against the largest, so that no square overflows.
-__device__ __forceinline__ void look_up_folds(const Problem& problem, const Work& work,
-                                              int32_t group, Finish& finish) {
-  const auto rows_of = [&](const Operand& operand, const Source& source) {
-    const int64_t set = problem.grouping == Grouping::kDepth ? group : source.matrix;
-    return operand.folded + set * operand.rows + source.row;
-  };
-  const FoldedRow* const columns = rows_of(problem.rhs, work.rhs);
-  float largest = 0x1p-126F;
-#pragma unroll
-  for (int column = 0; column < kTileColumns; column += kWarpSize) {
-    if (column + lane() < work.columns) largest = fmaxf(largest, columns[column + lane()].scale);
-  }
-  largest = float_of(__reduce_max_sync(kAllLanes, bits_of(largest)));
-  const float reciprocal = decode_e8m0(254 - (bits_of(largest) >> 23));
-
-  float norm = 0.0F;
-  float error = 0.0F;
-#pragma unroll 2
-  for (int column = lane(); column < kTileColumns; column += kWarpSize) {
-    const FoldedRow folded = column < work.columns ? columns[column] : FoldedRow{};
-    const float weight = folded.scale * reciprocal;
-    finish.column_factors[column] = weight;
-    norm += weight * folded.norm * weight * folded.norm;
-    error += weight * folded.error * weight * folded.error;
-    if (weight < 0x1p-100F && folded.norm > 0.0F) error = quiet_nan();  // It would underflow.
-  }
-  norm = sqrtf(sum_over_warp(norm));
-  error = sqrtf(sum_over_warp(error));
-
-  const FoldedRow* const rows = rows_of(problem.lhs, work.lhs);
-#pragma unroll
-  for (int first = 0; first < kTileRows; first += kWarpSize) {
-    const int row = first + lane();
-    const FoldedRow folded = row < work.rows ? rows[row] : FoldedRow{};
-    finish.row_factors[row] = folded.scale * largest;
-    finish.error_bounds[row] = folded.error * norm + (folded.norm + folded.error) * error;
-  }
-}
 
 __device__ __forceinline__ void look_up_bias(const Problem& problem, const Work& work,
                                              Finish& finish) {

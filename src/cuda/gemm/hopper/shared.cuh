@@ -36,16 +36,20 @@ struct Params {
   bool stores_by_tma;
 };
 
-/// A tensor map can bound a box by rows that only the device knows, if its second dimension is a
-/// *window* of `kRows` rows, and its third the row at which the window ends. Rows of the box that
-/// pass the window's end are then out of bounds: they load as zeros, and are not stored.
-template <int kRows>
+/// A tensor map can bound a box by a row that only the device knows. Its second dimension is then a
+/// long *window*, and its third the row at which the window ends: rows of the box past that are out
+/// of bounds, so they load as zeros, and are not stored. A fourth moves back by the window's
+/// length, through a stride that makes the address wrap around. Starting the map before the array
+/// instead would fault, since the TMA touches a map's first address for what is out of bounds.
 struct Window {
+  static constexpr int32_t kLength = 1 << 30;
+  static constexpr int64_t kWrappingStride = int64_t{1} << 34;
+
   int32_t within;
   int32_t end;
 
   __device__ __forceinline__ Window(int32_t first_row, int32_t rows_left)
-      : within(kRows - min(rows_left, kRows)), end(first_row + kRows - within) {}
+      : within(kLength - min(rows_left, kTileRows)), end(first_row + min(rows_left, kTileRows)) {}
 };
 
 /// Where a tile's part of an operand starts.
@@ -57,7 +61,7 @@ struct Source {
 /// One tile. A step is one panel of its depth.
 struct Work {
   int32_t steps;  ///< Negative when no tile is left.
-  int32_t rows;   ///< Those that are inside the result.
+  int32_t rows;   ///< Of lhs, as far as they count; and those of rhs.
   int32_t columns;
   int32_t pair;
   int32_t first_depth;
@@ -65,6 +69,7 @@ struct Work {
   Source lhs;
   Source rhs;
   int32_t out_row;  ///< Counted through all matrices.
+  int32_t out_column;
   bool shares_lhs;
 };
 
@@ -74,7 +79,7 @@ struct alignas(16) Finish {
   float column_factors[kTileColumns];
   float bias[kTileColumns];
   float row_factors[kTileRows];
-  float error_bounds[kTileRows];  ///< On the norm of each row, before its factor.
+  float error_bounds[kTileColumns];  ///< On the norm of each row of the result, before its factor.
   float factor;
 };
 
