@@ -15,6 +15,8 @@ from attention_support import DIFFERENTIABLE, out_grad_for
 from support import F32, normal
 
 MODES = ["auto", "explicit", "manual"]
+# How often a step fetches each key. On a CPU, older XLA keeps those of the forward pass.
+FETCHES = 2 if jax.__version_info__ >= (0, 11) else 1
 
 _OUTPUTS = ("out", "log_sum_exp")
 # The mesh axis that may split each dimension.

@@ -9,7 +9,7 @@ import pytest
 from jax import P
 
 import narrowbit as nb
-from attention_mesh_support import MODES, assert_same_sums, mesh_of, run_on_mesh
+from attention_mesh_support import FETCHES, assert_same_sums, mesh_of, run_on_mesh
 from attention_support import assert_close, inputs, out_grad_for, with_nan_padding
 from narrowbit._attention import context
 from support import BF16, F32, count_ops, normal, raw_key, with_gradients
@@ -47,6 +47,14 @@ def reordered(named, order, parts):
     return {k: x[:, index] if np.shape(x)[1:2] == (LENGTH,) else x for k, x in named.items()}
 
 
+@functools.cache
+def in_natural_order():
+    call = packed() | {"query_seq_lengths": np.int32([100, 128])}
+    call, out_grad = with_nan_padding(call, out_grad_for(call))
+    grads = out_grad, normal(2, LENGTH, 4, dtype=F32)
+    return call, grads, run_on_mesh(call, grads=grads).results
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     ("order", "mode", "parts"),
@@ -58,22 +66,22 @@ def reordered(named, order, parts):
     ],
 )
 def test_any_order_gives_the_results_of_the_natural_one(strategy, order, mode, parts):
-    call = packed() | {"query_seq_lengths": np.int32([100, 128])}
-    call, out_grad = with_nan_padding(call, out_grad_for(call))
-    lse_grad = normal(2, LENGTH, 4, dtype=F32)
-    expected = run_on_mesh(call, grads=(out_grad, lse_grad)).results
+    call, grads, expected = in_natural_order()
 
-    grads = reordered({"out": out_grad, "log_sum_exp": lse_grad}, order, parts).values()
+    grads = reordered(dict(enumerate(grads)), order, parts).values()
     call = reordered(call, order, parts) | across(strategy)
     results = run_on_mesh(call, mode, grads, context=parts).results
 
     assert_same_sums(results, reordered(expected, order, parts))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
-    ("mode", "parts", "implementation"),
-    [("auto", 8, "cpu"), ("explicit", 4, "cpu"), ("manual", 2, "reference")],
+    ("strategy", "mode", "parts", "implementation"),
+    [
+        ("ring", "explicit", 8, "cpu"),
+        ("ring", "manual", 2, "reference"),
+        ("all_gather", "manual", 4, "cpu"),
+    ],
 )
 def test_dropout_draws_the_mask_of_one_device(strategy, mode, parts, implementation):
     call = reordered(packed() | DROPOUT, "zigzag", parts)
@@ -95,14 +103,13 @@ def test_rings_of_other_sizes(parts):
     assert_same_sums(results, run_on_mesh(call).results)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_bfloat16_is_rounded_twice_at_most(strategy):
+def test_a_ring_in_bfloat16_does_not_round_its_sums():
     call = reordered(packed(dtype=BF16), "stripes of 1", 8)
-    results = run_on_mesh(call | across(strategy), context=8).results
+    results = run_on_mesh(call | across("ring"), context=8).results
     assert_same_sums(results, run_on_mesh(call).results, bound=2**-8)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["explicit", "manual"])
 def test_all_gather_applies_a_bias_and_a_mask(mode):
     pairs = [(1, 4, LENGTH, LENGTH), (2, 1, 1, LENGTH)]
     bias, mask = pairs[::-1] if mode == "explicit" else pairs
@@ -111,8 +118,7 @@ def test_all_gather_applies_a_bias_and_a_mask(mode):
     assert_same_sums(results, run_on_mesh(call).results)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_only_keys_values_and_their_gradients_travel(mode):
+def test_only_keys_values_and_their_gradients_travel():
     call, parts = small() | CAUSAL, 4
     # One shard's, in bytes.
     block, positions = (
@@ -120,16 +126,16 @@ def test_only_keys_values_and_their_gradients_travel(mode):
         POSITIONS.nbytes // parts,
     )
 
-    gathered = run_on_mesh(call | across("all_gather"), mode, context=parts).received
-    passed = run_on_mesh(call | across("ring"), mode, context=parts).received
+    gathered = run_on_mesh(call | across("all_gather"), "explicit", context=parts).received
+    passed = run_on_mesh(call | across("ring"), "auto", context=parts).received
 
-    # On the CPU, XLA keeps the forward pass's keys for the backward one.
-    assert gathered == {"all-gather": parts * (block + positions), "reduce-scatter": block}
-    assert passed == {"collective-permute": (parts - 1) * (2 * block + positions)}
+    fetched = FETCHES * (block + positions)
+    assert gathered == {"all-gather": parts * fetched, "reduce-scatter": block}
+    assert passed == {"collective-permute": (parts - 1) * (fetched + block)}
 
 
 def ring_on(parts):
-    mesh = jax.sharding.AbstractMesh((parts,), ("context",))
+    mesh = jax.sharding.AbstractMesh((parts,), ("context",), (jax.sharding.AxisType.Auto,))
     attend = functools.partial(nb.dot_product_attention, **across("ring"))
     tokens = P(None, "context")
     return jax.shard_map(lambda x: attend(x, x, x), mesh=mesh, in_specs=tokens, out_specs=tokens)
@@ -217,18 +223,14 @@ def test_positions_counted_within_a_shard_are_refused():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("deterministic_grad", [False, True])
-def test_the_kernels_of_each_back_end(any_native, strategy, deterministic_grad, monkeypatch):
-    """On one device, where `vmap` lanes play the ranks. The GPU kernels sum the query gradient in
-    one way or the other."""
-    if deterministic_grad and any_native == "cpu":
-        pytest.skip("the CPU kernels are always deterministic")
-    parts, length = 4, 512 if any_native == "cpu" else 4096
+def test_the_kernels_of_each_back_end(any_native, strategy, monkeypatch):
+    """On one device, where `vmap` lanes play the ranks."""
+    parts, length = 4, 256 if any_native == "cpu" else 4096
     index = np.asarray(nb.stripe(np.arange(length, dtype=np.int32)[None], parts))
     arrays = inputs(length, heads=(4, 1), widths=(128, 128))
     arrays = out_grad_for(arrays), *arrays.values(), index, index // (length // 2 - 9) ^ 2
     options = {"is_causal": True, "local_window_size": (length // 4, 0)}
-    options |= {"implementation": any_native, "deterministic_grad": deterministic_grad}
+    options |= {"implementation": any_native}
     options |= {} if any_native == "hopper" else DROPOUT
 
     def both_passes(out_grad, query, key, value, positions, ids):

@@ -8,7 +8,7 @@ import pytest
 from jax import P
 
 import narrowbit as nb
-from attention_mesh_support import MODES, assert_same_sums, mesh_of, run_on_mesh
+from attention_mesh_support import FETCHES, MODES, assert_same_sums, mesh_of, run_on_mesh
 from attention_support import inputs
 from support import F32, normal, raw_key
 
@@ -64,12 +64,13 @@ def test_batch_heads_and_context_together(mode, strategy):
 
     block = (call["key"].nbytes + call["value"].nbytes) // 8
     tokens = (call["positions"].nbytes + call["segment_ids"].nbytes) // 4
+    fetched = FETCHES * (block + tokens)
     # The sinks' gradient, over the batch and the context at once or in turn.
     assert received.pop("all-reduce") <= call["sinks"].nbytes
     if (strategy, mode) == ("all_gather", "manual"):
-        assert received == {"all-gather": 2 * (block + tokens), "reduce-scatter": block}
+        assert received == {"all-gather": 2 * fetched, "reduce-scatter": block}
     else:
-        assert received == {"collective-permute": 2 * block + tokens}
+        assert received == {"collective-permute": fetched + block}
 
 
 def test_gathering_beside_an_automatic_axis_takes_any_number_of_shards():
