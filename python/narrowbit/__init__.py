@@ -1,12 +1,13 @@
 """Fast FP8, MXFP8 and NVFP4 training for JAX. Everything public is listed here."""
 
-from narrowbit import checkpoint_policies, linen, moe
+from narrowbit import checkpoint_policies, linen, moe, nnx
 from narrowbit._attention.api import dot_product_attention
 from narrowbit._attention.flax_adapter import make_attention_fn
 from narrowbit._collective import all_gather_dense, dense_reduce_scatter
 from narrowbit._dot import dense, dot_general
 from narrowbit._einsum import einsum
 from narrowbit._explain import explain
+from narrowbit._optimizer import add_gradients, wrap_optimizer
 from narrowbit._quantize import ScaledTensor, quantize
 from narrowbit._ragged.api import ragged_dot
 from narrowbit._recipe import (
@@ -34,6 +35,7 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "ScaledTensor",
+    "add_gradients",
     "all_gather_dense",
     "checkpoint_policies",
     "dense",
@@ -47,11 +49,13 @@ __all__ = [
     "make_attention_fn",
     "merge_states",
     "moe",
+    "nnx",
     "quantize",
     "ragged_dot",
     "share_state",
     "stripe",
     "unstripe",
     "unzigzag",
+    "wrap_optimizer",
     "zigzag",
 ]

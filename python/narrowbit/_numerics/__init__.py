@@ -1,0 +1,1 @@
+"""The numerics report: what quantization does to each layer of a model."""
