@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +10,7 @@ import numpy as np
 
 from narrowbit import _native
 from narrowbit._formats import DTYPES
-from narrowbit._packed import Packed, ceil_div, round_up
-
-# Hopper's kernel gives each multiprocessor one tile at a time.
-_TILE = (128, 256)
-_MULTIPROCESSORS = 132
+from narrowbit._packed import Packed
 
 
 class Plan(ctypes.Structure):
@@ -44,13 +39,7 @@ class Product:
     fast_accumulation: bool
 
     def plan(self, lhs: Packed, rhs: Packed) -> Plan:
-        arguments: list[Any] = [ctypes.c_bool(self.on_hopper)]
-        for operand in (lhs, rhs):
-            format, shape = operand.layout.format, (1, *operand.shape)[-4:]
-            arguments += [
-                (ctypes.c_int32 * 2)(format.element, format.scaling),
-                (ctypes.c_int64 * 4)(*shape),
-            ]
+        arguments = ctypes.c_bool(self.on_hopper), *_described(lhs), *_described(rhs)
         plan = Plan()
         plan_matmul = _native.library("cpu").narrowbit_plan_matmul
         plan_matmul(*arguments, DTYPES.index(self.dtype), self.capability, ctypes.byref(plan))
@@ -77,15 +66,13 @@ class Product:
         return Results(*_native.call(handler, results, operands, attributes))
 
 
-def hopper_is_faster(lhs: Packed, rhs: Packed, library_widens: bool) -> bool:
-    """cuBLASLt has tiles of many sizes and can split the depth, so it fills a GPU more evenly."""
-    batch, rows, columns = lhs.shape[-3], lhs.layout.rows, rhs.layout.rows
-    tiles = batch * round_up(ceil_div(rows, _TILE[0]) * ceil_div(columns, _TILE[1]), 2)
-    room = max(round_up(tiles, _MULTIPROCESSORS), 1) * math.prod(_TILE)
-    fill = batch * rows * columns / room
-    if library_widens:
-        return fill >= 0.25
-    if batch > 1 and lhs.layout.format.is_block128:
-        return True  # It would take a launch for each matrix.
-    needs_crop = columns % 8 != 0
-    return fill >= (0.7 if needs_crop else 0.9)
+def hopper_is_faster(lhs: Packed, rhs: Packed) -> bool:
+    beats_cublaslt = _native.library("cpu").narrowbit_hopper_beats_cublaslt
+    beats_cublaslt.restype = ctypes.c_bool
+    return bool(beats_cublaslt(*_described(lhs), *_described(rhs)))
+
+
+def _described(operand: Packed) -> tuple[Any, Any]:
+    """Its Format and its Shape."""
+    format, shape = operand.layout.format, (1, *operand.shape)[-4:]
+    return (ctypes.c_int32 * 2)(format.element, format.scaling), (ctypes.c_int64 * 4)(*shape)

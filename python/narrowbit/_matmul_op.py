@@ -79,7 +79,7 @@ class Matmul(MatrixOp):
         is_left_to_us = self.implementation is None and has_own
         accumulation = ", fast accumulation" * self.fast_accumulation
         if self.implementation == "hopper" or (
-            is_left_to_us and _gpu_matmul.hopper_is_faster(lhs, rhs, widens)
+            is_left_to_us and _gpu_matmul.hopper_is_faster(lhs, rhs)
         ):
             return Kernel(functools.partial(self._native, own), "hopper, in FP8" + accumulation)
         run = functools.partial(self._native, library)

@@ -21,37 +21,19 @@ int64_t pairs_of_matrices(const Shape& out) {
 }
 
 /// Each group, and the rows of none, may end in a partial row of tiles and in a lone tile.
-int64_t pairs_of_rows(const Groups& groups, int64_t columns, bool transposed) {
-  const int64_t nonempty = std::min(groups.count + 1, groups.rows);
-  const int64_t down =
-      nonempty + (groups.rows - nonempty) / (transposed ? kTileColumns : kTileRows);
-  return (down * ceil_div(columns, transposed ? kTileRows : kTileColumns) + nonempty) / 2;
+int64_t pairs_of_rows(Groups groups, int64_t columns) {
+  ++groups.count;
+  const int64_t tiles = groups.banded_rows() / kTileRows * ceil_div(columns, kTileColumns);
+  return (tiles + std::min(groups.count, groups.rows)) / 2;
 }
 
-/// Scales for each row of both operands slow the products by a quarter at 128 of the depth, and
-/// threefold at 32. Folding them away costs a pass over the operands.
-Folding folding_of(const ScaledOperands& operands, int64_t rows, int64_t columns) {
-  constexpr int64_t kBreakEven = 1400;
-  const Scaling lhs = operands.lhs.format.scaling;
-  const bool by_rows = lhs == Scaling::kBlock1x128 && operands.rhs.format.scaling == lhs;
-  const bool repays = rows * columns > kBreakEven * (rows + columns);
-  return lhs == Scaling::kMx || (by_rows && repays) ? Folding::kBefore : Folding::kNone;
-}
-
-/// With few rows to a group, a pass over an operand takes longer than folding it at each use.
-Folding folding_of(const RaggedMatmulArgs& args, const ScaledOperands& operands) {
-  constexpr int64_t kFewRows = 1280;
-  constexpr int64_t kFewColumns = 2560;
-  const int64_t group_rows = args.groups.rows / std::max<int64_t>(args.groups.count, 1);
-  const Shape& out = args.out.shape;
-  const bool by_rows = args.ragged == Ragged::kRows;
-  const Format candidate = by_rows ? operands.rhs.format : operands.lhs.format;
-  if (candidate == Format{Element::kE4M3, Scaling::kMx} && group_rows <= kFewRows) {
-    if (!by_rows && out.columns <= kFewColumns) return Folding::kLhsInKernel;
-    const bool can_swap = args.out.dtype == DType::kBfloat16 && out.columns % 8 == 0;
-    if (by_rows && can_swap) return Folding::kRhsInKernel;
-  }
-  return folding_of(operands, by_rows ? group_rows : out.rows, out.columns);
+/// Block scales slow the products: by a tenth with tiles on the right, by a quarter with rows
+/// there, and threefold in MXFP8. Folding them away costs a pass over the operands.
+bool is_worth_folding(const ScaledOperands& operands, const Shape& out) {
+  const Scaling rhs = operands.rhs.format.scaling;
+  if (!is_block128(rhs)) return rhs == Scaling::kMx;
+  const int64_t break_even = rhs == Scaling::kBlock1x128 ? 1400 : 3600;
+  return out.rows * out.columns > break_even * (out.rows + out.columns);
 }
 
 /// Planning comes before the checks, and the sizes that they refuse may overflow.
@@ -65,23 +47,24 @@ bool is_sized(const RaggedMatmulArgs& args) {
 
 }  // namespace
 
-MatmulLayout::MatmulLayout(const RaggedMatmulArgs& args) {
+MatmulLayout::MatmulLayout(const RaggedMatmulArgs& args)
+    : pairs(args.ragged == Ragged::kRows ? pairs_of_rows(args.groups, args.out.shape.columns)
+                                         : pairs_of_matrices(args.out.shape)) {
   const ScaledOperands* const codes = codes_of(args);
-  const bool by_rows = args.ragged == Ragged::kRows;
-  if (codes != nullptr) folding = folding_of(args, *codes);
-  pairs = by_rows
-              ? pairs_of_rows(args.groups, args.out.shape.columns, folding == Folding::kRhsInKernel)
-              : pairs_of_matrices(args.out.shape);
   if (codes == nullptr) take(cuda::plan_ragged_matmul(args).workspace_bytes);
   tally = take(sizeof(Tally));
-  if (codes != nullptr) take_folded(*codes, by_rows ? 1 : args.groups.count);
+  const int64_t count = std::max<int64_t>(args.groups.count, 1);
+  Shape typical = args.out.shape;
+  if (args.ragged == Ragged::kRows) typical.rows /= count;
+  if (codes != nullptr && is_worth_folding(*codes, typical)) {
+    take_folded(*codes, args.ragged == Ragged::kDepth ? count : 1);
+  }
 }
 
 MatmulLayout::MatmulLayout(const ScaledView& lhs, const ScaledView& rhs)
-    : pairs(pairs_of_matrices(result_shape(lhs.shape, rhs.shape))),
-      folding(folding_of({lhs, rhs}, lhs.shape.rows, rhs.shape.rows)) {
+    : pairs(pairs_of_matrices(result_shape(lhs.shape, rhs.shape))) {
   tally = take(sizeof(Tally));
-  take_folded({lhs, rhs}, 1);
+  if (is_worth_folding({lhs, rhs}, result_shape(lhs.shape, rhs.shape))) take_folded({lhs, rhs}, 1);
 }
 
 int64_t MatmulLayout::take(int64_t bytes) {
@@ -92,17 +75,16 @@ int64_t MatmulLayout::take(int64_t bytes) {
 }
 
 void MatmulLayout::take_folded(const ScaledOperands& operands, int64_t segments) {
-  if (folding == Folding::kNone) return;
-  const auto take_operand = [&](const ScaledView& operand, bool in_kernel) {
+  folds = true;
+  const auto take_operand = [&](const ScaledView& operand) {
     const int64_t matrices = operand.shape.matrices();
     const ScaledLayout layout = operand.layout();
-    const int64_t panel_bytes = layout.scale_count() / 4 * int64_t{sizeof(PanelFold)};
-    return Folded{take(matrices * (in_kernel ? panel_bytes : layout.code_bytes())),
+    return Folded{take(matrices * layout.code_bytes()),
                   take(matrices * segments * layout.rows * int64_t{sizeof(FoldedRow)})};
   };
   doubtful = take(pairs);
-  lhs = take_operand(operands.lhs, folding == Folding::kLhsInKernel);
-  rhs = take_operand(operands.rhs, folding == Folding::kRhsInKernel);
+  lhs = take_operand(operands.lhs);
+  rhs = take_operand(operands.rhs);
 }
 
 MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype) {
@@ -110,6 +92,23 @@ MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype
           .dtype = dtype,
           .fuses_bias = true,
           .workspace_bytes = MatmulLayout(lhs, rhs).end};
+}
+
+bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs) {
+  if (!multiplies_codes(lhs.format, rhs.format)) return false;
+  const MatmulLayout layout(lhs, rhs);
+  const Shape out = result_shape(lhs.shape, rhs.shape);
+  const int64_t room = round_up(layout.pairs, kClusters) * 2 * kTileRows * kTileColumns;
+  const double fill =
+      static_cast<double>(out.size()) / static_cast<double>(std::max<int64_t>(room, 1));
+  const Scaling scaling = rhs.format.scaling;
+  if (narrowbit::plan_matmul(lhs, rhs, DType::kBfloat16, 90).widen) return fill >= 0.45;
+  // cuBLASLt would take a launch for each matrix.
+  if (is_block128(scaling) && out.matrices() > 1) return true;
+  if (layout.folds && scaling == Scaling::kBlock1x128) return fill >= 0.8;
+  // Its result would take a pass of its own.
+  if (out.columns % 8 != 0) return fill >= 0.85;
+  return (layout.folds || scaling == Scaling::kTensor) && fill >= 0.93;
 }
 
 RaggedMatmulPlan plan_ragged_matmul(const RaggedMatmulArgs& args) {

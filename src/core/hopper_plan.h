@@ -13,25 +13,18 @@ constexpr bool multiplies_codes(Format lhs, Format rhs) {
   return lhs.scaling == rhs.scaling && !is_nv(lhs.scaling);
 }
 
+/// Those of an H100 SXM or an H200, which the heuristics assume. The kernel runs on any number.
+inline constexpr int kClusters = 66;
+
+/// For a dense product. cuBLASLt has tiles of many sizes and can split the depth, so it wins unless
+/// our tiles fill the GPU evenly.
+bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs);
+
 /// A row of codes whose block scales have been folded into them.
 struct FoldedRow {
   float scale;
   float norm;   ///< Of the row, in units of `scale`.
   float error;  ///< The norm of what folding lost, likewise.
-};
-
-/// How the kernel folds the four MXFP8 blocks in 128 codes of a row, as it multiplies them.
-struct alignas(8) PanelFold {
-  uint32_t factors;  ///< An E5M2 byte for each block, which brings it to the largest one's scale.
-  float scale;       ///< That scale, in units of the row's.
-};
-
-/// Where block scales are folded into their codes.
-enum class Folding {
-  kNone,
-  kBefore,       ///< In a pass over each operand.
-  kLhsInKernel,  ///< That spares the pass over lhs, but slows the products by a fifth.
-  kRhsInKernel,  ///< Likewise. Only lhs passes through registers, so the operands swap places.
 };
 
 /// Counters, which start at zero.
@@ -48,12 +41,12 @@ struct MatmulLayout {
   MatmulLayout(const ScaledView& lhs, const ScaledView& rhs);
 
   struct Folded {
-    int64_t data = 0;  ///< Codes, or `PanelFold`s.
+    int64_t codes = 0;
     int64_t rows = 0;
   };
 
   int64_t pairs = 0;  ///< Of tiles, whatever the groups' sizes.
-  Folding folding = Folding::kNone;
+  bool folds = false;
   int64_t tally = 0;
   int64_t doubtful = 0;
   Folded lhs;

@@ -1,6 +1,7 @@
 // Kernel choices for Python, which must know a call's buffers before XLA runs it.
 #include <cstdint>
 
+#include "core/hopper_plan.h"
 #include "narrowbit/matmul.h"
 #include "narrowbit/ragged_matmul.h"
 
@@ -36,6 +37,13 @@ extern "C" [[gnu::visibility("default")]] void narrowbit_plan_matmul(
   const ScaledView rhs{.format = *rhs_format, .shape = *rhs_shape};
   *plan =
       on_hopper ? hopper::plan_matmul(lhs, rhs, dtype) : plan_matmul(lhs, rhs, dtype, capability);
+}
+
+extern "C" [[gnu::visibility("default")]] bool narrowbit_hopper_beats_cublaslt(
+    const Format* lhs_format, const Shape* lhs_shape, const Format* rhs_format,
+    const Shape* rhs_shape) {
+  return hopper::beats_cublaslt({.format = *lhs_format, .shape = *lhs_shape},
+                                {.format = *rhs_format, .shape = *rhs_shape});
 }
 
 /// `arrays` holds three PlannedArrays: lhs, rhs and the result.

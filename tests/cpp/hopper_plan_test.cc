@@ -49,32 +49,40 @@ TEST(HopperPlanTest, LeavesRoomForThePairsOfAnySizes) {
     for (int32_t& size : sizes)
       size = static_cast<int32_t>(random() % 3 * kTileRows + random() % 3) - 1;
     const Groups groups{sizes.data(), std::ssize(sizes), static_cast<int64_t>(random() % 1500)};
-    const int64_t columns = 4 + 4 * static_cast<int64_t>(random() % 250);
-    const ScaledView codes{.format = kMxfp8};
-    const MatmulLayout layout({.groups = groups,
-                               .operands = ScaledOperands{codes, codes},
-                               .out = {.shape = {1, 1, groups.rows, columns}}});
-    const bool swaps = layout.folding == hopper::Folding::kRhsInKernel;
+    const int64_t columns = 1 + static_cast<int64_t>(random() % 1000);
     int64_t pairs = 0;
     for (GroupSpan span; span.index < groups.count;) {
       span.advance(groups);
-      pairs += (swaps ? TileOrder(columns, span.rows) : TileOrder(span.rows, columns)).pairs();
+      pairs += TileOrder(span.rows, columns).pairs();
     }
-    ASSERT_LE(pairs, layout.pairs) << "in trial " << trial;
+    const RaggedMatmulArgs args{.groups = groups, .out = {.shape = {1, 1, groups.rows, columns}}};
+    ASSERT_LE(pairs, MatmulLayout(args).pairs) << "in trial " << trial;
   }
 }
 
-TEST(HopperPlanTest, FoldsMxfp8AlwaysAndRowBlocksForLargeResults) {
+TEST(HopperPlanTest, FoldsMxfp8AlwaysAndOtherBlocksForLargeResults) {
   const auto folds = [](Format lhs, Format rhs, int64_t side) {
     const Shape shape{1, 1, side, 512};
-    return MatmulLayout({.format = lhs, .shape = shape}, {.format = rhs, .shape = shape}).folding ==
-           hopper::Folding::kBefore;
+    return MatmulLayout({.format = lhs, .shape = shape}, {.format = rhs, .shape = shape}).folds;
   };
   EXPECT_TRUE(folds(kMxfp8, kMxfp8Wide, 8));
   EXPECT_TRUE(folds(kRowBlocks, kRowBlocksWide, 4096));
   EXPECT_FALSE(folds(kRowBlocks, kRowBlocks, 1024));
   EXPECT_FALSE(folds(kRowBlocks, kTileBlocks, 4096));
-  EXPECT_FALSE(folds(kFp8, kFp8, 4096));
+  EXPECT_TRUE(folds(kRowBlocks, kTileBlocks, 8192));
+  EXPECT_FALSE(folds(kFp8, kFp8, 8192));
+}
+
+TEST(HopperPlanTest, LeavesResultsThatFillTheGpuUnevenlyToCublaslt) {
+  const auto is_ours = [](Format format, int64_t side) {
+    const ScaledView operand{.format = format, .shape = {1, 1, side, 512}};
+    return hopper::beats_cublaslt(operand, operand);
+  };
+  EXPECT_TRUE(is_ours(kFp8, 4096));
+  EXPECT_FALSE(is_ours(kFp8, 3072));
+  EXPECT_TRUE(is_ours(kMxfp8, 3072));
+  EXPECT_FALSE(is_ours(kMxfp8, 512));
+  EXPECT_FALSE(is_ours(kNvfp4, 4096));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "support/cuda_backend.h"
+#include "support/fenced_copy.h"
 #include "support/formats.h"
 #include "support/ragged_problem.h"
 
@@ -154,6 +155,19 @@ TEST_P(RaggedMatmulTest, AccumulatesFastWithinTheBoundAtSmallDepth) {
   expect_accurate(
       {ragged(), {{250, 0, 70}, 330}, 256, 264, DType::kFloat32, true},
       std::array{pair_of(kFp8, kFp8), pair_of(kFp8Wide, kFp8), pair_of(kMxfp8, kMxfp8)});
+}
+
+TEST_P(RaggedMatmulTest, TouchesNothingBeforeItsOperands) {
+  const RaggedProblem problem({ragged(), {{300, 0, 5, 258}, 700}, 139, 261});
+  RaggedMatmulArgs args = upload(problem);
+  auto& operands = std::get<ValueOperands>(args.operands);
+  const FencedCopy lhs(operands.lhs);
+  const FencedCopy rhs(operands.rhs);
+  operands.lhs.data = lhs.data();
+  operands.rhs.data = rhs.data();
+  ASSERT_TRUE(succeeded(backend().multiply(args, nullptr)));
+  ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  EXPECT_TRUE(problem.accepts(gpu().download(args.out)));
 }
 
 TEST_P(RaggedMatmulTest, ChecksItsArguments) {

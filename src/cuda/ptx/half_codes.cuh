@@ -27,18 +27,6 @@ __device__ __forceinline__ FourHalves codes_to_halves(uint32_t codes) {
   return {{reinterpret_cast<const __half2&>(words.x), reinterpret_cast<const __half2&>(words.y)}};
 }
 
-/// a * b + c, in both float16 halves of the words.
-__device__ __forceinline__ uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
-  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
-/// The bits of `set` where `mask` has ones, and those of `clear` elsewhere, in one instruction.
-__device__ __forceinline__ uint32_t blend(uint32_t mask, uint32_t set, uint32_t clear) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(set) : "r"(clear), "r"(mask));
-  return set;
-}
-
 #define NARROWBIT_HALVES_TO(type)                                            \
   asm("{ .reg .b16 low, high; cvt.rn.satfinite." type                        \
       ".f16x2 low, %1;"                                                      \

@@ -23,16 +23,9 @@ __device__ __forceinline__ void for_each_column(const float* of_columns, const V
 
 /// Applies the scales of folded operands, and reports the pair of tiles if the bound on any row's
 /// error is over budget. Since it is held against the row itself, no cancellation escapes it.
-template <bool kMayTranspose>
 __device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
                                        const Finish& finish, Sums& sums) {
   const float factors[] = {finish.row_factors[first_row()], finish.row_factors[first_row() + 8]};
-  if (kMayTranspose && problem.transposed) {  // The storer then has the guard.
-    for_each_column(finish.column_factors, [&](int i, float column_factor) {
-      sums[i] = sums[i] * factors[Sums::half(i)] * column_factor;
-    });
-    return;
-  }
   float squares[4] = {};
   for_each_column(finish.column_factors, [&](int i, float column_factor) {
     const float weighed = sums[i] * column_factor;
@@ -49,16 +42,19 @@ __device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
     const float least = finish.error_bounds[row] * (1.0F / kFoldingBudget);
     doubtful |= row < work.rows && !(least * least <= square);
   }
-  if (doubtful) report_doubt(problem, work.pair);
+  if (doubtful) {
+    problem.doubtful[work.pair] = 1;
+    problem.tally->any_doubtful = 1;
+  }
 }
 
-template <bool kFolded, bool kMayTranspose>
+template <bool kFolded>
 __device__ __forceinline__ void finish(const Problem& problem, const Work& work,
                                        const Finish& finish, Sums& sums) {
   if (uniform(work.steps) > 0) {
     if constexpr (kFolded) {
-      unfold<kMayTranspose>(problem, work, finish, sums);
-    } else if (problem.lhs.tensor_scales != nullptr || problem.rhs.tensor_scales != nullptr) {
+      unfold(problem, work, finish, sums);
+    } else if (problem.has_tensor_scales()) {
       const float factor = finish.factor;
 #pragma unroll
       for (int i = 0; i < Sums::kSize; ++i) sums[i] *= factor;

@@ -27,7 +27,6 @@ constexpr int kChunksPerPanel = kPanelBytes / kChunkBytes;
 struct Job {
   Operand source;
   uint8_t* codes;
-  PanelFold* panels;  ///< In the place of codes, if the matmul folds this operand.
   FoldedRow* rows;
   int32_t lane_shift;  ///< 2^lane_shift lanes share a row.
   uint32_t blocks_per_set;
@@ -143,7 +142,7 @@ struct Stretch {
   /// By a team of `lanes` lanes.
   __device__ __forceinline__ uint32_t largest_exponent(int lane, int lanes) const {
     uint32_t largest = 0;
-#pragma unroll 4
+#pragma unroll 2
     for (int chunk = lane * kChunksPerPanel; chunk < chunks; chunk += lanes * kChunksPerPanel) {
       const uint32_t word = scale_word(chunk);
       // A block of zeros has the float32 scale 1, beside which small gradients would vanish.
@@ -188,46 +187,6 @@ __device__ __forceinline__ FoldedRow fold_stretch(const Stretch& stretch, int la
   return folder.total(largest, lanes);
 }
 
-/// By one thread. Without the codes, their norm and their error can only be bounded: by the largest
-/// code, and by half the step between subnormals.
-__device__ __forceinline__ FoldedRow plan_stretch(const Stretch& stretch, PanelFold* panels) {
-  constexpr uint32_t kDeepestPanel = 100;
-  constexpr uint32_t kDeepestFactor = 16;
-  constexpr float kBlockLength = 32;
-  const auto power_of_half = [](uint32_t exponent) {
-    return float_of((127 - min(exponent, 127U)) << 23);
-  };
-  const uint32_t largest = stretch.largest_exponent(0, 1);
-  float norm = 0.0F;
-  float error = 0x1p-100F;  // More than all the squares that underflow.
-#pragma unroll 4
-  for (int chunk = 0; chunk < stretch.chunks; chunk += kChunksPerPanel) {
-    const uint32_t word = stretch.scale_word(chunk);
-    const uint32_t depth = min(largest - largest_byte(word), kDeepestPanel);
-    PanelFold panel{0, power_of_half(depth)};
-#pragma unroll
-    for (int block = 0; block < 4; ++block) {
-      const uint32_t shift = largest - depth - (word >> 8 * block & 0xFF);
-      const float most = max_value(Element::kE4M3) * power_of_half(depth + shift);
-      const float lost = shift > kDeepestFactor ? most : shift > 0 ? 0x1p-10F * panel.scale : 0.0F;
-      // E5M2's last two powers of two are subnormal.
-      const uint32_t factor =
-          shift < 15 ? (15 - shift) << 2 : max(kDeepestFactor + 1, shift) - shift;
-      panel.factors |= factor << 8 * block;
-      norm += most * most;
-      error += lost * lost;
-    }
-    panels[uint64_t{stretch.scale_stride} * (chunk / kChunksPerPanel)] = panel;
-  }
-  // A row of zeros would fail any bound but zero.
-  bool is_zero = largest == 0;
-  for (int chunk = 0; is_zero && chunk < stretch.chunks; ++chunk) {
-    is_zero = magnitudes(stretch.source[chunk]) == 0;
-  }
-  if (is_zero) return {};
-  return {decode_e8m0(largest), sqrtf(kBlockLength * norm), sqrtf(kBlockLength * error)};
-}
-
 __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant__ Params params) {
   const uint32_t thread = blockIdx.x * kThreads + threadIdx.x;
   if (thread == 0) *params.tally = {};
@@ -244,6 +203,8 @@ __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant
   const Operand& source = job.source;
   const uint32_t set = block / job.blocks_per_set;
   const uint32_t row = (block % job.blocks_per_set * kThreads + threadIdx.x) >> job.lane_shift;
+  // Rows come in eights, so whole warps leave.
+  if (row >= source.rows) return;
   if (job.has_ragged_rows) {
     const cuda::Band band = cuda::find_band(params.groups, row / kBandRows);
     if (band.rows == 0 || band.group == params.groups.count) return;
@@ -259,57 +220,42 @@ __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant
     first_panel = span.first_band;
     chunks = span.bands() * kChunksPerPanel;
   }
-  // Rows come in eights, so of teams only whole warps leave.
-  if (row >= source.rows) return;
-  const int64_t first_word =
-      matrix * source.block_scales.matrix_stride + first_panel * source.rows + row;
   const int64_t offset = (matrix * source.rows + row) * source.columns + first_panel * kPanelBytes;
+  const auto& scales = source.block_scales;
   const Stretch stretch{
       reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(source.data) + offset),
       reinterpret_cast<uint4*>(job.codes + offset),
-      source.block_scales.words + first_word,
-      static_cast<uint32_t>(source.rows),
+      scales.words + matrix * scales.matrix_stride + first_panel * scales.depth_stride +
+          int64_t{row >> scales.row_shift} * scales.row_stride,
+      static_cast<uint32_t>(scales.depth_stride),
       chunks,
       params.has_float_scales};
-  FoldedRow& result = job.rows[int64_t{set} * source.rows + row];
-  if (job.panels != nullptr) {
-    result = plan_stretch(stretch, job.panels + first_word);
-    return;
-  }
   const int lanes = 1 << job.lane_shift;
   const FoldedRow folded = source.element == Element::kE4M3
                                ? fold_stretch<Element::kE4M3>(stretch, lanes)
                                : fold_stretch<Element::kE5M2>(stretch, lanes);
-  if ((threadIdx.x & (lanes - 1)) == 0) result = folded;
+  if ((threadIdx.x & (lanes - 1)) == 0) job.rows[int64_t{set} * source.rows + row] = folded;
 }
 
-Job job_of(const Problem& exact, const Problem& folded, Operand Problem::* side) {
-  const Operand& source = exact.*side;
-  const Operand& target = folded.*side;
-  const bool is_lhs = side == &Problem::lhs;
-  const bool only_plans = is_lhs && folded.loop == MainLoop::kFoldsLhs;
-  const bool ragged_depth = exact.grouping == Grouping::kDepth;
-  const int64_t sets = ragged_depth ? exact.groups.count : source.matrices;
-  const int64_t length = ragged_depth ? exact.groups.rows / sets : source.columns;
-  const int team_shift = length > 2048 ? 5 : 3;
-  const int lane_shift = only_plans ? 0 : team_shift;
+Job job_of(const Problem& problem, const Operand& source, const Operand& target) {
+  const bool ragged_depth = problem.grouping == Grouping::kDepth;
+  const int64_t sets = ragged_depth ? problem.groups.count : source.matrices;
+  const int64_t length = ragged_depth ? problem.groups.rows / sets : source.columns;
+  const int lane_shift = length > 2048 ? 5 : 3;
   const int64_t blocks_per_set = ceil_div(int64_t{source.rows} << lane_shift, kThreads);
-  // The matmul only reads what this pass writes.
-  auto* const panels = const_cast<uint32_t*>(target.block_scales.words);
   return {source,
           static_cast<uint8_t*>(const_cast<void*>(target.data)),
-          only_plans ? reinterpret_cast<PanelFold*>(panels) : nullptr,
           target.folded,
           lane_shift,
           static_cast<uint32_t>(blocks_per_set),
           static_cast<uint32_t>(blocks_per_set * sets),
-          exact.grouping == Grouping::kRows && is_lhs != exact.transposed};
+          problem.grouping == Grouping::kRows && &source == &problem.lhs};
 }
 
 }  // namespace
 
 Status fold(const Problem& exact, const Problem& folded, cuda::Stream stream) {
-  const Params params{{job_of(exact, folded, &Problem::lhs), job_of(exact, folded, &Problem::rhs)},
+  const Params params{{job_of(exact, exact.lhs, folded.lhs), job_of(exact, exact.rhs, folded.rhs)},
                       exact.groups,
                       exact.grouping == Grouping::kDepth,
                       exact.loop != MainLoop::kMxScales,

@@ -2,9 +2,9 @@
 // 128x256 tiles. Grouping is a matter of the scheduler, and scaling one of the main loop.
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "cuda/gemm/hopper/epilogue.cuh"
+#include "cuda/gemm/hopper/guard.cuh"
 #include "cuda/gemm/hopper/loads.cuh"
 #include "cuda/gemm/hopper/main_loops.cuh"
 #include "cuda/gemm/hopper/scheduler.cuh"
@@ -14,11 +14,6 @@
 
 namespace narrowbit::hopper {
 namespace {
-
-/// The loops of a folded rhs that took the place of lhs, and of the pass that redoes their tiles.
-template <typename Loop>
-constexpr bool kMayTranspose =
-    std::is_same_v<Loop, FoldingLoop> || std::is_same_v<Loop, OuterScalesLoop<MxScales>>;
 
 template <typename Loop, bool kFolded, typename Shared>
 __device__ __forceinline__ void consume(const Params& params, Shared& shared, int warpgroup) {
@@ -37,13 +32,10 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
     Sums sums;
     sums.clear();
     if (count > 0) Loop::run(params.problem, steps, count, columns, sums);
-    finish<kFolded, kMayTranspose<Loop>>(params.problem, work, shared.finish[slot.stage], sums);
+    if constexpr (kFolded) shared.folds_found[slot.stage].wait(slot.parity);
+    finish<kFolded>(params.problem, work, shared.finish[slot.stage], sums);
     shared.tiles.release(slot);
-    if (kMayTranspose<Loop> && params.problem.transposed) {
-      stager.stage_transposed(sums);
-    } else {
-      stager.stage(sums);
-    }
+    stager.stage(sums);
   });
 }
 
@@ -61,11 +53,13 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kBlockThreads, 1)
   take_roles<40>(
       [&](int warp) {
         if (warp == 0 && lane() == 0) load_operands(params, shared);
-        if (warp == 1) schedule<kFolded>(params, shared);
+        if (warp == 1) schedule(params, shared);
         if constexpr (Loop::Scales::kLoaded) {
           if (warp == 2) load_scales(problem, shared);
+        } else if constexpr (kFolded) {
+          if (warp == 2) look_up_folds(problem, shared);
         }
-        if (warp == 3) store_tiles<kFolded, kMayTranspose<Loop>>(params, shared);
+        if (warp == 3) store_tiles(params, shared);
       },
       [&](int warpgroup) { consume<Loop, kFolded>(params, shared, warpgroup); });
   // The other block may yet arrive at this one's barriers.
@@ -97,7 +91,7 @@ Status encode_operand(CUtensorMap& map, const Operand& operand, int element_byte
 
 template <typename Loop, bool kFolded = false>
 Status launch_with(const Params& params, cudaStream_t stream) {
-  using Shared = SharedState<typename Loop::Scales>;
+  using Shared = SharedState<typename Loop::Scales, kFolded>;
   auto* const kernel = matmul_kernel<Loop, kFolded, Shared>;
   int device = 0;
   int processors = 0;
@@ -135,7 +129,6 @@ Status launch(const Problem& problem, cuda::Stream stream) {
     case MainLoop::kBlockScales:
       return launch_with<OuterScalesLoop<FloatScales<1>>>(params, stream);
     case MainLoop::kMxScales: return launch_with<OuterScalesLoop<MxScales>>(params, stream);
-    case MainLoop::kFoldsLhs: return launch_with<FoldingLoop, true>(params, stream);
     default: return launch_with<DirectLoop>(params, stream);
   }
 }

@@ -160,23 +160,6 @@ struct alignas(16) MxScales {
   }
 };
 
-/// A step's `PanelFold` for each row of lhs.
-struct alignas(16) LhsFolds {
-  static constexpr bool kLoaded = true;
-
-  PanelFold lhs[kTileRows];
-
-  __device__ __forceinline__ void load(const ScaleWords& of_lhs, const ScaleWords& /*of_rhs*/,
-                                       Barrier& full) {
-#pragma unroll
-    for (int first = 0; first < kTileRows; first += kWarpSize) {
-      __pipeline_memcpy_async(&lhs[first + lane()], of_lhs.of_row(first + lane()),
-                              sizeof(PanelFold));
-    }
-    ::cuda::ptx::cp_async_mbarrier_arrive_noinc(&full.state);
-  }
-};
-
 /// By one warp.
 template <typename Shared>
 __device__ __forceinline__ void load_scales(const Problem& problem, Shared& shared) {

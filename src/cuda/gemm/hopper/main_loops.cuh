@@ -6,8 +6,6 @@
 
 #include "cuda/gemm/hopper/loads.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
-#include "cuda/ptx/half_codes.cuh"
-#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace narrowbit::hopper {
@@ -34,9 +32,6 @@ class Steps {
         others_empty_(uniform(in_other_block(shared.steps.empty))) {}
 
   __device__ __forceinline__ void wait() const { shared_.steps.wait_full(at_); }
-  __device__ __forceinline__ uint32_t lhs_address() const {
-    return shared_address(shared_.stages[at_.stage].lhs);
-  }
   __device__ __forceinline__ ptx::Descriptor lhs() const { return lhs_; }
   __device__ __forceinline__ ptx::Descriptor rhs() const { return rhs_; }
   __device__ __forceinline__ const auto& scales() const { return shared_.scales[at_.stage]; }
@@ -234,93 +229,6 @@ struct PromotingLoop {
         take_factors();
       }
     });
-  }
-};
-
-/// Takes an MXFP8 lhs through registers, and there brings the four blocks of each row's step to one
-/// scale. rhs has been folded beforehand.
-struct FoldingLoop {
-  using Scales = LhsFolds;
-
-  template <typename Steps>
-  static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, int32_t count,
-                                             int32_t columns, Sums& sums) {
-    if (problem.rhs.element == Element::kE4M3) {
-      sum<Element::kE4M3>(steps, count, columns, sums);
-    } else {
-      sum<Element::kE5M2>(steps, count, columns, sums);
-    }
-  }
-
-  template <Element kRhs, typename Steps>
-  static __device__ __forceinline__ void sum(Steps& steps, int32_t count, int32_t columns,
-                                             Sums& sums) {
-    uint32_t codes[kSlices][4];
-    const uint32_t offset = swizzled(warp_row() + lane() % 16, lane() / 16);
-    const auto read_codes = [&] {
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        cuda::unpack(ptx::load_matrices(steps.lhs_address() + (offset ^ slice * kSliceBytes)),
-                     codes[slice]);
-      }
-    };
-    PanelFold next[2];
-    const auto look_ahead = [&] {
-      steps.wait();
-      for (int half = 0; half < 2; ++half) next[half] = steps.scales().lhs[first_row() + 8 * half];
-    };
-    Partial partial;
-    const auto multiply = [&](int part, int slice) {
-      ptx::Fp8Wgmma<Element::kE4M3, kRhs, kPartColumns>::registers(
-          partial.values, codes[slice],
-          steps.rhs().at(part * kPartColumns * kPanelRowBytes + slice * kSliceBytes), slice > 0);
-    };
-    look_ahead();
-    read_codes();
-#pragma unroll 1
-    for (; count > 0; --count) {
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          codes[slice][i] = fold(codes[slice][i], next[i % 2].factors, slice);
-        ptx::pin(codes[slice]);
-        ptx::wgmma_fence();
-        multiply(0, slice);
-        ptx::wgmma_commit();
-      }
-      const float scales[] = {next[0].scale, next[1].scale};
-      const auto term = [&](int i) { return partial[i] * scales[Partial::half(i)]; };
-      await(partial);
-      add_to_part(sums, 0, term);
-      if (columns > kPartColumns) {
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice) multiply(1, slice);
-        ptx::wgmma_commit();
-      }
-      const uint32_t stage = steps.advance();
-      if (count > 1) look_ahead();
-      await(partial);
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) ptx::pin(codes[slice]);
-      steps.release(stage);
-      if (count > 1) read_codes();
-      add_to_part(sums, 1, term);
-    }
-  }
-
-  /// Seven bits down in a float16, a code's magnitude is its value times 2^-8, subnormals included.
-  /// That spares the conversion instructions, which are slow.
-  static __device__ __forceinline__ uint32_t fold(uint32_t codes, uint32_t factors, int block) {
-    const auto scaled = [&](uint32_t placed) {
-      constexpr uint32_t kHalfSteps = 0x00400040;
-      return ptx::multiply_add_halves(placed & 0x3F803F80,
-                                      __byte_perm(factors, 0, 0x0404 + 0x1010 * block), kHalfSteps);
-    };
-    const uint32_t magnitudes =
-        ptx::blend(0x00FF00FF, scaled(codes << 7) >> 7, scaled(codes >> 1) << 1);
-    return ptx::blend(0x80808080, codes, magnitudes);
   }
 };
 

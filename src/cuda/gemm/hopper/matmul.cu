@@ -1,6 +1,5 @@
 // The entry points of Hopper's matmul: they describe a call as a `Problem`, and launch its passes.
 #include <cstdint>
-#include <utility>
 #include <variant>
 
 #include "core/checks.h"
@@ -80,26 +79,12 @@ Status check_sizes(const Problem& problem, const MatmulLayout& layout) {
 Status fold_and_multiply(Problem exact, const MatmulLayout& layout, void* workspace,
                          cuda::Stream stream) {
   exact.doubtful = part<uint8_t>(workspace, layout.doubtful);
-  exact.transposed = layout.folding == Folding::kRhsInKernel;
-  auto [lhs, rhs] = std::pair(layout.lhs, layout.rhs);
-  if (exact.transposed) {
-    std::swap(exact.lhs, exact.rhs);
-    std::swap(lhs, rhs);
-  }
   Problem folded = exact;
-  folded.lhs.folded = part<FoldedRow>(workspace, lhs.rows);
-  folded.rhs.folded = part<FoldedRow>(workspace, rhs.rows);
-  folded.rhs.data = part<uint8_t>(workspace, rhs.data);
-  if (layout.folding == Folding::kBefore) {
-    folded.loop = MainLoop::kPromoted;
-    folded.lhs.data = part<uint8_t>(workspace, lhs.data);
-  } else {
-    constexpr int kWords = sizeof(PanelFold) / sizeof(uint32_t);
-    const auto& scales = exact.lhs.block_scales;
-    folded.loop = MainLoop::kFoldsLhs;
-    folded.lhs.block_scales = {part<uint32_t>(workspace, lhs.data), kWords * scales.matrix_stride,
-                               kWords * scales.depth_stride, kWords};
-  }
+  folded.loop = MainLoop::kPromoted;
+  folded.lhs.data = part<uint8_t>(workspace, layout.lhs.codes);
+  folded.lhs.folded = part<FoldedRow>(workspace, layout.lhs.rows);
+  folded.rhs.data = part<uint8_t>(workspace, layout.rhs.codes);
+  folded.rhs.folded = part<FoldedRow>(workspace, layout.rhs.rows);
   NARROWBIT_RETURN_IF_ERROR(fold(exact, folded, stream));
   NARROWBIT_RETURN_IF_ERROR(launch(folded, stream));
   exact.redoes = true;
@@ -111,11 +96,9 @@ Status multiply(Problem problem, const MatmulLayout& layout, void* workspace, cu
   NARROWBIT_RETURN_IF_ERROR(check_sizes(problem, layout));
   problem.pairs = static_cast<int32_t>(layout.pairs);
   problem.tally = part<Tally>(workspace, layout.tally);
-  if (layout.folding != Folding::kNone)
-    return fold_and_multiply(problem, layout, workspace, stream);
+  if (layout.folds) return fold_and_multiply(problem, layout, workspace, stream);
   // With a pair or two for each cluster there is nothing to balance, which spares the zeroing.
-  constexpr int kFewPairs = 132;
-  if (problem.pairs <= kFewPairs) {
+  if (problem.pairs <= 2 * kClusters) {
     problem.tally = nullptr;
     return launch(problem, stream);
   }

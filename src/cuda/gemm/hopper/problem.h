@@ -28,7 +28,6 @@ enum class MainLoop : int32_t {
   kRowScales,    ///< ...times a scale for each row of lhs and each 128 rows of rhs,
   kBlockScales,  ///< ...or for each row of either.
   kMxScales,     ///< Codes, added every 32 of the depth, times a scale for each row of either.
-  kFoldsLhs,     ///< As kRowScales, with the MXFP8 scales of lhs folded in registers.
 };
 
 /// Contiguous matrices, whose rows are a multiple of 16 bytes long.
@@ -44,11 +43,11 @@ struct Operand {
   const float* tensor_scales = nullptr;
   int32_t tensors = 1;
 
-  /// One or two words for each 128 of the depth and each 2^row_shift rows. Strides count words.
+  /// Four bytes for each 128 of the depth and each 2^row_shift rows. Strides count such words.
   struct {
     const uint32_t* words = nullptr;
     int64_t matrix_stride = 0;
-    int64_t depth_stride = 0;
+    int32_t depth_stride = 0;
     int32_t row_stride = 0;
     int32_t row_shift = 0;
   } block_scales;
@@ -63,8 +62,6 @@ struct Problem {
   Grouping grouping = Grouping::kBatch;
   Groups groups;        ///< For kBatch, only the count.
   bool banded = false;  ///< Whether the operands' ragged dimension is.
-  /// For kRows: out = rhs * lhs^T, so that the groups divide the rows of rhs.
-  bool transposed = false;
   int32_t groups_per_tensor = 1;
   int32_t depth = 0;  ///< Unless it is ragged.
   Operand lhs;
@@ -77,6 +74,10 @@ struct Problem {
   /// A flag for each pair of tiles, which folded operands set if its accuracy is in doubt.
   uint8_t* doubtful = nullptr;
   bool redoes = false;  ///< Whether to compute those pairs alone.
+
+  [[nodiscard]] NARROWBIT_INLINE bool has_tensor_scales() const {
+    return lhs.tensor_scales != nullptr || rhs.tensor_scales != nullptr;
+  }
 };
 
 /// Enqueues the kernel.

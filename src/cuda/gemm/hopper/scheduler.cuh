@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "core/group_walk.h"
-#include "cuda/gemm/hopper/guard.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
 
 namespace narrowbit::hopper {
@@ -104,38 +103,24 @@ class TileFinder {
     if (group() == problem_.groups.count) depth = 0;
     const int shift = problem_.loop == MainLoop::kValues ? 6 : 7;
     work.steps = (depth + (1 << shift) - 1) >> shift;
-    const Extents size = extents();
-    work.rows = min(size.rows - row, kTileRows);
-    work.columns = min(size.columns - column, kTileColumns);
+    work.rows = min(rows() - row, kTileRows);
+    work.columns = min(static_cast<int32_t>(problem_.out.shape.columns) - column, kTileColumns);
+    work.group = group();
     work.pair = pair;
     work.first_depth = ragged_depth ? start : 0;
     work.depth = depth;
-    const int32_t shift_of_rows = ragged_rows ? start : 0;
-    const bool transposed = problem_.transposed;
-    work.lhs = {group() % problem_.lhs.matrices, row + (transposed ? 0 : shift_of_rows)};
-    work.rhs = {group() % problem_.rhs.matrices, column + (transposed ? shift_of_rows : 0)};
-    work.out_row =
-        (transposed ? column : row) + (ragged_rows ? span_.first_row : group() * size.rows);
-    work.out_column = transposed ? row : column;
+    work.lhs = {group() % problem_.lhs.matrices, row + (ragged_rows ? start : 0)};
+    work.rhs = {group() % problem_.rhs.matrices, column};
+    work.out_row = row + (ragged_rows ? span_.first_row : group() * rows());
     work.shares_lhs = place.shares_lhs;
   }
 
  private:
-  /// The rows of the group's lhs and rhs.
-  struct Extents {
-    int32_t rows;
-    int32_t columns;
-  };
-
-  [[nodiscard]] __device__ __forceinline__ Extents extents() const {
-    const Shape& out = problem_.out.shape;
-    const int32_t rows =
-        problem_.grouping == Grouping::kRows ? span_.rows : static_cast<int32_t>(out.rows);
-    const auto columns = static_cast<int32_t>(out.columns);
-    return problem_.transposed ? Extents{columns, rows} : Extents{rows, columns};
+  [[nodiscard]] __device__ __forceinline__ int32_t rows() const {
+    return problem_.grouping == Grouping::kRows ? span_.rows : problem_.out.shape.rows;
   }
   [[nodiscard]] __device__ __forceinline__ TileOrder order() const {
-    return {extents().rows, extents().columns};
+    return {rows(), problem_.out.shape.columns};
   }
   [[nodiscard]] __device__ __forceinline__ int32_t pairs() const { return order().pairs(); }
 
@@ -158,7 +143,7 @@ __device__ __forceinline__ void look_up_bias(const Problem& problem, const Work&
   }
 }
 
-template <bool kFolded, typename Shared>
+template <typename Shared>
 __device__ __forceinline__ void schedule(const Params& params, Shared& shared) {
   const Problem& problem = params.problem;
   Claims claims(params, shared);
@@ -172,13 +157,12 @@ __device__ __forceinline__ void schedule(const Params& params, Shared& shared) {
     const bool found = pair < params.problem.pairs && finder.find_group(pair);
     if (lane() == 0) found ? finder.describe(pair, work) : static_cast<void>(work.steps = -1);
     __syncwarp();
-    if (found && work.steps > 0) {
+    if (found && work.steps > 0 && problem.has_tensor_scales()) {
       const auto scale = [&](const Operand& operand) {
         const int32_t tensor = finder.group() / problem.groups_per_tensor % operand.tensors;
         return operand.tensor_scales == nullptr ? 1.0F : operand.tensor_scales[tensor];
       };
       if (lane() == 0) finish.factor = scale(problem.lhs) * scale(problem.rhs);
-      if constexpr (kFolded) look_up_folds(problem, work, finder.group(), finish);
     }
     if (found && problem.bias != nullptr) look_up_bias(problem, work, finish);
     shared.tiles.full[slot.stage].arrive();

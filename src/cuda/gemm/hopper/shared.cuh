@@ -61,15 +61,15 @@ struct Source {
 /// One tile. A step is one panel of its depth.
 struct Work {
   int32_t steps;  ///< Negative when no tile is left.
-  int32_t rows;   ///< Of lhs, as far as they count; and those of rhs.
+  int32_t rows;   ///< Those that are inside the result.
   int32_t columns;
+  int32_t group;
   int32_t pair;
   int32_t first_depth;
   int32_t depth;
   Source lhs;
   Source rhs;
   int32_t out_row;  ///< Counted through all matrices.
-  int32_t out_column;
   bool shares_lhs;
 };
 
@@ -79,11 +79,11 @@ struct alignas(16) Finish {
   float column_factors[kTileColumns];
   float bias[kTileColumns];
   float row_factors[kTileRows];
-  float error_bounds[kTileColumns];  ///< On the norm of each row of the result, before its factor.
+  float error_bounds[kTileRows];  ///< On the norm of each row, before its factor.
   float factor;
 };
 
-template <typename Scales>
+template <typename Scales, bool kFolded>
 struct SharedState {
   static constexpr int kStages = 3;
   /// A whole 16-bit tile, unless the scales need the room.
@@ -102,6 +102,7 @@ struct SharedState {
   Work work[kSlots];
   Ring<kStages> steps;
   Ring<kSlots> tiles;
+  Barrier folds_found[kSlots];
   Ring<1> stores;
   Barrier nearly_loaded;
   Barrier handshake;
@@ -111,8 +112,10 @@ struct SharedState {
   /// fill both.
   __device__ __forceinline__ void initialize() {
     steps.initialize(1 + (Scales::kLoaded ? kWarpSize : 0), kConsumerThreads + kConsumerWarps);
-    tiles.initialize(kWarpSize, kConsumerThreads + 1 + (Scales::kLoaded ? 2 : 1) * kWarpSize);
+    tiles.initialize(kWarpSize,
+                     kConsumerThreads + 1 + (Scales::kLoaded || kFolded ? 2 : 1) * kWarpSize);
     stores.initialize(kConsumerThreads, kWarpSize);
+    for (Barrier& barrier : folds_found) barrier.initialize(kWarpSize);
     nearly_loaded.initialize(1);
     handshake.initialize(1);
   }

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 
-#include "cuda/gemm/hopper/guard.cuh"
 #include "cuda/gemm/hopper/main_loops.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -30,27 +29,6 @@ class Stager {
       case DType::kBfloat16: return stage_as<DType::kBfloat16>(sums);
       case DType::kFloat16: return stage_as<DType::kFloat16>(sums);
       default: return stage_as<DType::kFloat32>(sums);
-    }
-  }
-
-  /// In bfloat16. The panels are those of the result's first 128 rows, then those of the rest.
-  __device__ __forceinline__ void stage_transposed(Sums& sums) {
-    constexpr int kPartsPerRound = Shared::kOutPanels / 2;
-    char* const own =
-        shared_.out + warp_row() / kWarpgroupRows * kOutPanelBytes +
-        swizzled(lane() / 16 * 8 + lane() % 8, warp_row() % kWarpgroupRows / 8 + lane() / 8 % 2);
-#pragma unroll
-    for (int first = 0; first < 2; first += kPartsPerRound) {
-      take_round([&] {
-#pragma unroll
-        for (int row = 0; row < kPartsPerRound * kPartColumns; row += 16) {
-          const int offset =
-              row / kPartColumns * 2 * kOutPanelBytes + row % kPartColumns * kPanelRowBytes;
-          ptx::store_matrices_transposed(
-              shared_address(own) + offset,
-              rounded<DType::kBfloat16>(sums.values + (first * kPartColumns + row) / 2));
-        }
-      });
     }
   }
 
@@ -83,13 +61,6 @@ class Stager {
     }
   }
 
-  /// A thread's part of 16 columns.
-  template <DType kDType>
-  static __device__ __forceinline__ uint4 rounded(const float* values) {
-    const auto word = [&](int i) { return ptx::to_pair<kDType>(values[2 * i], values[2 * i + 1]); };
-    return {word(0), word(1), word(2), word(3)};
-  }
-
   template <DType kDType>
   static __device__ __forceinline__ void write_panel(const float* values, char* panel) {
 #pragma unroll
@@ -103,8 +74,11 @@ class Stager {
               values[2 * chunk + i];
         }
       } else {
+        const auto word = [&](int i) {
+          return ptx::to_pair<kDType>(values[4 * chunk + 2 * i], values[4 * chunk + 2 * i + 1]);
+        };
         const uint32_t offset = swizzled(warp_row() + lane() % 16, chunk + lane() / 16);
-        ptx::store_matrices(shared_address(panel) + offset, rounded<kDType>(values + 4 * chunk));
+        ptx::store_matrices(shared_address(panel) + offset, {word(0), word(1), word(2), word(3)});
       }
     }
   }
@@ -122,24 +96,21 @@ struct Region {
   int32_t units;  ///< Up to the tile's end.
 };
 
-/// Starts to store panels that lie `kAcross` side by side.
-template <int kPanels, int kAcross = kPanels>
+template <int kPanels>
 __device__ __forceinline__ void store_by_tma(const CUtensorMap& map, const Region& region,
                                              const char* panels) {
   namespace toolkit = ::cuda::ptx;
   publish_to_async();
   if (lane() != 0) return;
-#pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    const int row = panel / kAcross * kTileRows;
-    const int unit = panel % kAcross * kPanelUnits;
-    if (row >= region.rows || unit >= region.units) continue;
-    const Window window(region.row + row, region.rows - row);
-    const int32_t corner[] = {region.unit + unit, window.within, window.end, Window::kLength};
+  const Window window(region.row, region.rows);
+  for (int panel = 0; panel < kPanels && panel * kPanelUnits < region.units; ++panel) {
+    const int32_t corner[] = {region.unit + panel * kPanelUnits, window.within, window.end,
+                              Window::kLength};
     toolkit::cp_async_bulk_tensor(toolkit::space_global, toolkit::space_shared, &map, corner,
                                   panels + panel * kOutPanelBytes);
   }
   toolkit::cp_async_bulk_commit_group();
+  toolkit::cp_async_bulk_wait_group_read(toolkit::n32_t<0>());
 }
 
 /// For rows that do not start at multiples of 16 bytes, which the TMA cannot write.
@@ -174,44 +145,32 @@ __device__ __forceinline__ void store_by_lanes(uint16_t* out, int32_t pitch, con
 }
 
 /// By one warp.
-template <bool kFolded, bool kMayTranspose, typename Shared>
+template <typename Shared>
 __device__ __forceinline__ void store_tiles(const Params& params, Shared& shared) {
   constexpr int kPanels = Shared::kOutPanels;
-  const Problem& problem = params.problem;
-  const View& out = problem.out;
+  const View& out = params.problem.out;
   const int units_per_value = size_of(out.dtype) / 2;
-  const bool transposed = kMayTranspose && problem.transposed;
   Cursor<1> at;
-  const bool guards = kFolded && transposed;
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
     const Work& work = shared.work[slot.stage];
-    Region region{work.out_row, transposed ? work.columns : work.rows,
-                  work.out_column * units_per_value,
-                  (transposed ? work.rows : work.columns) * units_per_value};
-    if (!guards) shared.tiles.release(slot);
+    Region region{work.out_row, work.rows, work.rhs.row * units_per_value,
+                  work.columns * units_per_value};
+    shared.tiles.release(slot);
 #pragma unroll 1
     for (int round = 0; round < rounds_for<Shared>(out.dtype); ++round, at.advance()) {
       shared.stores.wait_full(at);
-      if (transposed) {
-        store_by_tma<kPanels, 2>(params.out, region, shared.out);
-        __syncwarp();
-        if (guards && work.steps > 0)
-          check_staged_rows(problem, work, shared.finish[slot.stage], shared.out);
-      } else if (params.stores_by_tma) {
+      if (params.stores_by_tma) {
         store_by_tma<kPanels>(params.out, region, shared.out);
       } else {
         store_by_lanes<kPanels>(static_cast<uint16_t*>(out.data),
                                 static_cast<int32_t>(out.shape.columns) * units_per_value, region,
                                 shared.out);
       }
-      ::cuda::ptx::cp_async_bulk_wait_group_read(::cuda::ptx::n32_t<0>());
       __syncwarp();
       shared.stores.release(at);
-      const int rows = transposed ? kPanels / 2 * kTileRows : 0;
-      const int units = transposed ? 0 : kPanels * kPanelUnits;
-      region = {region.row + rows, region.rows - rows, region.unit + units, region.units - units};
+      region.unit += kPanels * kPanelUnits;
+      region.units -= kPanels * kPanelUnits;
     }
-    if (guards) shared.tiles.release(slot);
   });
 }
 
