@@ -124,7 +124,7 @@ def test_only_the_forward_matmul_may_accumulate_fast(pretend, recipe, precision,
 @pytest.mark.parametrize("name", ["current", "block", "mxfp8"])
 def test_hopper_takes_results_that_fill_the_gpu_and_those_it_is_asked_for(pretend, name):
     pretend(90)
-    x, w = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(8192, 4096), (4096, 4096)])
+    x, w = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(8192, 4096), (4096, 8192)])
     layer = functools.partial(nb.dense, recipe=RECIPES[name])
     assert "-> hopper, in FP8" in nb.explain(layer, x, w)
     assert "hopper" not in nb.explain(functools.partial(layer, implementation="cuda"), x, w)
