@@ -49,5 +49,5 @@ def assert_as_on_one_device(actual, expected):
         if other is None or isinstance(other, dict):
             assert_same_bits(one, other)
         else:
-            bound = 1e-5 * np.abs(np.asarray(other)).max()
+            bound = 1e-5 * np.abs(np.asarray(other)).max(initial=0)
             np.testing.assert_allclose(one, other, rtol=0, atol=bound, strict=True)

@@ -12,6 +12,8 @@ from jax import P
 import hlo
 import narrowbit as nb
 import oracle
+from narrowbit._cast_ops import DIRECTIONS, Copy, CopyInputs, Quantize
+from narrowbit._formats import FORMATS
 from sharding_support import (
     STOCHASTIC_RECIPES,
     assert_as_on_one_device,
@@ -82,6 +84,29 @@ def test_the_reference_draws_the_same_bits_on_a_mesh():
     assert_same_bits(actual.unpack(), run_alone(cast, x).unpack())
 
 
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "nvfp4"])
+def test_a_kernel_draws_a_shards_bits_from_its_origins(native, format):
+    """On one device, so that a single GPU can run it."""
+    (whole,), copy = arrays((3, 320, 320)), Copy(FORMATS[format], False, 0, stream=2)
+    settings = dict.fromkeys(DIRECTIONS, copy) | {"amax": False, "column_sums": False}
+    op = Quantize(caller="test", implementation=native, **settings)
+    amax = np.abs(whole).max() if FORMATS[format].has_tensor_scale else None
+
+    def codes(x, origins):
+        inputs = {name: CopyInputs(amax, raw_key(1), origins.get(name)) for name in DIRECTIONS}
+        copies = op(x=x, groups=None, **inputs)
+        return [np.asarray(copies[d].layout.unpack_codes(copies[d].codes)) for d in DIRECTIONS]
+
+    batch, rows, columns = [2], np.r_[32:96, 192:320], np.r_[0:32, 160:288]
+    runs = rows[::16], columns[::16]
+    tables = (np.concatenate([batch, *sides]).astype(np.uint32) for sides in (runs, runs[::-1]))
+    actual = codes(whole[np.ix_(batch, rows, columns)], dict(zip(DIRECTIONS, tables, strict=True)))
+
+    rowwise, columnwise = codes(whole, {})
+    expected = [rowwise[np.ix_(batch, rows, columns)], columnwise[np.ix_(batch, columns, rows)]]
+    assert_same_bits(actual, expected)
+
+
 def test_a_nan_in_one_shard_reaches_the_scale():
     (x,) = arrays((8, 32))
     x[0, 0] = np.nan
@@ -114,6 +139,23 @@ def test_per_tensor_formats_split_at_any_element():
     arguments = dy, x, w, primed_state(DELAYED, x, w, dy)
     compiled = check_step(dense_of(DELAYED), mesh_of(data=4, model=2), arguments, specs)
     assert not gathered_types(compiled)
+
+
+@both_modes
+@pytest.mark.parametrize("tokens", [0, 1])
+def test_a_call_with_nothing_to_split(mode, tokens):
+    arguments = arrays((tokens, 1), (tokens, 1), (1, 1))
+    check_step(dense_of(RECIPES["current"]), mesh_of(mode, data=2), arguments, (P(),) * 3)
+
+
+def test_the_older_partitioner():
+    arguments, specs = arrays((32, 16), (32, 16), (16, 16)), (P("data"),) * 3
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        compiled = check_step(dense_of(RECIPES["current"]), mesh_of(data=4), arguments, specs)
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert gathered_types(compiled) == {"u8"}
 
 
 def test_a_matmul_that_the_recipe_leaves_unquantized():
@@ -269,6 +311,20 @@ def test_ragged_dot(name, split, mode):
         assert traffic == {("all-reduce", "f32"): summed.nbytes}
 
 
+@both_modes
+def test_ragged_dot_of_quantized_experts(mode):
+    def layer(x, w):
+        cast = functools.partial(nb.quantize, format="mxfp8_e4m3")
+        forms = jax.vmap(functools.partial(cast, axis=0))(w), cast(w, axis=1)
+        return [nb.ragged_dot(x, form, [5, 3], recipe=RECIPES["mxfp8"]) for form in forms]
+
+    arguments = arrays((8, 32), (2, 32, 16))
+    results, _ = run_sharded(
+        layer, mesh_of(mode, model=2), arguments, (P(), P(None, None, "model"))
+    )
+    assert_as_on_one_device(results, run_alone(layer, *arguments))
+
+
 def test_inside_shard_map_shards_draw_distinct_bits_and_replicas_agree():
     (x,) = arrays((32, 32))
     stochastic = nb.Quantizer("fp8_e4m3", stochastic=True)
@@ -290,6 +346,14 @@ def test_inside_shard_map_shards_draw_distinct_bits_and_replicas_agree():
     differing = np.mean(results[0, 0] != results[1, 0], axis=(1, 2))
     assert differing[0] == 0
     assert differing[1:].min() > 0.2
+
+
+def test_amax_axes_without_the_checks_of_shard_map():
+    layer, (x, w) = functools.partial(nb.dense, recipe=RECIPES["current"]), arrays((8, 8), (8, 8))
+    specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}
+    mapped = jax.shard_map(functools.partial(layer, amax_axes="data"), check_vma=False, **specs)
+    y, _ = run_sharded(mapped, mesh_of(data=4), (x, w), specs["in_specs"])
+    assert_as_on_one_device([y], [run_alone(layer, x, w)])
 
 
 def test_one_device_and_shard_map_need_no_partitioner():

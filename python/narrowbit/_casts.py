@@ -10,7 +10,7 @@ from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, CopyInputs, Dequantize, 
 from narrowbit._formats import FORMATS
 from narrowbit._groups import Groups
 from narrowbit._matrix_op import MatrixOp
-from narrowbit._op import Op
+from narrowbit._op import Op, varying_axes
 from narrowbit._partitioner import max_across
 from narrowbit._recipe import Quantizer
 from narrowbit._spread import Quantized, transposed
@@ -122,4 +122,7 @@ class Caster:
         return {name: amaxes[kind] for name, kind in kinds.items()}
 
     def _across_shards(self, amax: jax.Array) -> jax.Array:
-        return max_across(amax, self.amax_axes) if self.amax_axes else amax
+        # Replicas need no reduction. Without shard_map's checks, no axis is known to hold any.
+        tracked = varying_axes([jax.lax.axis_index(axis) for axis in self.amax_axes])
+        axes = tuple(axis for axis in self.amax_axes if axis not in tracked - varying_axes(amax))
+        return max_across(amax, axes) if axes else amax

@@ -323,10 +323,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
     if _partitioner.device_count(ctx) > 1 and all(aval.size for aval in avals):
         if divisible := call.op.divisible_form():
             return mlir.lower_fun(functools.partial(_on_each_lane, divisible, call))(ctx, *values)
-        signature = call.signature(avals)
-        if any(any(operand.labels) for operand in signature.operands):
-            run_shard = functools.partial(_run_shard, call)
-            return _partitioner.lower(ctx, values, signature, run_shard, _identity(call))
+        run_shard = functools.partial(_run_shard, call)
+        return _partitioner.lower(ctx, values, call.signature(avals), run_shard, _identity(call))
     if kernel.has_partitioning_rule:
         alone = mlir.ShardingContext(1, (jax.local_devices()[0],))
         ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=alone))

@@ -62,6 +62,7 @@ def lower(
     call: Any = custom_partitioning(lambda *_: [lax.empty(r.shape, r.dtype) for r in results])
     call.def_partition(
         functools.partial(_partition, count, outer, signature, run_shard),
+        infer_sharding_from_operands=functools.partial(_result_shardings, count, signature),
         decode_shardings=False,
         sharding_rule=_shardy_rule(signature),
     )
@@ -116,6 +117,15 @@ def _shardy_rule(signature: Signature) -> SdyShardingRule:
         return tuple(ArrayMapping(*(label or next(unique) for label in a.labels)) for a in arrays)
 
     return SdyShardingRule(mappings(signature.operands), mappings(signature.results))
+
+
+def _result_shardings(
+    count: int, signature: Signature, _: Any, operands: Sequence[Any], results: Sequence[Any]
+) -> list[jax.NamedSharding]:
+    """What GSPMD, the partitioner before Shardy, asks for in place of a rule."""
+    mesh, specs = _decoded(count, operands)
+    shard = signature.split(specs, [((),) * result.ndim for result in results], mesh.shape)
+    return [sharding_of(mesh, shard.spec(result)) for result in signature.results]
 
 
 def _partition(
