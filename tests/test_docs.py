@@ -12,6 +12,7 @@ PAGES = [
     "docs/experts.md",
     "docs/formats.md",
     "docs/recipes.md",
+    "docs/sharding.md",
     "docs/state.md",
 ]
 
