@@ -1,66 +1,55 @@
 """Trains the example on a Hopper GPU, and counts the tiles that folding's guard has done again.
 
-It takes the flags of examples/train.py, such as `--recipes mxfp8 block`.
+It takes the flags of examples/train.py, such as `--recipes mxfp8`. Counting slows the steps.
 """
 
 import collections
-import dataclasses
 import functools
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
-from narrowbit import _gpu_matmul, _layer
-from narrowbit._matmul_op import Matmul
-from narrowbit._op import Named
-from narrowbit._packed import Packed, ceil_div
+from narrowbit import _native
+from narrowbit._formats import Scaling
 
 _EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "train.py"
-# The bytes of `Tally::redone`, in src/core/hopper_plan.h.
-_REDONE = slice(12, 16)
+# Of `Tally::redone` in the workspace: see src/core/hopper_plan.h.
+_REDONE_BYTES = slice(12, 16)
+_VALUES_PER_PAIR = 2 * 128 * 256
 
-# For each kind of matmul, the share of its tiles that each call redid.
+# For each kind of matmul, the share of its result that each call redid.
 _shares: dict[str, list[float]] = collections.defaultdict(list)
+_call = _native.call
 
 
-def _record(name: str, pairs: int, redone: jax.Array) -> None:
-    _shares[name].append(int(redone) / pairs)
+def _record(name: str, size: int, redone: jax.Array) -> None:
+    _shares[name].append(min(redone.item() * _VALUES_PER_PAIR / size, 1))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _CountedMatmul(Matmul):
-    def results(self, **operands: Any) -> Named:
-        return super().results(**operands) | {"redone": jax.ShapeDtypeStruct((), jnp.uint32)}
-
-    def _native(
-        self, product: _gpu_matmul.Product, lhs: Packed, rhs: Packed, bias: jax.Array | None
-    ) -> Named:
-        out, workspace = product.run(lhs, rhs, None)
-        redone = workspace[_REDONE].view(jnp.uint32) * product.on_hopper
-        return self._finish(out, bias) | {"redone": redone}
-
-    def __call__(self, **operands: Any) -> Named:
-        results = super().__call__(**operands)
-        batch, rows, columns = results["out"].shape
-        pairs = batch * ceil_div(ceil_div(rows, 128) * ceil_div(columns, 256), 2)
-        record = functools.partial(_record, self.summary(**operands), pairs)
-        jax.debug.callback(record, results["redone"])
-        return results
+def _counted(handler: str, results: Any, operands: Any, attributes: Any, **options: Any) -> Any:
+    outputs = _call(handler, results, operands, attributes, **options)
+    if handler.startswith("hopper") and attributes.get("rhs_scaling") == Scaling.MX:
+        out, workspace = outputs
+        extents = "x".join(str(extent) for extent in out.shape if extent > 1)
+        name = f"{handler.removeprefix('hopper_')} {extents}, depth {attributes['lhs_columns']}"
+        record = functools.partial(_record, name, out.size)
+        jax.debug.callback(record, workspace[_REDONE_BYTES].view(jnp.uint32))
+    return outputs
 
 
 def main() -> None:
-    _layer.Matmul = _CountedMatmul  # type: ignore[attr-defined, misc]
     sys.path.insert(0, str(_EXAMPLE.parent))
-    runpy.run_path(str(_EXAMPLE), run_name="__main__")
-    jax.effects_barrier()
-    print(f"{'':<64} {'calls':>6} {'tiles redone':>13} {'calls with any':>15}")
+    with mock.patch.object(_native, "call", _counted):
+        runpy.run_path(str(_EXAMPLE), run_name="__main__")
+    print(f"{'MXFP8 result':<48} {'calls':>6} {'tiles redone':>13} {'calls with any':>15}")
     for name, shares in _shares.items():
         mean, with_any = (sum(map(of, shares)) / len(shares) for of in (float, bool))
-        print(f"{name:<64} {len(shares):>6} {mean:>13.2%} {with_any:>15.2%}")
+        print(f"{name:<48} {len(shares):>6} {mean:>13.2%} {with_any:>15.2%}")
 
 
 if __name__ == "__main__":

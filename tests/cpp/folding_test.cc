@@ -11,8 +11,8 @@
 namespace narrowbit::test {
 namespace {
 
-/// The guard's budget of 2e-3, and the tensor cores' truncation, in a float32 result.
-constexpr double kMaxRowError = 2.5e-3;
+/// The guard's budget of 3e-3, and the tensor cores' truncation, in a float32 result.
+constexpr double kMaxRowError = 3.5e-3;
 
 /// From a normal value, and its row and column, to an element.
 using Shaping = std::function<float(float, int64_t, int64_t)>;

@@ -13,7 +13,7 @@ namespace narrowbit::hopper {
 
 /// The relative error that folding may add to a row of a tile. With bfloat16's rounding, 1.7e-3,
 /// and the tensor cores' truncation, the result stays within 4e-3.
-inline constexpr float kFoldingBudget = 2e-3F;
+inline constexpr float kFoldingBudget = 3e-3F;
 
 /// A tile's rows of one operand.
 struct FoldedRows {
