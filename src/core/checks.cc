@@ -49,22 +49,6 @@ Status check_input(const char* name, const ConstView& input, const char* groups_
   return Status::invalid_argument(name, " has shape ", input.shape, "; its groups divide ", matrix);
 }
 
-Status check_cast(const char* name, const Cast& cast, const Shape& expected, int64_t tensors) {
-  NARROWBIT_RETURN_IF_ERROR(check_scaled(name, cast.out, tensors));
-  if (cast.out.shape != expected) {
-    return Status::invalid_argument(name, " has shape ", cast.out.shape, "; it must be ", expected);
-  }
-  if (has_tensor_scale(cast.out.format.scaling) && tensors > 0 && cast.amax == nullptr) {
-    return Status::invalid_argument(name, " has a null amax; pass the result of amax()");
-  }
-  const int limit = cast.out.format.scaling == Scaling::kTensor ? kMaxMargin : 0;
-  if (cast.margin < -limit || cast.margin > limit) {
-    return Status::invalid_argument(name, " has margin ", cast.margin,
-                                    "; its format takes at most ", limit, " either way");
-  }
-  return {};
-}
-
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
@@ -113,6 +97,24 @@ Status check(const char* name, const Groups& groups) {
   }
   if (groups.count > 0 && groups.sizes == nullptr) {
     return Status::invalid_argument(name, " has null sizes; pass ", groups.count);
+  }
+  return {};
+}
+
+Status check(const char* name, const ConstView& view) { return check_view(name, view); }
+
+Status check_cast(const char* name, const Cast& cast, const Shape& expected, int64_t tensors) {
+  NARROWBIT_RETURN_IF_ERROR(check_scaled(name, cast.out, tensors));
+  if (cast.out.shape != expected) {
+    return Status::invalid_argument(name, " has shape ", cast.out.shape, "; it must be ", expected);
+  }
+  if (has_tensor_scale(cast.out.format.scaling) && tensors > 0 && cast.amax == nullptr) {
+    return Status::invalid_argument(name, " has a null amax; pass the result of amax()");
+  }
+  const int limit = cast.out.format.scaling == Scaling::kTensor ? kMaxMargin : 0;
+  if (cast.margin < -limit || cast.margin > limit) {
+    return Status::invalid_argument(name, " has margin ", cast.margin,
+                                    "; its format takes at most ", limit, " either way");
   }
   return {};
 }

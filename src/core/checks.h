@@ -22,6 +22,8 @@ Status check_buffer(const char* name, const char* part, const void* data, int64_
 Status check(const char* name, const Shape& shape);
 Status check(const char* name, Format format);
 Status check(const char* name, const Groups& groups);
+Status check(const char* name, const ConstView& view);
+Status check_cast(const char* name, const Cast& cast, const Shape& expected, int64_t tensors);
 
 /// The number of amaxes and tensor scales that casting an input gives.
 inline int64_t tensor_count(const Shape& input, const std::optional<Groups>& groups) {

@@ -8,6 +8,7 @@
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 #include "cpu/tile.h"
+#include "cpu/tile_results.h"
 
 namespace narrowbit::cpu {
 namespace {
@@ -30,6 +31,14 @@ void merge_transformed_amax(float& amax, Tile& tile) {
   merge_amax(amax, tile.amax());
 }
 
+}  // namespace
+
+void prepare_results(const AmaxArgs& args) {
+  for (float* result : {args.plain, args.hadamard_rowwise, args.hadamard_columnwise}) {
+    if (result != nullptr) std::fill_n(result, tensor_count(args.input.shape, args.groups), 0.0F);
+  }
+}
+
 void merge_tile(const AmaxArgs& args, const Region& region, Tile& tile) {
   if (args.plain != nullptr) merge_amax(args.plain[region.tensor], tile.amax());
   if (args.hadamard_rowwise != nullptr) {
@@ -41,13 +50,9 @@ void merge_tile(const AmaxArgs& args, const Region& region, Tile& tile) {
   }
 }
 
-}  // namespace
-
 Status amax(const AmaxArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
-  for (float* result : {args.plain, args.hadamard_rowwise, args.hadamard_columnwise}) {
-    if (result != nullptr) std::fill_n(result, tensor_count(args.input.shape, args.groups), 0.0F);
-  }
+  prepare_results(args);
   if (args.groups || args.hadamard_rowwise != nullptr || args.hadamard_columnwise != nullptr) {
     for_each_tile(args.input, args.groups, parallel_for,
                   [&](const Region& region, Tile& tile) { merge_tile(args, region, tile); });

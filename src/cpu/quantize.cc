@@ -7,9 +7,9 @@
 #include "cpu/cast.h"
 #include "cpu/parallel.h"
 #include "cpu/tile.h"
+#include "cpu/tile_results.h"
 
 namespace narrowbit::cpu {
-namespace {
 
 void quantize_tile(const QuantizeArgs& args, const Region& region, Tile& tile) {
   if (args.amax != nullptr) merge_amax(args.amax[region.tensor], tile.amax());
@@ -25,10 +25,7 @@ void quantize_tile(const QuantizeArgs& args, const Region& region, Tile& tile) {
   if (args.columnwise) cast_tile(*args.columnwise, region.transposed(), tile);
 }
 
-}  // namespace
-
-Status quantize(const QuantizeArgs& args, const ParallelFor& parallel_for) {
-  NARROWBIT_RETURN_IF_ERROR(check(args));
+void prepare_results(const QuantizeArgs& args) {
   const int64_t tensors = tensor_count(args.input.shape, args.groups);
   with_ieee_arithmetic([&] {
     if (args.rowwise) write_tensor_scales(*args.rowwise, tensors);
@@ -40,6 +37,11 @@ Status quantize(const QuantizeArgs& args, const ParallelFor& parallel_for) {
     const int64_t bands = args.groups->banded_rows() / kBandRows;
     std::fill_n(args.column_sums, bands * args.input.shape.columns, 0.0F);
   }
+}
+
+Status quantize(const QuantizeArgs& args, const ParallelFor& parallel_for) {
+  NARROWBIT_RETURN_IF_ERROR(check(args));
+  prepare_results(args);
   for_each_tile(args.input, args.groups, parallel_for,
                 [&](const Region& region, Tile& tile) { quantize_tile(args, region, tile); });
   return {};

@@ -21,6 +21,8 @@ struct Tile {
   static constexpr int kPitch = kSize + kLanes;
 
   Tile(const ConstView& input, const Region& region);
+  /// Leaves the values unset.
+  Tile(int rows, int columns) : rows(rows), columns(columns) {}
 
   [[nodiscard]] Tile transposed() const;
   [[nodiscard]] float amax() const;
@@ -37,9 +39,6 @@ struct Tile {
   alignas(kCacheLine) float values[kSize][kPitch];
   int rows;
   int columns;
-
- private:
-  Tile(int rows, int columns) : rows(rows), columns(columns) {}
 };
 
 /// Loads the input's tiles in parallel, and visits each with its region of the rowwise copy.

@@ -8,7 +8,7 @@ endif()
 add_library(narrowbit_cuda STATIC attention/ampere/attention.cc attention/ampere/backward.cu
                                   attention/ampere/forward.cu
                                   attention/row_stats.cu attention/tile_map.cu
-                                  gemm/ampere/ragged_matmul.cu
+                                  fused/fused.cu fused/norm.cu gemm/ampere/ragged_matmul.cu
                                   gemm/crop.cu gemm/cublaslt.cc gemm/matmul.cu
                                   gemm/value_product.cc quantize/amax.cu
                                   quantize/dequantize.cu quantize/quantize.cu)

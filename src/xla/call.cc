@@ -13,6 +13,13 @@ int32_t Call::integer(const std::string& attribute) {
   return 0;
 }
 
+float Call::real(const std::string& attribute) {
+  const auto value = attributes_.get<float>(attribute);
+  if (value.has_value()) return *value;
+  accept(Status::invalid_argument(op_, ": attribute ", attribute, " is missing or not a float32"));
+  return 0.0F;
+}
+
 void Call::words(const std::string& attribute, void* object, size_t size) {
   const auto value = attributes_.get<xla::ffi::Span<const int64_t>>(attribute);
   if (value.has_value() && value->size() * sizeof(int64_t) == size) {

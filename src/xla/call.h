@@ -30,6 +30,7 @@ class Call {
     return attributes_.contains(attribute);
   }
   int32_t integer(const std::string& attribute);
+  float real(const std::string& attribute);
   bool flag(const std::string& attribute) { return integer(attribute) != 0; }
 
   /// Fills an object of `size` bytes from an attribute that holds it as an array of int64.

@@ -58,6 +58,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_amax, (handle<kAmax, cpu::amax>), bindin
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_quantize, (handle<kQuantize, cpu::quantize>), binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_dequantize, (handle<kDequantize, cpu::dequantize>),
                               binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm, (handle<kNorm, cpu::norm>), binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm_grad, (handle<kNormGrad, cpu::norm_grad>), binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_fused, (handle<kFused, cpu::fused>), binding());
 NARROWBIT_DEFINE_ATTENTION_SYMBOLS(cpu)
 #pragma GCC visibility pop
 

@@ -39,6 +39,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_quantize, (handle<kQuantize, cuda::quant
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_dequantize, (handle<kDequantize, cuda::dequantize>),
                               binding(), {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm, (handle<kNorm, cuda::norm>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm_grad, (handle<kNormGrad, cuda::norm_grad>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_fused, (handle<kFused, cuda::fused>), binding(),
+                              {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_matmul, (handle<kMatmul, cuda::matmul>), binding(),
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

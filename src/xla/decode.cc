@@ -26,6 +26,10 @@ float* optional_floats(Call& call, const std::string& name, int64_t count) {
   return call.flag(name) ? call.floats(kResult, name, count) : nullptr;
 }
 
+int64_t band_sums(const Shape& shape, int band_rows) {
+  return shape.matrices() * ceil_div(shape.rows, band_rows) * shape.columns;
+}
+
 AmaxArgs decode_amax(Call& call) {
   AmaxArgs args{.input = values(call, "input"), .groups = optional_groups(call)};
   const int64_t tensors = tensor_count(args.input.shape, args.groups);
@@ -63,13 +67,73 @@ QuantizeArgs decode_quantize(Call& call) {
   args.rowwise = decode_cast(call, "rowwise", shape, args.groups);
   args.columnwise = decode_cast(call, "columnwise", shape.transposed(), args.groups);
   args.amax = optional_floats(call, "amax", tensor_count(shape, args.groups));
-  args.column_sums = optional_floats(
-      call, "column_sums", shape.matrices() * ceil_div(shape.rows, kBandRows) * shape.columns);
+  args.column_sums = optional_floats(call, "column_sums", band_sums(shape, kBandRows));
   return args;
 }
 
 DequantizeArgs decode_dequantize(Call& call) {
   return {call.scaled(kOperand, "input", call.shape("input")), call.view(kResult, "out")};
+}
+
+void* array_like(Call& call, Call::Side side, const std::string& name, const ConstView& like) {
+  return call.array(side, name, data_type(like.dtype), like.shape.size());
+}
+
+Normalized decode_normalized(Call& call, Call::Side statistics) {
+  Normalized norm{.x = values(call, "x")};
+  const Shape& shape = norm.x.shape;
+  const int64_t rows = shape.matrices() * shape.rows;
+  norm.scale = call.floats(kOperand, "scale", shape.tensors * shape.columns);
+  if (call.flag("bias")) norm.bias = call.floats(kOperand, "bias", shape.tensors * shape.columns);
+  if (call.flag("mean")) norm.mean = call.floats(statistics, "mean", rows);
+  norm.inverse_deviation = call.floats(statistics, "inverse_deviation", rows);
+  return norm;
+}
+
+NormArgs decode_norm(Call& call) {
+  NormArgs args{decode_normalized(call, kResult), call.real("epsilon")};
+  if (call.flag("values")) args.values = array_like(call, kResult, "values", args.norm.x);
+  args.amax = optional_floats(call, "amax", args.norm.x.shape.tensors);
+  return args;
+}
+
+NormGradArgs decode_norm_grad(Call& call) {
+  NormGradArgs args{decode_normalized(call, kOperand)};
+  const int64_t sums = band_sums(args.norm.x.shape, kNormBandRows);
+  args.dy = array_like(call, kOperand, "dy", args.norm.x);
+  args.dx = array_like(call, kResult, "dx", args.norm.x);
+  args.scale_sums = call.floats(kResult, "scale_sums", sums);
+  args.bias_sums = optional_floats(call, "bias_sums", sums);
+  return args;
+}
+
+Source decode_source(Call& call) {
+  if (!call.has("function")) return decode_normalized(call, kOperand);
+  const Activated activated{
+      values(call, "x"),
+      {static_cast<Nonlinearity>(call.integer("function")), call.flag("gated"), call.real("alpha"),
+       call.real("limit"), call.real("offset")}};
+  if (!call.flag("gradient")) return activated;
+  return ActivationGrad{activated, array_like(call, kOperand, "dy", matrix_of(activated))};
+}
+
+FusedArgs decode_fused(Call& call) {
+  FusedArgs args;
+  args.source = decode_source(call);
+  const ConstView matrix = matrix_of(args.source);
+  const Shape& shape = matrix.shape;
+  // A call names only the results that it has.
+  const auto floats = [&](const std::string& name, int64_t count) {
+    return call.has(name) ? optional_floats(call, name, count) : nullptr;
+  };
+  if (call.has("values")) args.values = array_like(call, kResult, "values", matrix);
+  args.rowwise = decode_cast(call, "rowwise", shape, std::nullopt);
+  args.columnwise = decode_cast(call, "columnwise", shape.transposed(), std::nullopt);
+  args.amax = floats(call.has("plain") ? "plain" : "amax", shape.tensors);
+  args.hadamard_rowwise_amax = floats("hadamard_rowwise", shape.tensors);
+  args.hadamard_columnwise_amax = floats("hadamard_columnwise", shape.tensors);
+  args.column_sums = floats("column_sums", band_sums(shape, kBandRows));
+  return args;
 }
 
 /// Each back end holds the size against its own plan.
@@ -114,6 +178,9 @@ RaggedMatmulArgs decode_ragged_matmul(Call& call) {
 const Decoder<AmaxArgs> kAmax{"amax", decode_amax};
 const Decoder<QuantizeArgs> kQuantize{"quantize", decode_quantize};
 const Decoder<DequantizeArgs> kDequantize{"dequantize", decode_dequantize};
+const Decoder<NormArgs> kNorm{"norm", decode_norm};
+const Decoder<NormGradArgs> kNormGrad{"norm_grad", decode_norm_grad};
+const Decoder<FusedArgs> kFused{"fused", decode_fused};
 const Decoder<MatmulArgs> kMatmul{"matmul", decode_matmul};
 const Decoder<RaggedMatmulArgs> kRaggedMatmul{"ragged_matmul", decode_ragged_matmul};
 

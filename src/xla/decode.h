@@ -3,7 +3,9 @@
 
 #include "narrowbit/amax.h"
 #include "narrowbit/dequantize.h"
+#include "narrowbit/fused.h"
 #include "narrowbit/matmul.h"
+#include "narrowbit/norm.h"
 #include "narrowbit/quantize.h"
 #include "narrowbit/ragged_matmul.h"
 #include "xla/call.h"
@@ -31,6 +33,9 @@ struct Decoder {
 extern const Decoder<AmaxArgs> kAmax;
 extern const Decoder<QuantizeArgs> kQuantize;
 extern const Decoder<DequantizeArgs> kDequantize;
+extern const Decoder<NormArgs> kNorm;
+extern const Decoder<NormGradArgs> kNormGrad;
+extern const Decoder<FusedArgs> kFused;
 extern const Decoder<MatmulArgs> kMatmul;
 extern const Decoder<RaggedMatmulArgs> kRaggedMatmul;
 

@@ -10,4 +10,11 @@ __device__ __forceinline__ float exp2(float exponent) {
   return power;
 }
 
+/// One instruction, good to 1 ulp. Subnormal numbers count as 0.
+__device__ __forceinline__ float reciprocal(float value) {
+  float inverse = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  return inverse;
+}
+
 }  // namespace narrowbit::cuda::ptx

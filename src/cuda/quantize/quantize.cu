@@ -1,12 +1,10 @@
 // One pass over the input writes both quantized copies, the amax and the column sums.
 #include <cstdint>
 #include <optional>
-#include <type_traits>
 
 #include "core/checks.h"
 #include "core/dispatch.h"
-#include "core/scales.h"
-#include "cuda/quantize/encode.cuh"
+#include "cuda/quantize/caster.cuh"
 #include "cuda/quantize/tile.cuh"
 #include "narrowbit/quantize.h"
 
@@ -15,228 +13,9 @@ namespace {
 
 constexpr const char* kOp = "quantize";
 
-struct Copy {
-  bool wanted;
-  Cast cast;
-  ScaledLayout layout;
-  int64_t code_bytes;
-  int64_t scale_count;
-
-  explicit Copy(const std::optional<Cast>& request)
-      : wanted(request.has_value()),
-        cast(request.value_or(Cast{})),
-        layout(cast.out.layout()),
-        code_bytes(layout.code_bytes()),
-        scale_count(layout.scale_count()) {}
-
-  [[nodiscard]] bool is_plain() const { return !cast.out.hadamard && cast.seed == nullptr; }
-};
-
-struct Params {
-  TiledInput input;
-  Copy rowwise;
-  Copy columnwise;
-  float* amax;
-  float* column_sums;
-};
-
-__device__ __forceinline__ void store_tensor_scale(const Cast& cast, int64_t tensor) {
-  const Format format = cast.out.format;
-  const float amax = cast.amax[tensor];
-  cast.out.tensor_scales[tensor] = is_nv(format.scaling)
-                                       ? nv_tensor_scale(amax).stored
-                                       : per_tensor_scale(amax, format.element, cast.margin).stored;
-}
-
-/// Casts a thread's share of a tile in one direction. `kPlain` promises that there is no Hadamard
-/// transform and no stochastic rounding, which leaves the loop without branches.
-template <Direction kDirection, Element kElement, Scaling kScaling, bool kPlain>
-class Caster {
- public:
-  /// Reads what the cast needs from global memory, which overlaps with the tile's load.
-  __device__ __forceinline__ Caster(const Copy& copy, const TilePlace& place,
-                                    const TileSource& source)
-      : copy_(copy),
-        place_(place),
-        first_row_(kDirection == Direction::kRowwise ? place.row : place.column),
-        first_column_(kDirection == Direction::kRowwise ? place.column : place.row) {
-    if (!copy.wanted) return;
-    if constexpr (has_tensor_scale(kScaling)) amax_ = copy.cast.amax[source.tensor];
-    if (stochastic()) {
-      const Origins origins{copy.cast.origins, copy.cast.out.shape};
-      // A warp's lines are one run of rows, and all of a thread's runs start at one column.
-      const uint32_t first_line = threadIdx.x / kWarpSize * kRunLength;
-      noise_row_ = origins.row(first_row_ + first_line) - first_line;
-      noise_column_ = origins.column(first_column_ + threadIdx.x % kRunsPerLine * kRunLength);
-      noise_ = {{copy.cast.seed[2 * place.tensor], copy.cast.seed[2 * place.tensor + 1]},
-                copy.cast.stream,
-                origins.batch_index(place.matrix - place.tensor * copy.cast.out.shape.batch)};
-    }
-  }
-
-  template <DType kDType>
-  __device__ __forceinline__ void cast(const Tile<kDType>& tile) {
-    if (!copy_.wanted) return;
-    derive_shared_scales(tile);
-    const ScaledLayout& layout = copy_.layout;
-    const uint32_t column = first_column_ + tile.run_start();
-    const auto row_bytes = static_cast<uint32_t>(layout.columns) / codes_per_byte(kElement);
-    const int lines = static_cast<int>(layout.rows) - first_row_;
-
-    // Where this thread's codes and scales for line 0 go, and how many lines have any.
-    uint8_t* codes = copy_.cast.out.codes + place_.matrix * copy_.code_bytes +
-                     uint64_t{first_row_} * row_bytes + column / codes_per_byte(kElement);
-    Stored* line_scales = scales() + layout.scale_index<kScaling>(first_row_, column);
-    int code_lines = column < static_cast<uint32_t>(layout.columns) ? lines : 0;
-    int scale_lines = column % block_length(kScaling) == 0 ? lines : 0;
-    keep_in_register(codes);
-    keep_in_register(code_lines);
-    if constexpr (kHasLineScales) {
-      keep_in_register(line_scales);
-      keep_in_register(scale_lines);
-    }
-
-    const auto cast_run = [&](int line, const Run& run, float amax) {
-      const Scale<Stored> scale = scale_of(amax);
-      const auto packed = stochastic()
-                              ? encode_run<kElement>(run, scale.multiplier,
-                                                     noise_.run(noise_row_ + line, noise_column_))
-                              : encode_run<kElement>(run, scale.multiplier);
-      ptx::store_if(line < code_lines, codes + uint64_t{row_bytes} * static_cast<uint32_t>(line),
-                    packed);
-      if constexpr (kHasLineScales) {
-        ptx::store_if(line < scale_lines, line_scales + line * (kTileSide / block_length(kScaling)),
-                      scale.stored);
-      }
-    };
-    if (hadamard()) {
-      tile.template for_each_run<kDirection>(
-          [&](int line, Run& run, float) { cast_run(line, run, transform_and_round(run)); });
-    } else {
-      tile.template for_each_run<kDirection>(cast_run);
-    }
-  }
-
- private:
-  using Stored = std::conditional_t<is_block128(kScaling), float, uint8_t>;
-  static constexpr bool kHasLineScales =
-      kScaling != Scaling::kTensor && kScaling != Scaling::kBlock128x128;
-
-  __device__ __forceinline__ bool hadamard() const { return !kPlain && copy_.cast.out.hadamard; }
-  __device__ __forceinline__ bool stochastic() const {
-    return !kPlain && copy_.cast.seed != nullptr;
-  }
-
-  __device__ __forceinline__ Stored* scales() const {
-    return static_cast<Stored*>(copy_.cast.out.scales) + place_.matrix * copy_.scale_count;
-  }
-
-  /// Derives the scales that all of this thread's runs have in common.
-  template <DType kDType>
-  __device__ __forceinline__ void derive_shared_scales(const Tile<kDType>& tile) {
-    if constexpr (kScaling == Scaling::kTensor) {
-      shared_.multiplier = per_tensor_scale(amax_, kElement, copy_.cast.margin).multiplier;
-    } else if constexpr (kScaling == Scaling::kBlock128x128) {
-      const float amax = block_amax(thread_amax<kDirection>(tile, hadamard()));
-      shared_ = block128_scale(amax, kElement);
-      store_tile_scale();
-    } else if constexpr (is_nv(kScaling)) {
-      nv_ = nv_tensor_scale(amax_);
-      if constexpr (kScaling == Scaling::kNv2d) {
-        shared_ = nv_block_scale(lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, hadamard())));
-      }
-    }
-  }
-
-  /// The scale of the block that holds a run with this amax.
-  __device__ __forceinline__ Scale<Stored> scale_of(float amax) const {
-    if constexpr (kScaling == Scaling::kBlock1x128) {
-      return block128_scale(lanes_amax<kRunLanes>(amax), kElement);
-    } else if constexpr (kScaling == Scaling::kMx) {
-      return mx_scale<kElement>(lanes_amax<1>(amax));
-    } else if constexpr (kScaling == Scaling::kNv) {
-      return nv_block_scale(amax);
-    } else {
-      return shared_;
-    }
-  }
-
-  /// `NvTensorScale::block`, with the hardware's conversions.
-  __device__ __forceinline__ Scale<uint8_t> nv_block_scale(float amax) const {
-    const uint32_t code = ptx::to_fp8x2<Element::kE4M3>(multiply(amax, nv_.to_block_scale), 0.0F);
-    return {nv_.multiplier(ptx::from_fp8x2<Element::kE4M3>(code).x), static_cast<uint8_t>(code)};
-  }
-
-  /// The last tile of a row of tiles also fills the slots that pad it.
-  __device__ __forceinline__ void store_tile_scale() const {
-    const ScaledLayout& layout = copy_.layout;
-    const bool is_last = first_column_ + kTileSide == layout.columns;
-    const int slots = is_last ? layout.tile_scale_pitch() - first_column_ / kTileSide : 1;
-    if (static_cast<int>(threadIdx.x) < slots) {
-      scales()[layout.scale_index<kScaling>(first_row_, first_column_) + threadIdx.x] =
-          threadIdx.x == 0 ? shared_.stored : 1.0F;
-    }
-  }
-
-  const Copy& copy_;
-  const TilePlace& place_;
-  uint32_t first_row_;  ///< Of the tile, in the copy's orientation.
-  uint32_t first_column_;
-  float amax_ = 0.0F;
-  RoundingNoise noise_{};
-  uint32_t noise_row_ = 0;  ///< Of line 0, as this thread's random bits count it.
-  uint32_t noise_column_ = 0;
-  NvTensorScale nv_{};
-  Scale<Stored> shared_{};
-};
-
-/// The sums of the band that a tile lies in.
-__device__ __forceinline__ float* band_sums(const Params& params, const TilePlace& place) {
-  const Shape& shape = params.input.view.shape;
-  const int64_t band = place.matrix * ceil_div(shape.rows, kBandRows) + place.row / kBandRows;
-  return params.column_sums + band * shape.columns;
-}
-
-template <DType kDType>
-__device__ __forceinline__ void sum_columns(const Tile<kDType>& tile, const Params& params,
-                                            const TilePlace& place) {
-  const Shape& shape = params.input.view.shape;
-  float* const sums = band_sums(params, place);
-  tile.template for_each_run<Direction::kColumnwise>([&](int line, const Run& run, float) {
-    float sum = run[0];
-#pragma unroll
-    for (int i = 1; i < kRunLength; ++i) sum += run[i];
-#pragma unroll
-    for (int bit = 1; bit < kRunsPerLine; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
-    const uint32_t column = place.column + line;
-    if (tile.run_start() == 0 && column < shape.columns) sums[column] = sum;
-  });
-}
-
-__device__ __forceinline__ void clear_column_sums(const Params& params, const TilePlace& place) {
-  const uint32_t column = place.column + threadIdx.x;
-  if (threadIdx.x < kTileSide && column < params.input.view.shape.columns) {
-    band_sums(params, place)[column] = 0.0F;
-  }
-}
-
-/// A tensor's first tile stores its scale, or that of every group, since empty ones have no tile.
-__device__ __forceinline__ void store_tensor_scales(const Params& params, const TilePlace& place) {
-  const TiledInput& input = params.input;
-  if ((place.row | place.column) != 0 || place.matrix != place.tensor * input.view.shape.batch) {
-    return;
-  }
-  const uint32_t count = input.grouped ? input.groups.count : 1;
-#pragma unroll 1
-  for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
-    if (params.rowwise.wanted) store_tensor_scale(params.rowwise.cast, place.tensor + i);
-    if (params.columnwise.wanted) store_tensor_scale(params.columnwise.cast, place.tensor + i);
-  }
-}
-
 template <DType kDType, Element kElement, Scaling kScaling, bool kPlain>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
-    quantize_kernel(const __grid_constant__ Params params, GridOrigin origin) {
+    quantize_kernel(const __grid_constant__ CastParams params, GridOrigin origin) {
   const TilePlace place(params.input.view.shape, origin.z + blockIdx.z, origin.y + blockIdx.y,
                         blockIdx.x);
   const TileSource source(params.input, place);
@@ -272,8 +51,7 @@ Status quantize_empty(const std::optional<Cast>& cast, int64_t tensors, cudaStre
 
 /// The casts that `args` asks for share a format.
 Status launch(const QuantizeArgs& args, cudaStream_t stream) {
-  const Params params{TiledInput(args.input, args.groups), Copy(args.rowwise),
-                      Copy(args.columnwise), args.amax, args.column_sums};
+  const CastParams params(args);
   const Format format = (args.rowwise ? params.rowwise : params.columnwise).layout.format;
   const bool plain = params.rowwise.is_plain() && params.columnwise.is_plain();
   return dispatch(args.input.dtype, [&]<DType kDType>() {

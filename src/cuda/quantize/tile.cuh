@@ -68,11 +68,15 @@ struct TileSource {
   int64_t first_row;  ///< Counted through all matrices.
   int rows;           ///< May pass the tile's end. 0 for a band that no group uses.
 
+  /// Without groups.
+  __device__ __forceinline__ TileSource(const Shape& shape, const TilePlace& place)
+      : tensor(place.tensor),
+        first_row(place.matrix * shape.rows + place.row),
+        rows(static_cast<int>(shape.rows) - place.row) {}
+
   /// The whole thread block must call this.
   __device__ __forceinline__ TileSource(const TiledInput& input, const TilePlace& place)
-      : tensor(place.tensor),
-        first_row(place.matrix * input.view.shape.rows + place.row),
-        rows(static_cast<int>(input.view.shape.rows) - place.row) {
+      : TileSource(input.view.shape, place) {
     if (!input.grouped) return;
     const Band band = find_band_together(input.groups, place.row / kBandRows);
     tensor = band.group;
@@ -99,12 +103,16 @@ class Tile {
   static constexpr int kElementBytes = size_of(kDType);
   static constexpr int kRowBytes = kTileSide * kElementBytes;
   static constexpr int kBytes = kTileSide * kRowBytes;
+  using Word = Bits<kDType>;
+  static constexpr int kChunkLength = kChunkBytes / kElementBytes;
+  static constexpr int kChunksPerRow = kTileSide / kChunkLength;
+  static constexpr int kRowsPerStep = kThreads / kChunksPerRow;
 
-  /// Takes `kBytes` of the kernel's dynamic shared memory.
-  __device__ Tile() {
+  /// Takes the `index`-th `kBytes` of the kernel's dynamic shared memory.
+  __device__ explicit Tile(int index = 0) {
     // Aligned, so that the kernel's static shared memory does not shift rows across the banks.
     extern __shared__ __align__(128) uint4 dynamic_shared[];
-    bytes_ = reinterpret_cast<char*>(dynamic_shared);
+    bytes_ = reinterpret_cast<char*>(dynamic_shared) + index * kBytes;
   }
 
   /// Starts to load the tile, with zeros beyond the edges of the matrix or the group.
@@ -113,14 +121,19 @@ class Tile {
     const Shape& shape = input.shape;
     const auto* corner =
         static_cast<const Word*>(input.data) + source.first_row * shape.columns + place.column;
-    const int rows = source.rows;
-    const int columns = static_cast<int>(shape.columns) - place.column;
-    if (shape.columns % kChunkLength == 0) {
-      fetch_chunks(corner, shape.columns, rows, columns);
+    fetch(corner, shape.columns, source.rows, static_cast<int>(shape.columns) - place.column,
+          shape.columns % kChunkLength == 0);
+  }
+
+  /// `rows` and `columns` count from `corner` to the edges. If `aligned`, rows hold whole chunks.
+  __device__ __forceinline__ void fetch(const Word* corner, uint32_t pitch, int rows, int columns,
+                                        bool aligned) const {
+    if (aligned) {
+      fetch_chunks(corner, pitch, rows, columns);
     } else if (columns >= kTileSide + 2) {
-      fetch_words(corner, shape.columns, rows);
+      fetch_words(corner, pitch, rows);
     } else {
-      fetch_elements(corner, shape.columns, rows, columns);
+      fetch_elements(corner, pitch, rows, columns);
     }
   }
 
@@ -163,12 +176,11 @@ class Tile {
     }
   }
 
- private:
-  using Word = Bits<kDType>;
-  static constexpr int kChunkLength = kChunkBytes / kElementBytes;
-  static constexpr int kChunksPerRow = kTileSide / kChunkLength;
-  static constexpr int kRowsPerStep = kThreads / kChunksPerRow;
+  __device__ __forceinline__ uint4& chunk(uint32_t row, uint32_t column) const {
+    return *reinterpret_cast<uint4*>(address(row, column));
+  }
 
+ private:
   /// Swizzles the chunks of a row so that the eight runs of any line lie in different banks.
   __device__ __forceinline__ char* address(uint32_t row, uint32_t column) const {
     const uint32_t chunk = column / kChunkLength;

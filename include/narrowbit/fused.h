@@ -1,0 +1,73 @@
+// Casts of a matrix that is computed on the way, and so need not be written.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <variant>
+
+#include "narrowbit/norm.h"
+#include "narrowbit/quantize.h"
+
+namespace narrowbit {
+
+enum class Nonlinearity : int32_t {
+  kGelu,  ///< The tanh form.
+  kSilu,  ///< x * sigmoid(alpha * x)
+  kRelu,
+  kSquaredRelu,
+  kSigmoid,
+};
+
+/// f(min(x, limit)). If gated, a row is x and then as many of `up`, and that is multiplied by
+/// clamp(up, -limit, limit) + offset.
+struct Activation {
+  Nonlinearity function = Nonlinearity::kGelu;
+  bool gated = false;
+  float alpha = 1.0F;
+  float limit = std::numeric_limits<float>::infinity();
+  float offset = 0.0F;
+};
+
+/// The activation of `x`, which is half as wide if gated.
+struct Activated {
+  ConstView x;
+  Activation activation;
+};
+
+/// The gradient of `of.x`. `dy` has the shape and dtype of the activation.
+struct ActivationGrad {
+  Activated of;
+  const void* dy = nullptr;
+};
+
+/// A matrix that is computed in float32 and rounded to the dtype of x.
+using Source = std::variant<Normalized, Activated, ActivationGrad>;
+
+/// The dtype and the shape of a source's matrix, with no data.
+ConstView matrix_of(const Source& source);
+
+/// Each result is optional, and has the bits that `quantize` or `amax` would make of `values`.
+struct FusedArgs {
+  Source source;
+  void* values = nullptr;
+  std::optional<Cast> rowwise;
+  std::optional<Cast> columnwise;
+  float* amax = nullptr;
+  float* hadamard_rowwise_amax = nullptr;
+  float* hadamard_columnwise_amax = nullptr;
+  float* column_sums = nullptr;
+};
+
+namespace cpu {
+Status fused(const FusedArgs& args, const ParallelFor& parallel_for);
+}
+
+namespace cuda {
+/// Gives `values` of any source. The other results need bfloat16, and of a gated gradient, halves
+/// that are a multiple of 128 wide. Copies must share a format: kNv, or without the Hadamard
+/// transform and stochastic rounding, kTensor or E4M3 with kBlock1x128 or kMx.
+Status fused(const FusedArgs& args, Stream stream);
+}  // namespace cuda
+
+}  // namespace narrowbit

@@ -1,0 +1,107 @@
+#include "core/fused_checks.h"
+
+#include <cstdint>
+#include <variant>
+
+#include "core/checks.h"
+
+namespace narrowbit {
+namespace {
+
+/// A GPU covers a row with one launch.
+constexpr int64_t kMaxNormColumns = int64_t{1} << 24;
+
+Status check_optional(const char* name, const void* data, int64_t size) {
+  return data == nullptr ? Status{} : check_buffer(name, "data", data, size);
+}
+
+Status check_source(const char* name, const Normalized& norm) {
+  NARROWBIT_RETURN_IF_ERROR(check(name, norm.x));
+  const Shape& shape = norm.x.shape;
+  if (shape.columns == 0 || shape.columns > kMaxNormColumns) {
+    return Status::invalid_argument(name, " has shape ", shape, "; a norm takes from 1 to ",
+                                    kMaxNormColumns, " columns");
+  }
+  NARROWBIT_RETURN_IF_ERROR(check_buffer(name, "scale", norm.scale, shape.size()));
+  if (norm.bias != nullptr) {
+    NARROWBIT_RETURN_IF_ERROR(check_buffer(name, "bias", norm.bias, shape.size()));
+  }
+  return check_buffer(name, "inverse_deviation", norm.inverse_deviation, shape.size());
+}
+
+Status check_source(const char* name, const Activated& source) {
+  NARROWBIT_RETURN_IF_ERROR(check(name, source.x));
+  const Activation& activation = source.activation;
+  if (activation.function < Nonlinearity::kGelu || activation.function > Nonlinearity::kSigmoid) {
+    return Status::invalid_argument(name, " has function ", static_cast<int>(activation.function),
+                                    "; use a member of Nonlinearity");
+  }
+  if (activation.gated && source.x.shape.columns % 2 != 0) {
+    return Status::invalid_argument(name, " has shape ", source.x.shape,
+                                    "; a gated activation needs an even number of columns");
+  }
+  if (activation.alpha != 1.0F && activation.function != Nonlinearity::kSilu) {
+    return Status::invalid_argument(name, " has alpha ", activation.alpha, "; only kSilu has one");
+  }
+  if (activation.offset != 0.0F && !activation.gated) {
+    return Status::invalid_argument(name, " has offset ", activation.offset, "; set gated too");
+  }
+  if (activation.limit > 0.0F) return {};
+  return Status::invalid_argument(name, " has limit ", activation.limit, "; make it positive");
+}
+
+Status check_source(const char* name, const ActivationGrad& source) {
+  NARROWBIT_RETURN_IF_ERROR(check_source(name, source.of));
+  return check_buffer(name, "dy", source.dy, source.of.x.shape.size());
+}
+
+}  // namespace
+
+ConstView matrix_of(const Source& source) {
+  ConstView matrix;
+  if (const auto* norm = std::get_if<Normalized>(&source)) {
+    matrix = norm->x;
+  } else if (const auto* activated = std::get_if<Activated>(&source)) {
+    matrix = activated->x;
+    matrix.shape.columns /= activated->activation.gated ? 2 : 1;
+  } else {
+    matrix = std::get<ActivationGrad>(source).of.x;
+  }
+  matrix.data = nullptr;
+  return matrix;
+}
+
+QuantizeArgs casts_of(const FusedArgs& args) {
+  return {matrix_of(args.source), args.rowwise, args.columnwise, args.amax, args.column_sums, {}};
+}
+
+Status check(const NormArgs& args) {
+  NARROWBIT_RETURN_IF_ERROR(check_source("norm: input", args.norm));
+  NARROWBIT_RETURN_IF_ERROR(check_optional("norm: values", args.values, args.norm.x.shape.size()));
+  if (args.epsilon >= 0.0F) return {};
+  return Status::invalid_argument("norm: epsilon is ", args.epsilon, "; pass 0 or more");
+}
+
+Status check(const NormGradArgs& args) {
+  constexpr const char* kName = "norm_grad: input";
+  NARROWBIT_RETURN_IF_ERROR(check_source(kName, args.norm));
+  const int64_t size = args.norm.x.shape.size();
+  NARROWBIT_RETURN_IF_ERROR(check_buffer(kName, "dy", args.dy, size));
+  NARROWBIT_RETURN_IF_ERROR(check_buffer("norm_grad: dx", "data", args.dx, size));
+  NARROWBIT_RETURN_IF_ERROR(check_buffer("norm_grad: scale_sums", "data", args.scale_sums, size));
+  return check_optional("norm_grad: bias_sums", args.bias_sums, size);
+}
+
+Status check(const FusedArgs& args) {
+  NARROWBIT_RETURN_IF_ERROR(std::visit(
+      [](const auto& source) { return check_source("fused: source", source); }, args.source));
+  const Shape shape = matrix_of(args.source).shape;
+  NARROWBIT_RETURN_IF_ERROR(check_optional("fused: values", args.values, shape.size()));
+  if (args.rowwise) {
+    NARROWBIT_RETURN_IF_ERROR(check_cast("fused: rowwise", *args.rowwise, shape, shape.tensors));
+  }
+  if (!args.columnwise) return {};
+  return check_cast("fused: columnwise", *args.columnwise, shape.transposed(), shape.tensors);
+}
+
+}  // namespace narrowbit

@@ -1,0 +1,17 @@
+// Argument checks of the norms and the fused casts, shared by the back ends.
+#pragma once
+
+#include "narrowbit/fused.h"
+#include "narrowbit/norm.h"
+#include "narrowbit/status.h"
+
+namespace narrowbit {
+
+/// The results of `args` that `quantize` has too. The input has no data.
+QuantizeArgs casts_of(const FusedArgs& args);
+
+Status check(const NormArgs& args);
+Status check(const NormGradArgs& args);
+Status check(const FusedArgs& args);
+
+}  // namespace narrowbit

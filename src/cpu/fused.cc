@@ -1,0 +1,142 @@
+// A source computes a tile where `quantize` would load it.
+#include "narrowbit/fused.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <variant>
+
+#include "core/elementwise.h"
+#include "core/fused_checks.h"
+#include "cpu/attention/exponential.h"
+#include "cpu/dtypes.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+#include "cpu/tile.h"
+#include "cpu/tile_results.h"
+
+namespace narrowbit::cpu {
+namespace {
+
+using Line = float[Tile::kSize];
+
+struct Sigmoid {
+  NARROWBIT_INLINE static float of(float x) {
+    const float small = vector_exp(-std::abs(x));
+    return (x < 0.0F ? small : 1.0F) / (1.0F + small);
+  }
+};
+
+/// Widens `count` elements from `offset` on, and fills the line with zeros.
+void load(DType dtype, const void* array, int64_t offset, int count, Line& line) {
+  visit_data(dtype, array, [&](const auto* data) {
+    vectorised([=, &line] {
+#pragma omp simd
+      for (int i = 0; i < count; ++i) line[i] = widen(data[offset + i]);
+    });
+  });
+  std::fill(line + count, std::end(line), 0.0F);
+}
+
+/// Part of a row of a source's matrix. Rows count through all matrices.
+struct Span {
+  int64_t tensor;
+  int64_t row;
+  int64_t column;
+  int count;
+};
+
+void compute(const Normalized& norm, const Span& span, Line& line) {
+  static constexpr Line kNoBias = {};
+  const int64_t columns = norm.x.shape.columns;
+  load(norm.x.dtype, norm.x.data, span.row * columns + span.column, span.count, line);
+  const int64_t first = span.tensor * columns + span.column;
+  vectorised([&line, statistics = statistics_of(norm, span.row), count = span.count,
+              scale = norm.scale + first, bias = norm.bias ? norm.bias + first : kNoBias] {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) line[i] = statistics.normalized(line[i], scale[i], bias[i]);
+  });
+}
+
+void load_halves(const Activated& source, const Span& span, Line& x, Line& up) {
+  const ConstView& input = source.x;
+  const int64_t offset = span.row * input.shape.columns + span.column;
+  load(input.dtype, input.data, offset, span.count, x);
+  if (source.activation.gated) {
+    load(input.dtype, input.data, offset + input.shape.columns / 2, span.count, up);
+  }
+}
+
+void compute(const Activated& source, const Span& span, Line& line) {
+  Line up;
+  load_halves(source, span, line, up);
+  vectorised([&] { Activator<Tile::kSize, Sigmoid>(source.activation, line).forward(line, up); });
+}
+
+/// A span may cross from the gradient of x into that of `up`.
+void compute(const ActivationGrad& source, const Span& span, Line& line) {
+  const int64_t width = matrix_of(source.of).shape.columns;
+  for (int done = 0; done < span.count;) {
+    Span part = span;
+    part.column = (span.column + done) % width;
+    part.count = static_cast<int>(std::min<int64_t>(span.count - done, width - part.column));
+    Line x;
+    Line up;
+    Line dy;
+    load_halves(source.of, part, x, up);
+    load(source.of.x.dtype, source.dy, part.row * width + part.column, part.count, dy);
+    vectorised(
+        [&] { Activator<Tile::kSize, Sigmoid>(source.of.activation, x).backward(x, up, dy); });
+    std::copy_n(span.column + done < width ? x : up, part.count, line + done);
+    done += part.count;
+  }
+}
+
+/// Fills the tile with a region of the rounded matrix, and stores that if it is wanted.
+void compute_tile(const FusedArgs& args, const ConstView& matrix, const Region& region,
+                  Tile& tile) {
+  for (int row = 0; row < region.rows; ++row) {
+    const Span span{region.tensor, region.matrix * matrix.shape.rows + region.row + row,
+                    region.column, region.columns};
+    Line line;
+    std::visit([&](const auto& source) { compute(source, span, line); }, args.source);
+    float* const to = tile.values[row];
+    visit_data(matrix.dtype, args.values, [&]<typename Value>(Value* values) {
+      Value unwanted[Tile::kSize];
+      Value* rounded = values ? values + span.row * matrix.shape.columns + span.column : unwanted;
+      vectorised([=, &line] {
+#pragma omp simd
+        for (int i = 0; i < span.count; ++i) {
+          store(line[i], rounded[i]);
+          to[i] = widen(rounded[i]);
+        }
+      });
+    });
+    std::fill(to + region.columns, to + tile.columns, 0.0F);
+  }
+  tile.pad_rows(static_cast<int>(round_up(region.rows, kLanes)));
+}
+
+}  // namespace
+
+Status fused(const FusedArgs& args, const ParallelFor& parallel_for) {
+  NARROWBIT_RETURN_IF_ERROR(check(args));
+  const QuantizeArgs casts = casts_of(args);
+  const AmaxArgs transformed{
+      casts.input, nullptr, args.hadamard_rowwise_amax, args.hadamard_columnwise_amax, {}};
+  prepare_results(casts);
+  prepare_results(transformed);
+  const auto visit = [&](const Region& region) {
+    Tile tile(region.rows, static_cast<int>(round_up(region.columns, kLanes)));
+    compute_tile(args, casts.input, region, tile);
+    if (transformed.hadamard_rowwise != nullptr || transformed.hadamard_columnwise != nullptr) {
+      Tile copy = tile;
+      merge_tile(transformed, region, copy);
+    }
+    quantize_tile(casts, region, tile);
+  };
+  for_each_region(casts.input.shape, Tile::kSize, Tile::kSize, parallel_for, visit);
+  return {};
+}
+
+}  // namespace narrowbit::cpu

@@ -1,0 +1,19 @@
+// What `amax` and `quantize` make of a tile, wherever its values come from.
+#pragma once
+
+#include "cpu/parallel.h"
+#include "cpu/tile.h"
+#include "narrowbit/amax.h"
+#include "narrowbit/quantize.h"
+
+namespace narrowbit::cpu {
+
+/// Readies the results for the first tile.
+void prepare_results(const AmaxArgs& args);
+void prepare_results(const QuantizeArgs& args);
+
+/// Both use the tile up.
+void merge_tile(const AmaxArgs& args, const Region& region, Tile& tile);
+void quantize_tile(const QuantizeArgs& args, const Region& region, Tile& tile);
+
+}  // namespace narrowbit::cpu

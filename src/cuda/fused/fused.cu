@@ -1,0 +1,151 @@
+// The tile kernel of `quantize`, with a source in the place of its load. The source and the format
+// are uniform branches: as template arguments they would multiply the build's time.
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include "core/dispatch.h"
+#include "core/fused_checks.h"
+#include "cuda/fused/sources.cuh"
+#include "cuda/quantize/caster.cuh"
+#include "narrowbit/fused.h"
+
+namespace narrowbit::cuda {
+namespace {
+
+constexpr const char* kOp = "fused";
+
+struct Params {
+  SourceParams source;
+  CastParams casts;
+  Format format;
+  void* values;
+  float* hadamard_rowwise_amax;
+  float* hadamard_columnwise_amax;
+
+  [[nodiscard]] __host__ __device__ bool has_copies() const {
+    return casts.rowwise.wanted || casts.columnwise.wanted;
+  }
+};
+
+using Bfloat16Tile = Tile<DType::kBfloat16>;
+
+template <Element kElement, Scaling kScaling>
+__device__ __forceinline__ void cast_both(const Bfloat16Tile& tile, const CastParams& casts,
+                                          const TilePlace& place, const TileSource& rows) {
+  constexpr bool kPlain = kScaling != Scaling::kNv;
+  Caster<Direction::kRowwise, kElement, kScaling, kPlain> rowwise(casts.rowwise, place, rows);
+  Caster<Direction::kColumnwise, kElement, kScaling, kPlain> columnwise(casts.columnwise, place,
+                                                                        rows);
+  rowwise.cast(tile);
+  columnwise.cast(tile);
+}
+
+__device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile, const Params& params,
+                                                 const TilePlace& place, const TileSource& rows) {
+  const CastParams& casts = params.casts;
+  if (casts.amax != nullptr) {
+    publish_amax(thread_amax<Direction::kRowwise>(tile, false), casts.amax + rows.tensor);
+  }
+  if (params.hadamard_rowwise_amax != nullptr) {
+    publish_amax(thread_amax<Direction::kRowwise>(tile, true),
+                 params.hadamard_rowwise_amax + rows.tensor);
+  }
+  if (params.hadamard_columnwise_amax != nullptr) {
+    publish_amax(thread_amax<Direction::kColumnwise>(tile, true),
+                 params.hadamard_columnwise_amax + rows.tensor);
+  }
+  if (casts.column_sums != nullptr) sum_columns(tile, casts, place);
+  if (!params.has_copies()) return;
+  if (has_tensor_scale(params.format.scaling)) store_tensor_scales(casts, place);
+  if (params.format.scaling == Scaling::kBlock1x128) {
+    cast_both<Element::kE4M3, Scaling::kBlock1x128>(tile, casts, place, rows);
+  } else if (params.format.scaling == Scaling::kMx) {
+    cast_both<Element::kE4M3, Scaling::kMx>(tile, casts, place, rows);
+  } else if (params.format.scaling == Scaling::kNv) {
+    cast_both<Element::kE2M1, Scaling::kNv>(tile, casts, place, rows);
+  } else if (params.format.element == Element::kE4M3) {
+    cast_both<Element::kE4M3, Scaling::kTensor>(tile, casts, place, rows);
+  } else {
+    cast_both<Element::kE5M2, Scaling::kTensor>(tile, casts, place, rows);
+  }
+}
+
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
+    fused_kernel(const __grid_constant__ Params params, GridOrigin origin) {
+  // A pass without copies goes backwards, which leaves in the L2 cache what a cast reads first.
+  int band = params.has_copies() ? blockIdx.y : gridDim.y - 1 - blockIdx.y;
+  const Shape& shape = params.source.x.shape;
+  const auto place_of = [&](int half) {
+    // Deriving a place anew is cheaper than the registers that all formats' addresses would take.
+    keep_in_register(band);
+    return TilePlace(shape, origin.z + blockIdx.z, origin.y + band, blockIdx.x + half * gridDim.x);
+  };
+  const TilePlace first = place_of(0);
+  TileComputer<kDType>(params.source, first, TileSource(shape, first), params.values).compute();
+  if constexpr (kDType == DType::kBfloat16) {
+#pragma unroll 1
+    for (int half = 0; half < params.source.halves; ++half) {
+      const TilePlace place = place_of(half);
+      measure_and_cast(Bfloat16Tile(half), params, place, TileSource(shape, place));
+    }
+  }
+}
+
+bool has_kernel(const Copy& copy, Format format) {
+  if (!copy.wanted) return true;
+  if (copy.layout.format != format) return false;
+  if (format.scaling == Scaling::kNv) return true;
+  const bool has_blocks = format.scaling == Scaling::kBlock1x128 || format.scaling == Scaling::kMx;
+  return copy.is_plain() &&
+         (format.scaling == Scaling::kTensor || (has_blocks && format.element == Element::kE4M3));
+}
+
+Status check_support(const Params& params) {
+  const CastParams& casts = params.casts;
+  if (!params.has_copies() && casts.amax == nullptr && casts.column_sums == nullptr &&
+      params.hadamard_rowwise_amax == nullptr && params.hadamard_columnwise_amax == nullptr) {
+    return {};
+  }
+  const SourceParams& source = params.source;
+  if (source.x.dtype == DType::kBfloat16 && (source.halves == 1 || source.width % kTileSide == 0) &&
+      has_kernel(casts.rowwise, params.format) && has_kernel(casts.columnwise, params.format)) {
+    return {};
+  }
+  return Status::invalid_argument(
+      kOp, ": no kernel casts dtype ", static_cast<int>(source.x.dtype), " and shape ",
+      source.x.shape, " to these copies; ask for values alone, and pass them to quantize()");
+}
+
+}  // namespace
+
+Status fused(const FusedArgs& args, Stream stream) {
+  NARROWBIT_RETURN_IF_ERROR(check(args));
+  const QuantizeArgs casts = casts_of(args);
+  const Params params{SourceParams(args.source),
+                      CastParams(casts),
+                      args.rowwise.value_or(args.columnwise.value_or(Cast{})).out.format,
+                      args.values,
+                      args.hadamard_rowwise_amax,
+                      args.hadamard_columnwise_amax};
+  NARROWBIT_RETURN_IF_ERROR(check_support(params));
+  Shape tiled = casts.input.shape;
+  for (float* amax : {args.amax, args.hadamard_rowwise_amax, args.hadamard_columnwise_amax}) {
+    NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, amax, tiled.tensors, stream));
+  }
+  if (tiled.size() == 0) return quantize(casts, stream);
+  tiled.columns = params.source.width;
+  return dispatch(casts.input.dtype, [&]<DType kDType>() {
+    constexpr int kMaxTiles = TileComputer<kDType>::kMaxTiles;
+    const int bytes = std::min(params.source.halves, kMaxTiles) * Tile<kDType>::kBytes;
+    // Always the most, since another thread may be about to launch the same kernel.
+    NARROWBIT_RETURN_IF_ERROR(
+        allow_shared_memory(kOp, fused_kernel<kDType>, kMaxTiles * Tile<kDType>::kBytes));
+    return launch_tiles(kOp, tiled, [&](dim3 grid, GridOrigin origin) {
+      fused_kernel<kDType><<<grid, kThreads, bytes, stream>>>(params, origin);
+    });
+  });
+}
+
+}  // namespace narrowbit::cuda

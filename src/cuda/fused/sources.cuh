@@ -1,0 +1,224 @@
+// Computes a source's tile in shared memory, in the place of the input that it is made from.
+#pragma once
+
+#include <cstdint>
+#include <numbers>
+#include <variant>
+
+#include "core/elementwise.h"
+#include "cuda/fused/chunk.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/prefetch.cuh"
+#include "cuda/quantize/tile.cuh"
+#include "narrowbit/fused.h"
+
+namespace narrowbit::cuda {
+
+/// A `Source`, for the device.
+struct SourceParams {
+  enum class Kind { kNormalized, kActivated, kActivationGrad };
+
+  Kind kind;
+  ConstView x;
+  Normalized norm;
+  Activation activation;
+  const void* dy = nullptr;
+  int width;       ///< Of x, or of each half if it is gated.
+  int halves = 1;  ///< 2 for a gated gradient, whose thread blocks make a tile of each half.
+
+  explicit SourceParams(const Source& source) {
+    if (const auto* normalized = std::get_if<Normalized>(&source)) {
+      kind = Kind::kNormalized;
+      norm = *normalized;
+      x = norm.x;
+    } else {
+      const auto* grad = std::get_if<ActivationGrad>(&source);
+      const Activated& activated = grad == nullptr ? std::get<Activated>(source) : grad->of;
+      kind = grad == nullptr ? Kind::kActivated : Kind::kActivationGrad;
+      x = activated.x;
+      activation = activated.activation;
+      if (grad != nullptr) dy = grad->dy;
+      if (grad != nullptr && activation.gated) halves = 2;
+    }
+    width = static_cast<int>(x.shape.columns / (activation.gated ? 2 : 1));
+  }
+};
+
+struct Sigmoid {
+  static __device__ __forceinline__ float of(float x) {
+    return ptx::reciprocal(1.0F + ptx::exp2(x * -std::numbers::log2e_v<float>));
+  }
+};
+
+/// A thread keeps to one chunk's columns, and walks down the tile.
+template <DType kDType>
+class TileComputer {
+ public:
+  /// Some GPUs cannot hold two float32 tiles, so there a second half bypasses shared memory.
+  static constexpr int kMaxTiles = kDType == DType::kFloat32 ? 1 : 2;
+
+  /// `values`, unless null, gets the matrix too.
+  __device__ __forceinline__ TileComputer(const SourceParams& source, const TilePlace& place,
+                                          const TileSource& rows, void* values)
+      : source_(source),
+        first_row_(rows.first_row),
+        rows_(min(rows.rows, kTileSide)),
+        tensor_(rows.tensor),
+        tile_column_(place.column),
+        count_(source.width - tile_column_ - column()),
+        values_(static_cast<Word*>(values)) {
+    keep_in_register(count_);
+    keep_in_register(rows_);
+  }
+
+  /// Returns when the whole thread block may read the tiles.
+  __device__ __forceinline__ void compute() const {
+    const auto pitch = static_cast<uint32_t>(source_.x.shape.columns);
+    const Word* corner =
+        static_cast<const Word*>(source_.x.data) + first_row_ * pitch + tile_column_;
+#pragma unroll 1
+    for (int half = 0; half < min(source_.halves, kMaxTiles); ++half) {
+      Shared(half).fetch(corner + half * source_.width, pitch, rows_, source_.width - tile_column_,
+                         is_aligned());
+    }
+    if (source_.kind == SourceParams::Kind::kNormalized) {
+      normalize();
+    } else if (source_.kind == SourceParams::Kind::kActivated) {
+      activate(source_.activation.gated ? corner + source_.width : nullptr, pitch);
+    } else {
+      differentiate();
+    }
+    __syncthreads();
+    if (values_ != nullptr) store_values();
+  }
+
+ private:
+  using Shared = Tile<kDType>;
+  using Word = Shared::Word;
+  using Values = Chunk<kDType>;
+  static constexpr int kStep = Shared::kRowsPerStep;
+
+  static __device__ __forceinline__ int column() {
+    return threadIdx.x % Shared::kChunksPerRow * Values::kLength;
+  }
+  static __device__ __forceinline__ int top_row() { return threadIdx.x / Shared::kChunksPerRow; }
+
+  __device__ __forceinline__ bool is_aligned() const {
+    return source_.width % Values::kLength == 0;
+  }
+  __device__ __forceinline__ Reach reach(int row) const {
+    return {row < rows_ ? count_ : 0, is_aligned()};
+  }
+
+  /// Of this thread's chunk, in the source's matrix.
+  __device__ __forceinline__ int64_t offset(int half, int row) const {
+    return ((first_row_ + row) * source_.halves + half) * source_.width + tile_column_ + column();
+  }
+
+  __device__ __forceinline__ Values read(int half, int row) const {
+    if (kMaxTiles == 1 && half == 1) {
+      const Word* x = static_cast<const Word*>(source_.x.data);
+      return Values::widened(load_chunk(x + offset(half, row), reach(row)));
+    }
+    return Values::widened(Shared(half).chunk(row, column()));
+  }
+  __device__ __forceinline__ void write(int half, int row, Values& values) const {
+    if (half >= kMaxTiles) {
+      if (values_ != nullptr)
+        store_chunk(values_ + offset(half, row), values.rounded(), reach(row));
+      return;
+    }
+    values.clear_beyond(reach(row));
+    Shared(half).chunk(row, column()) = values.rounded();
+  }
+
+  /// Calls `visit(row, chunk)` with the chunks of one more input, or with zeros if it is null. A
+  /// tile of its own would halve the thread blocks on an SM, so it waits in the L2 cache.
+  template <typename Visit>
+  __device__ __forceinline__ void walk_with(const Word* corner, uint32_t pitch,
+                                            const Visit& visit) const {
+    const uint64_t step = uint64_t{pitch} * kStep;
+    const Word* next = corner + uint64_t{pitch} * top_row() + column();
+    const int rows = corner == nullptr ? 0 : rows_;
+    const auto own_reach = [&](int row) { return Reach{row < rows ? count_ : 0, is_aligned()}; };
+    uint4 bits = load_chunk(next, own_reach(top_row()));
+#pragma unroll
+    for (int i = 1; i < kTileSide / kStep; ++i) {
+      if (own_reach(top_row() + i * kStep).count > 0) ptx::prefetch(next + i * step);
+    }
+    Shared().wait();
+#pragma unroll 1
+    for (int row = top_row(); row < kTileSide; row += kStep) {
+      const Values chunk = Values::widened(bits);
+      next += step;
+      bits = load_chunk(next, own_reach(row + kStep));
+      visit(row, chunk);
+    }
+  }
+
+  __device__ __forceinline__ void normalize() const {
+    __shared__ RowStatistics of_row[kTileSide];
+    if (threadIdx.x < kTileSide) {
+      const int row = min(static_cast<int>(threadIdx.x), rows_ - 1);
+      of_row[threadIdx.x] = statistics_of(source_.norm, first_row_ + row);
+    }
+    const int64_t first = tensor_ * source_.width + tile_column_ + column();
+    const Values scale = Values::of_floats(source_.norm.scale, first, reach(0));
+    const Values bias = Values::of_floats(source_.norm.bias, first, reach(0));
+    Shared().wait();
+#pragma unroll 2
+    for (int row = top_row(); row < kTileSide; row += kStep) {
+      const RowStatistics statistics = of_row[row];
+      Values x = read(0, row);
+#pragma unroll
+      for (int i = 0; i < Values::kLength; ++i) {
+        x.values[i] = statistics.normalized(x.values[i], scale.values[i], bias.values[i]);
+      }
+      write(0, row, x);
+    }
+  }
+
+  __device__ __forceinline__ void activate(const Word* up_corner, uint32_t pitch) const {
+    walk_with(up_corner, pitch, [&](int row, const Values& up) {
+      Values x = read(0, row);
+      Activator<Values::kLength, Sigmoid>(source_.activation, x.values)
+          .forward(x.values, up.values);
+      write(0, row, x);
+    });
+  }
+
+  __device__ __forceinline__ void differentiate() const {
+    const Word* corner =
+        static_cast<const Word*>(source_.dy) + first_row_ * source_.width + tile_column_;
+    walk_with(corner, source_.width, [&](int row, const Values& dy) {
+      Values x = read(0, row);
+      Values up = read(source_.halves - 1, row);
+      Activator<Values::kLength, Sigmoid>(source_.activation, x.values)
+          .backward(x.values, up.values, dy.values);
+      write(0, row, x);
+      if (source_.activation.gated) write(1, row, up);
+    });
+  }
+
+  __device__ __forceinline__ void store_values() const {
+    const int64_t pitch = int64_t{source_.width} * source_.halves;
+#pragma unroll 1
+    for (int half = 0; half < min(source_.halves, kMaxTiles); ++half) {
+      Word* target = values_ + offset(half, top_row());
+#pragma unroll 2
+      for (int row = top_row(); row < kTileSide; row += kStep, target += kStep * pitch) {
+        store_chunk(target, Shared(half).chunk(row, column()), reach(row));
+      }
+    }
+  }
+
+  const SourceParams& source_;
+  int64_t first_row_;
+  int rows_;
+  int64_t tensor_;
+  int tile_column_;
+  int count_;  ///< As in `Reach`, for the rows that the matrix has.
+  Word* values_;
+};
+
+}  // namespace narrowbit::cuda
