@@ -7,6 +7,9 @@ from narrowbit._collective import all_gather_dense, dense_reduce_scatter
 from narrowbit._dot import dense, dot_general
 from narrowbit._einsum import einsum
 from narrowbit._explain import explain
+from narrowbit._fused.activation import Activation
+from narrowbit._fused.layers import layernorm_dense, layernorm_mlp
+from narrowbit._fused.norm import layernorm
 from narrowbit._optimizer import add_gradients, wrap_optimizer
 from narrowbit._quantize import ScaledTensor, quantize
 from narrowbit._ragged.api import ragged_dot
@@ -26,6 +29,7 @@ from narrowbit._token_orders import stripe, unstripe, unzigzag, zigzag
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "DelayedScaling",
     "Float8BlockScaling",
     "Float8CurrentScaling",
@@ -45,6 +49,9 @@ __all__ = [
     "einsum",
     "explain",
     "init_state",
+    "layernorm",
+    "layernorm_dense",
+    "layernorm_mlp",
     "linen",
     "make_attention_fn",
     "merge_states",

@@ -30,6 +30,14 @@ def check_integer(op: str, name: str, value: object, lowest: int, highest: int) 
         raise ValueError(f"{op}: {name} is {value}; pass an integer from {lowest} to {highest}.")
 
 
+def real(op: str, name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{op}: {name} is {value!r}; pass a Python number.")
+    if not np.isfinite(value):
+        raise ValueError(f"{op}: {name} is {value}; pass a finite number.")
+    return float(value)
+
+
 def float_dtype(op: str, name: str, dtype: DTypeLike) -> np.dtype:
     if jnp.dtype(dtype) not in DTYPES:
         raise TypeError(f"{op}: {name} is {jnp.dtype(dtype)}; use bfloat16, float16 or float32.")

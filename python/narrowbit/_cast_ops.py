@@ -6,7 +6,7 @@ a tensor of its own, and the copies are banded.
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -49,7 +49,7 @@ def _rows_role(operands: Named) -> str:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _CastOp(MatrixOp):
+class CastOp(MatrixOp):
     """An op that each platform serves with the handler of the same name."""
 
     # The hopper back end casts with the kernels of the cuda one.
@@ -60,6 +60,17 @@ class _CastOp(MatrixOp):
 
     def reference(self, **operands: Any) -> Named:
         raise NotImplementedError
+
+    def call(
+        self,
+        handler: str,
+        results: Any,
+        operands: Named,
+        inputs: Sequence[Any],
+        attributes: Mapping[str, Any],
+    ) -> Any:
+        """Calls the handler on x, and then `inputs`."""
+        return _native.call(handler, results, [operands["x"], *inputs], attributes)
 
     def finished(self, outputs: Named, operands: Named) -> Named:
         """The results, from what `native` or `reference` gave."""
@@ -78,7 +89,7 @@ class _CastOp(MatrixOp):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Amax(_CastOp):
+class Amax(CastOp):
     """The largest magnitude of `x`: "plain", "hadamard_rowwise" or "hadamard_columnwise"."""
 
     kinds: frozenset[str]
@@ -106,7 +117,9 @@ class Amax(_CastOp):
         flags = {k: k in self.kinds for k in ("plain", "hadamard_rowwise", "hadamard_columnwise")}
         kinds = list(filter(flags.get, flags))
         shapes = with_lanes(len(x), [_amaxes(groups)] * len(kinds))
-        amaxes = _native.call("amax", shapes, [x, groups], flags | _native.group_attributes(groups))
+        amaxes = self.call(
+            "amax", shapes, operands, [groups], flags | _native.group_attributes(groups)
+        )
         return dict(zip(kinds, amaxes, strict=True))
 
     def reference(self, **operands: Any) -> Named:
@@ -140,7 +153,7 @@ class CopyInputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Quantize(_CastOp):
+class Quantize(CastOp):
     """One pass over `x` that gives each result whose field is set.
 
     The operands `rowwise` and `columnwise` are the `CopyInputs` of each copy.
@@ -220,7 +233,7 @@ class Quantize(_CastOp):
         x, results = operands["x"], self._outputs(operands)
         attributes: dict[str, int] = {"amax": self.amax, "column_sums": self.column_sums}
         attributes |= _native.group_attributes(operands["groups"])
-        inputs = [x, operands["groups"]]
+        inputs = [operands["groups"]]
         for name, copy in self.copies.items():
             amax, seed, origins = operands[name]
             inputs += [amax, seed]
@@ -232,7 +245,8 @@ class Quantize(_CastOp):
                 attributes[f"{name}_origins"] = True
                 inputs.append(origins[0])  # All lanes lie alike.
         shapes = with_lanes(len(x), list(results.values()))
-        return dict(zip(results, _native.call("quantize", shapes, inputs, attributes), strict=True))
+        outputs = self.call("quantize", shapes, operands, inputs, attributes)
+        return dict(zip(results, outputs, strict=True))
 
     def reference(self, **operands: Any) -> Named:
         x, groups, results = operands["x"], operands["groups"], self._outputs(operands)
@@ -256,7 +270,7 @@ class Quantize(_CastOp):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Dequantize(_CastOp):
+class Dequantize(CastOp):
     """The values of `x` in float32, with any Hadamard transform undone.
 
     `native` and `reference` give the stored values, in whole runs, as a matmul needs them.

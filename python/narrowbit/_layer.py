@@ -84,19 +84,19 @@ class Layer:
         for_backward: bool,
     ) -> Casts:
         """The copies of x or w for the forward matmul (rowwise) and the gradient (columnwise)."""
-        forward, backward = self.cells(role)
+        for_y, for_gradient = self.cells(role)
         side = self.x if role == X else self.w
         cast = functools.partial(
             cast_by_role,
             self.caster,
             depth_last=side.depth_last,
-            along_free=backward if for_backward else Cell(None),
+            along_free=for_gradient if for_backward else Cell(None),
             delayed_amax=amax,
             seed=seed_of_shard(seed, side.shard_axes),
             groups=groups,
         )
         if not isinstance(operand, Quantized):
-            return cast(operand, along_depth=forward)
+            return cast(operand, along_depth=for_y)
         if not for_backward:
             return Casts(operand, operand, None, None)
         # The original is gone, so the copy that runs the other way is made from the stored values.
@@ -187,7 +187,7 @@ def _amax_of(role: int, amaxes: jax.Array | None) -> jax.Array | None:
     return None if amaxes is None else amaxes[..., role]
 
 
-def _forward(
+def forward(
     layer: Layer,
     x: Operand,
     w: Operand,
@@ -219,7 +219,7 @@ def _gradient(layer: Layer, role: int, dy: Operand, other: Operand, groups: Grou
     )
 
 
-def _backward(layer: Layer, saved: _Residuals, dy: jax.Array) -> tuple[Any, ...]:
+def backward(layer: Layer, saved: _Residuals, dy: jax.Array) -> tuple[Any, ...]:
     dys = layer.caster.cast(
         dy,
         *layer.cells(DY),
@@ -250,7 +250,7 @@ def apply(
     groups: Groups | None,
 ) -> jax.Array:
     """[batch, m, n]. The gradient with respect to `state` is the next state."""
-    return _forward(layer, x, w, bias, state, seed, groups, for_backward=False)[0]
+    return forward(layer, x, w, bias, state, seed, groups, for_backward=False)[0]
 
 
-apply.defvjp(_forward, _backward)
+apply.defvjp(forward, backward)

@@ -82,7 +82,10 @@ def call(
     With `updates_last`, the last result is the last operand's buffer.
     """
     leaves, tree = jax.tree.flatten(results)
-    typed = {k: v if isinstance(v, np.ndarray) else np.int32(v) for k, v in attributes.items()}
+    typed = {
+        k: v if isinstance(v, np.ndarray | np.float32) else np.int32(v)
+        for k, v in attributes.items()
+    }
     arrays = jax.tree.leaves(operands)
     aliases = {len(arrays) - 1: len(leaves) - 1} if updates_last else {}
     run = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves, input_output_aliases=aliases)

@@ -1,0 +1,129 @@
+"""A norm, projections of its result, and perhaps an activation and a last matmul, as one function.
+
+Only a single `custom_vjp` can hand a gradient from one stage to the next without writing it.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from narrowbit import _layer, _state
+from narrowbit._casts import Casts
+from narrowbit._contraction import RESULT_NAME
+from narrowbit._formats import FORMATS
+from narrowbit._fused.activation import Stage
+from narrowbit._fused.caster import Computed
+from narrowbit._fused.norm import Norm, Parameters
+from narrowbit._fused.sources import Normalized
+from narrowbit._op import Named
+from narrowbit._state import X
+
+
+class Weights(NamedTuple):
+    """The arguments of `_layer.apply` that follow x."""
+
+    w: jax.Array
+    bias: jax.Array | None
+    state: _state.State | None
+    seed: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class SharingLayer(_layer.Layer):
+    """Its x may be the casts that another layer made."""
+
+    def cast(self, role: int, operand: Any, *args: Any, **kwargs: Any) -> Casts:
+        return (
+            operand if isinstance(operand, Casts) else super().cast(role, operand, *args, **kwargs)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """What is static about it. With an activation, the last of two layers follows that."""
+
+    norm: Norm | None
+    layers: tuple[SharingLayer, ...]
+    activation: Stage | None
+
+
+class _Residuals(NamedTuple):
+    norm: Named | None
+    layers: list[Any]
+    pre_activation: jax.Array | None
+
+
+def _normalized(
+    norm: Norm, layer: SharingLayer, x: jax.Array, parameters: Parameters, for_backward: bool
+) -> Computed:
+    """The pass that finds the statistics can find a plain amax too."""
+    quantizers = [q for q, _ in layer.cells(X)[: 1 + for_backward] if q is not None]
+    measured = [
+        q for q in quantizers if q.scaling == "current" and FORMATS[q.format].has_tensor_scale
+    ]
+    wants_amax = bool(measured) and not any(q.hadamard for q in measured)
+    operands, results = norm.forward(layer.caster, x, parameters, values=False, amax=wants_amax)
+    for name in ("mean", "inverse_deviation"):
+        if operands[name] is not None:
+            operands[name] = checkpoint_name(operands[name], _layer.RESIDUALS_NAME)
+    return Computed(Normalized(), operands, results.get("amax"))
+
+
+def _forward(
+    chain: Chain,
+    x: Any,
+    parameters: Parameters | None,
+    weights: tuple[Weights, ...],
+    for_backward: bool = True,
+) -> tuple[tuple[jax.Array, ...], _Residuals]:
+    first, of_norm, of_layers = chain.layers[0], None, []
+    if chain.norm is not None and parameters is not None:
+        x = _normalized(chain.norm, first, x, parameters, for_backward)
+        of_norm = x.operands
+    _, _, state, seed = weights[0]
+    amax = None if state is None else _state.amaxes_in_use(first.recipe, state)[X]
+    casts = first.cast(X, x, amax, seed, None, for_backward)
+
+    def multiply(index: int, x: Any) -> jax.Array:
+        y, saved = _layer.forward(chain.layers[index], x, *weights[index], None, for_backward)
+        of_layers.append(saved)
+        return y
+
+    if chain.activation is None:
+        ys = tuple(multiply(index, casts) for index in range(len(weights)))
+        return ys, _Residuals(of_norm, of_layers, None)
+    hidden = checkpoint_name(multiply(0, casts), RESULT_NAME)
+    return (multiply(1, chain.activation.forward(hidden)),), _Residuals(of_norm, of_layers, hidden)
+
+
+def _backward(chain: Chain, saved: _Residuals, dys: tuple[jax.Array, ...]) -> tuple[Any, ...]:
+    gradients = {}
+
+    def differentiate(index: int, dy: Any) -> Any:
+        dx, *of_weights, _ = _layer.backward(chain.layers[index], saved.layers[index], dy)
+        gradients[index] = Weights(*of_weights)
+        return dx
+
+    if chain.activation is None or saved.pre_activation is None:
+        dx = functools.reduce(jax.lax.add, map(differentiate, range(len(dys)), dys))
+    else:
+        dy = differentiate(1, dys[0])
+        dx = differentiate(0, chain.activation.backward(saved.pre_activation, dy))
+    of_parameters = None
+    if chain.norm is not None and saved.norm is not None:
+        dx, of_parameters = chain.norm.backward(chain.layers[0].caster, saved.norm, dx)
+    return dx, of_parameters, tuple(gradients[index] for index in sorted(gradients))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def apply(
+    chain: Chain, x: jax.Array, parameters: Parameters | None, weights: tuple[Weights, ...]
+) -> tuple[jax.Array, ...]:
+    """The matrices of each projection, or those of the last layer alone."""
+    return _forward(chain, x, parameters, weights, for_backward=False)[0]
+
+
+apply.defvjp(_forward, _backward)
