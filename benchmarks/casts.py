@@ -15,9 +15,6 @@ from narrowbit._formats import FORMATS
 SHAPE = (8192, 14336)
 MUST, MUST_WITH_HADAMARD, GOAL = 0.80, 0.55, 0.95
 
-# A copy this large runs at the card's full bandwidth.
-_COPY_ELEMENTS = 2**29
-
 _DELAYED = Quantizer("fp8_e4m3", scaling="delayed")
 _FORMATS = [name for name in FORMATS if not name.endswith("e5m2")]
 
@@ -34,6 +31,11 @@ CASES: dict[str, tuple[Quantizer | None, Quantizer | None]] = {
 }
 
 _CASTER = Caster("benchmark", None)
+
+
+def copy_source() -> jax.Array:
+    """A copy this large runs at the card's full bandwidth."""
+    return normal(1, (2**29 if jax.default_backend() == "gpu" else 2**22,), jnp.bfloat16)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -59,7 +61,7 @@ def run(workload: str, rounds: int, shape: tuple[int, int] | None = None) -> Ite
                 bound = 0.15 if "nvfp4" in case else 0.06
                 check_close(case, _CASTER.values(copy), expected, bound)
 
-    source = normal(1, (_COPY_ELEMENTS,), jnp.bfloat16)
+    source = copy_source()
     times = median_milliseconds(
         {"copy": functools.partial(jax.jit(jnp.copy), source), **calls}, rounds
     )

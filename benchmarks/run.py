@@ -10,9 +10,11 @@ from typing import Any
 import jax
 
 import attention
+import block
 import casts
 import context
 import dense
+import fused
 import grouped
 import moe
 from measure import Result
@@ -21,12 +23,14 @@ _GPU_WORKLOADS = (
     "casts",
     *dense.GPU_SHAPES,
     "residuals",
+    "fused",
+    "block",
     *grouped.GPU_SHAPES,
     "moe-block",
     *attention.GPU_WORKLOADS,
     "attn-context",
 )
-_CPU_WORKLOADS = ("dense-cpu", "residuals", *attention.CPU_WORKLOADS, "attn-context")
+_CPU_WORKLOADS = ("dense-cpu", "residuals", "block", *attention.CPU_WORKLOADS, "attn-context")
 
 
 def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
@@ -46,6 +50,10 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return grouped.run(workload, rounds)
     if kind == "moe" and len(shape) == 4 and all(shape):
         return grouped.run(workload, rounds, shape)
+    if workload == "block" or (kind == "block" and len(shape) == 6 and all(shape)):
+        return block.run(workload, rounds, block.Shape(*shape) if extents else None)
+    if (on_gpu and workload == "fused") or (kind == "fused" and len(shape) == 2 and all(shape)):
+        return fused.run(workload, rounds, shape if extents else None)
     if on_gpu and workload == "moe-block":
         return moe.run(workload, rounds)
     if kind == "moe-block" and len(shape) == 5 and all(shape):
@@ -76,6 +84,7 @@ def main() -> None:
         nargs="*",
         help=f"on a GPU {', '.join(_GPU_WORKLOADS)}; on a CPU {', '.join(_CPU_WORKLOADS)}; or a "
         "shape, as dense:TOKENSxINxOUT, moe:EXPERTSxTOKENSxINxOUT, casts:ROWSxCOLUMNS, "
+        "fused:ROWSxCOLUMNS, block:BATCHxLENGTHxHEADSxKEYHEADSxHEADWIDTHxMLPWIDTH, "
         "moe-block:EXPERTSxTOPKxTOKENSxWIDTHxEXPERTWIDTH or "
         "attn:BATCHxLENGTHxHEADSxKEYHEADSxWIDTHxVALUEWIDTH[xWINDOW] "
         "(default: all for this machine)",

@@ -1,0 +1,74 @@
+"""The fused layers on a mesh give what they give on one device."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+
+import hlo
+import narrowbit as nb
+from fused_support import SWIGLU, mlp_arguments, mlp_step
+from sharding_support import STOCHASTIC_RECIPES, mesh_of, run_alone, run_sharded, uneven
+from support import F32
+
+TOKENS = P("data")
+# Those of dy, x, scale, shift, kernels, biases and state.
+DATA_PARALLEL = (TOKENS, TOKENS, *[P()] * 5)
+TENSOR_PARALLEL = (
+    TOKENS,
+    TOKENS,
+    P(),
+    P(),
+    (P(None, None, "model"), P("model")),
+    (P(None, "model"), P()),
+    P(),
+)
+# A norm needs whole rows, and a gate both of its halves.
+UNDIVIDABLE = (P(None, None, "data"),) * 2 + (P("data"), P(), (P(None, "model"), P()), P(), P())
+
+
+def arguments_for(recipe):
+    dy, x, *others = mlp_arguments(recipe, (2, 128), 32, (2, 256), F32)
+    return uneven(dy), uneven(x), *others
+
+
+def assert_close(actual, expected):
+    """Sums in another order may flip a code or two further on."""
+    for one, other in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert np.linalg.norm(np.asarray(one) - np.asarray(other)) <= 2e-3 * np.linalg.norm(other)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "specs"),
+    [
+        ("auto", "current", TENSOR_PARALLEL),
+        ("explicit", "nvfp4", TENSOR_PARALLEL),
+        ("explicit", None, TENSOR_PARALLEL),
+        ("auto", "delayed", UNDIVIDABLE),
+    ],
+)
+def test_a_sharded_mlp_equals_that_of_one_device(mode, name, specs):
+    recipe = STOCHASTIC_RECIPES.get(name)
+    step = mlp_step(nb.layernorm_mlp, recipe=recipe, activation=SWIGLU)
+    arguments = arguments_for(recipe)
+
+    actual, program = run_sharded(step, mesh_of(mode, data=2, model=2), arguments, specs)
+
+    assert_close(actual, run_alone(step, *arguments))
+    if specs is TENSOR_PARALLEL:
+        assert {kind for kind, _ in hlo.traffic(program)} == {"all-reduce"}
+
+
+def test_an_mlp_in_shard_map_equals_that_of_one_device():
+    recipe = STOCHASTIC_RECIPES["current"]
+    arguments = arguments_for(recipe)
+
+    def sharded(*arrays, state, **options):
+        layer = functools.partial(nb.layernorm_mlp, **options, amax_axes="data")
+        return jax.shard_map(layer, in_specs=DATA_PARALLEL[1:-1], out_specs=TOKENS)(*arrays)
+
+    steps = [mlp_step(f, recipe=recipe, activation=SWIGLU) for f in (sharded, nb.layernorm_mlp)]
+    actual, _ = run_sharded(steps[0], mesh_of(data=2), arguments, DATA_PARALLEL)
+    assert_close(actual, run_alone(steps[1], *arguments))
