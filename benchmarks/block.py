@@ -131,9 +131,11 @@ def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
     for recipe in TARGETS:
         states = (nb.init_state(recipe),) * 4
         blocks[type(recipe).__name__] = functools.partial(_ours, shape, recipe), states
+    # The peers multiply with cuBLAS: trying Triton's matmuls at these sizes takes too long.
+    options: Any = {"xla_gpu_enable_triton_gemm": False}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         programs = [
-            pool.submit(jax.jit(functools.partial(_both_passes, f)).lower(*arrays, state).compile)
+            pool.submit(jax.jit(functools.partial(_both_passes, f)).lower(*arrays, state).compile, options)
             for f, state in blocks.values()
         ]
     passes = {}

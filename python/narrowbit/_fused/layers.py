@@ -251,7 +251,7 @@ def _quantized(
         flat.append(Weights(w, bias, jax.tree.map(gathered, own.state), seed))
         if activation:
             side = side._replace(shard_axes=varying_axes(inputs, own), spec=out_spec)
-    stage = activation and Stage(activation, tokens, weights[0].w.shape[-1])
+    stage = Stage(activation, tokens, weights[0].w.shape[-1]) if activation else None
     ys = chain.apply(Chain(norm, tuple(layers), stage), *varying_along(axes, inputs), tuple(flat))
     last = zip(ys, of_layers[-len(ys) :], weights[-len(ys) :], strict=True)
     return tuple(

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import jax
@@ -115,14 +115,15 @@ class Activated(Source):
         def clamped(value: jax.Array, is_beyond: jax.Array) -> jax.Array:
             return jnp.where(is_beyond, jnp.where(value < 0, -limit, limit), value)
 
-        function = {
+        functions: dict[str, Callable[[jax.Array], jax.Array]] = {
             "gelu": jax.nn.gelu,
             "relu": jax.nn.relu,
             "squared_relu": lambda u: jax.nn.relu(u) ** 2,
             "sigmoid": jax.nn.sigmoid,
-        }.get(self.name, lambda u: u * jax.nn.sigmoid(self.alpha * u))
+        }
+        function = functions.get(self.name, lambda u: u * jax.nn.sigmoid(self.alpha * u))
         gate, up = x[..., 0, :], x[..., -1, :]
-        y: jax.Array = function(clamped(gate, gate > limit))  # type: ignore[operator]
+        y = function(clamped(gate, gate > limit))
         return y * (clamped(up, abs(up) > limit) + self.offset) if self.gated else y
 
 
