@@ -70,10 +70,10 @@ class FlaxBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape, dtypes = self.shape, {"dtype": _DTYPE, "param_dtype": _DTYPE}
-        norm: Any = functools.partial(nn.RMSNorm, **dtypes)  # type: ignore[arg-type]
+        norm: Any = functools.partial(nn.RMSNorm, **dtypes)
         dense: Any = functools.partial(
             nn.Dense, use_bias=False, dot_general_cls=self.dot_general_cls, **dtypes
-        )  # type: ignore[arg-type]
+        )
         kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
         attention = functools.partial(jax.nn.dot_product_attention, implementation=kernel)
 
@@ -82,8 +82,7 @@ class FlaxBlock(nn.Module):
         x += dense(shape.width, name="out")(_attend(shape, attention, qkv))
         hidden = dense(2 * shape.mlp_width, name="gate_up")(norm(name="mlp_norm")(x))
         gate, up = jnp.split(hidden, 2, axis=-1)
-        x += dense(shape.width, name="down")(nn.silu(gate) * up)
-        return x
+        return jnp.add(x, dense(shape.width, name="down")(nn.silu(gate) * up))
 
 
 def _ours(shape: Shape, recipe: nb.Recipe, x: jax.Array, params: Any, state: Any) -> jax.Array:
@@ -114,7 +113,7 @@ def _inputs(shape: Shape) -> tuple[Any, ...]:
         leaf if leaf.ndim == 1 else normal(2 + index, leaf.shape, _DTYPE) * len(leaf) ** -0.5
         for index, leaf in enumerate(leaves)
     ]
-    return dy, x, tree.unflatten(params), variables[_STATE]
+    return dy, x, jax.tree.unflatten(tree, params), variables[_STATE]
 
 
 def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
@@ -135,7 +134,9 @@ def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
     options: Any = {"xla_gpu_enable_triton_gemm": False}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         programs = [
-            pool.submit(jax.jit(functools.partial(_both_passes, f)).lower(*arrays, state).compile, options)
+            pool.submit(
+                jax.jit(functools.partial(_both_passes, f)).lower(*arrays, state).compile, options
+            )
             for f, state in blocks.values()
         ]
     passes = {}

@@ -55,7 +55,8 @@ def run(workload: str, rounds: int, shape: tuple[int, int] | None = None) -> Ite
         moved[name] = passes * _bytes(operands) + _bytes(results)
         return results
 
-    def norm(x: jax.Array, parameters: Parameters, **wanted: bool) -> Any:
+    def norm(name: str, x: jax.Array, parameters: Parameters) -> Any:
+        wanted = {"values": name == "values", "amax": name == "amax"}
         operands, results = _RMSNORM.forward(_CASTER, x, parameters, **wanted)
         return {"mean": None, "inverse_deviation": operands["inverse_deviation"]}, results
 
@@ -63,9 +64,8 @@ def run(workload: str, rounds: int, shape: tuple[int, int] | None = None) -> Ite
     parameters = Parameters(jnp.ones(max(columns * 2 // 7, 1)), None)
     tall_dy, tall = (normal(seed, (1, 4 * rows, len(parameters.scale)), x.dtype) for seed in (2, 3))
     for name in ("statistics", "amax", "values"):
-        wanted = {"values": name == "values", "amax": name == "amax"}
         statistics, results = add(
-            f"rmsnorm, {name}", jax.jit(functools.partial(norm, **wanted)), tall, parameters
+            f"rmsnorm, {name}", jax.jit(functools.partial(norm, name)), tall, parameters
         )
     check_close(
         "rmsnorm",

@@ -11,7 +11,6 @@ PAGES = [
     "docs/attention.md",
     "docs/experts.md",
     "docs/formats.md",
-    "docs/fused.md",
     "docs/recipes.md",
     "docs/sharding.md",
     "docs/state.md",

@@ -99,7 +99,9 @@ def exact_activation(activation, gate, up):
 def test_the_activations_and_their_gradients(backend, dtype, width):
     x, dy = normal(129, 2, width, dtype=dtype, scale=3), normal(129, width, dtype=dtype, seed=1)
     x[0, :, :5] = [0, 2, -2, 12, -100]
-    activations = ACTIVATIONS if backend != "reference" or dtype == BF16 else ACTIVATIONS[-1:]
+    activations = ACTIVATIONS
+    if backend == "reference":  # It is slow to compile, so the dtypes share the list.
+        activations = ACTIVATIONS[(BF16, F16, F32).index(dtype) :: 3]
 
     def both_passes(activation):
         layer = functools.partial(activation, implementation=backend)

@@ -101,10 +101,10 @@ class Activator {
       for (int i = 0; i < kCount; ++i) {
         x[i] *= copysignf(below_limit(fabsf(up[i])), up[i]) + activation_.offset;
       }
-    } else {
-      NARROWBIT_EACH
-      for (int i = 0; i < kCount; ++i) x[i] *= up[i] + activation_.offset;
+      return;
     }
+    NARROWBIT_EACH
+    for (int i = 0; i < kCount; ++i) x[i] *= up[i] + activation_.offset;
   }
 
   template <Nonlinearity kFunction>

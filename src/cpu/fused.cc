@@ -52,7 +52,8 @@ void compute(const Normalized& norm, const Span& span, Line& line) {
   load(norm.x.dtype, norm.x.data, span.row * columns + span.column, span.count, line);
   const int64_t first = span.tensor * columns + span.column;
   vectorised([&line, statistics = statistics_of(norm, span.row), count = span.count,
-              scale = norm.scale + first, bias = norm.bias ? norm.bias + first : kNoBias] {
+              scale = norm.scale + first,
+              bias = norm.bias == nullptr ? kNoBias : norm.bias + first] {
 #pragma omp simd
     for (int i = 0; i < count; ++i) line[i] = statistics.normalized(line[i], scale[i], bias[i]);
   });
