@@ -18,7 +18,6 @@ namespace {
 using cuda::kAllLanes;
 using cuda::kChunkBytes;
 using cuda::kThreads;
-using cuda::kWarpSize;
 
 /// The codes that one word of scales covers.
 constexpr int kPanelBytes = 128;

@@ -194,41 +194,47 @@ struct PromotingLoop {
   static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, int32_t count,
                                              int32_t columns, Sums& sums) {
     with_elements(problem, [&]<Element kLhs, Element kRhs>() {
-      float next[4] = {};
-      const auto look_ahead = [&] {
-        steps.wait();
-        if constexpr (Scales::kLoaded) {
-          const Scales& scales = steps.scales();
-          for (int half = 0; half < 2; ++half) next[half] = scales.lhs[first_row() + 8 * half];
-          for (int part = 0; part < 2; ++part) next[2 + part] = scales.rhs[part];
-        }
-      };
-      float factors[2][2] = {};
-      const auto add = [&](int part, Partial& partial) {
-        add_to_part(sums, part, [&](int i) {
-          return Scales::kLoaded ? partial[i] * factors[part][Partial::half(i)] : partial[i];
-        });
-      };
-      const auto take_factors = [&] {
-        for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = next[i % 2] * next[2 + i / 2];
-      };
-      look_ahead();
-      take_factors();
-#pragma unroll 1
-      for (; count > 0; --count) {
-        Partial partial;
-        start_part<kLhs, kRhs, kSlices>(steps, 0, 0, partial);
-        await(partial);
-        add(0, partial);
-        if (columns > kPartColumns) start_part<kLhs, kRhs, kSlices>(steps, 1, 0, partial);
-        const uint32_t stage = steps.advance();
-        if (count > 1) look_ahead();
-        await(partial);
-        steps.release(stage);
-        add(1, partial);
-        take_factors();
-      }
+      sum<kLhs, kRhs>(steps, count, columns, sums);
     });
+  }
+
+  template <Element kLhs, Element kRhs, typename Steps>
+  static __device__ __forceinline__ void sum(Steps& steps, int32_t count, int32_t columns,
+                                             Sums& sums) {
+    float next[4] = {};
+    const auto look_ahead = [&] {
+      steps.wait();
+      if constexpr (Scales::kLoaded) {
+        const Scales& scales = steps.scales();
+        for (int half = 0; half < 2; ++half) next[half] = scales.lhs[first_row() + 8 * half];
+        for (int part = 0; part < 2; ++part) next[2 + part] = scales.rhs[part];
+      }
+    };
+    float factors[2][2] = {};
+    const auto add = [&](int part, Partial& partial) {
+      add_to_part(sums, part, [&](int i) {
+        return Scales::kLoaded ? partial[i] * factors[part][Partial::half(i)] : partial[i];
+      });
+    };
+    const auto take_factors = [&] {
+      for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = next[i % 2] * next[2 + i / 2];
+    };
+    look_ahead();
+    take_factors();
+#pragma unroll 1
+    for (; count > 0; --count) {
+      Partial partial;
+      start_part<kLhs, kRhs, kSlices>(steps, 0, 0, partial);
+      await(partial);
+      add(0, partial);
+      if (columns > kPartColumns) start_part<kLhs, kRhs, kSlices>(steps, 1, 0, partial);
+      const uint32_t stage = steps.advance();
+      if (count > 1) look_ahead();
+      await(partial);
+      steps.release(stage);
+      add(1, partial);
+      take_factors();
+    }
   }
 };
 

@@ -136,7 +136,8 @@ Status ragged_matmul(const RaggedMatmulArgs& args, cuda::Stream stream) {
   Problem problem{.grouping = args.ragged == Ragged::kRows ? Grouping::kRows : Grouping::kDepth,
                   .groups = args.groups,
                   .out = args.out};
-  if (const auto* codes = std::get_if<ScaledOperands>(&args.operands); codes && !plan.widen) {
+  const auto* const codes = std::get_if<ScaledOperands>(&args.operands);
+  if (codes != nullptr && !plan.widen) {
     problem.loop = loop_for_codes(codes->rhs.format.scaling, args.fast_accumulation);
     problem.banded = true;
     problem.lhs = describe(codes->lhs, count);

@@ -117,12 +117,15 @@ class TileFinder {
 
  private:
   [[nodiscard]] __device__ __forceinline__ int32_t rows() const {
-    return problem_.grouping == Grouping::kRows ? span_.rows : problem_.out.shape.rows;
+    return problem_.grouping == Grouping::kRows ? span_.rows
+                                                : static_cast<int32_t>(problem_.out.shape.rows);
   }
   [[nodiscard]] __device__ __forceinline__ TileOrder order() const {
     return {rows(), problem_.out.shape.columns};
   }
-  [[nodiscard]] __device__ __forceinline__ int32_t pairs() const { return order().pairs(); }
+  [[nodiscard]] __device__ __forceinline__ int32_t pairs() const {
+    return static_cast<int32_t>(order().pairs());
+  }
 
   const Problem& problem_;
   GroupSpan span_;
