@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import narrowbit as nb
+import unoptimized
 from support import F32, RECIPES, assert_same_bits, normal, raw_key
 
 STATE = "_overwrite_with_gradient"
@@ -58,7 +59,7 @@ def in_jax(body):
 
 def in_linen(body):
     model = nb.linen.quantize_model(LinenModel(body), RECIPE)
-    variables = jax.jit(model.init)(raw_key(0), inputs(1, 1))
+    variables = unoptimized.jit(model.init)(raw_key(0), inputs(1, 1))
     return variables, jax.value_and_grad(lambda v, xs, scale: scale * model.apply(v, xs))
 
 
@@ -85,7 +86,7 @@ def parts(variables):
 
 
 def stepper(tx, value_and_grad, scale=1.0):
-    @jax.jit
+    @unoptimized.jit
     def step(variables, tx_state, xs):
         loss, gradients = value_and_grad(variables, xs, scale)
         gradients = jax.tree.map(lambda gradient: gradient / scale, gradients)
@@ -141,7 +142,7 @@ def assert_one_step_of_micro_batches(history, last_amax, uses):
     assert (last_amax[0], uses) == pytest.approx((2, 1), rel=1e-6)
 
 
-MULTI_STEPS = optax.MultiSteps(optimizer(), 3)
+MULTI_STEPS = optax.MultiSteps(optax.sgd(0.001, momentum=0.9), 3)
 MICRO_BATCHES = inputs(1, 2, 1, 9, 5, 6)
 
 
@@ -203,7 +204,7 @@ def test_calls_of_one_layer_merge_and_checkpoint_changes_nothing(framework):
 
     batches = inputs(9, 5, 2, 3).reshape(2, 2, 2, 4)
     plain, saving = (
-        trained(optimizer(), *framework(f), batches) for f in (twice, with_checkpoints)
+        trained(optax.sgd(0.01), *framework(f), batches) for f in (twice, with_checkpoints)
     )
 
     assert plain[-1][0][::2].tolist() == [[0, 0, 9, 3], [0, 0, 1, 1]]
@@ -248,7 +249,7 @@ def scanned_in_linen():
         length=3,
     )()
     model, tx = nb.linen.quantize_model(model, MIXED), nb.wrap_optimizer(MULTI_STEPS)
-    variables = jax.jit(model.init)(raw_key(0), X, None)
+    variables = unoptimized.jit(model.init)(raw_key(0), X, None)
 
     def step(run):
         key, sr_rng = jax.random.split(run["key"])
@@ -287,7 +288,8 @@ def scanned_in_nnx():
 @pytest.mark.parametrize("scanned", [scanned_in_linen, scanned_in_nnx])
 def test_scanned_layers_keep_a_state_each_and_resume_from_orbax(scanned, tmp_path):
     start, step = scanned()
-    step = jax.jit(step)
+    # Restored arrays are committed to their device. Were these not, it would compile twice.
+    start, step = jax.device_put(start, jax.devices("cpu")[0]), unoptimized.jit(step)
 
     def advanced(run, steps):
         losses = []

@@ -1,0 +1,205 @@
+"""Quantizes a pretrained Llama-family model with one call, and fine-tunes it on a text.
+
+For bf16 and each recipe, it reports the perplexity on the start of the text, before and after a few
+steps on the rest.
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from numpy.typing import NDArray
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from tokenizers import Tokenizer
+
+import narrowbit as nb
+import pretrained
+from llama import Llama
+from train import RECIPES
+
+Tree = Any
+Windows = NDArray[np.int32]  # [windows, sequence + 1]
+
+STATE = "_overwrite_with_gradient"
+
+
+def read_windows(path: Path, tokenizer: Tokenizer, sequence: int, needed: int) -> Windows:
+    """Consecutive parts of the text. Each starts as the tokenizer starts a text, if it does."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from error
+    if "\0" in text:
+        raise ValueError(f"{path} holds zero bytes, as UTF-16 does; save it as UTF-8")
+    tokens = np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+    start = np.array(tokenizer.encode("").ids[:1], np.int32)
+    length = sequence + 1 - len(start)
+    if len(tokens) < needed * length:
+        raise ValueError(
+            f"{path} has {len(tokens):,} tokens, but {needed} windows take {needed * length:,}; "
+            "use a longer text, or a smaller --sequence or --validation-windows"
+        )
+    parts = tokens[: len(tokens) // length * length].reshape(-1, length)
+    return np.hstack([np.tile(start, (len(parts), 1)), parts])
+
+
+def loss(model: Llama, variables: Tree, window: Windows, key: jax.Array) -> jax.Array:
+    logits = model.apply(variables, window[None, :-1], rngs={"sr_rng": key})
+    return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, window[None, 1:]))
+
+
+@dataclass(frozen=True)
+class Tuner:
+    model: Llama
+    learning_rate: float
+
+    def variables(self, params: Tree, window: Windows) -> Tree:
+        """The checkpoint's parameters, and the recipe's state if it has one."""
+        variables = {"params": jax.device_put(params), **self._fresh_state(window)}
+        if STATE in variables:
+            # A fresh state scales by 1. One gradient shows it the tensors' ranges.
+            variables[STATE] = self._gradients(variables, window, jax.random.key(0))[1][STATE]
+        return variables
+
+    def perplexity(self, variables: Tree, windows: Windows) -> float:
+        return float(np.exp(np.mean([self._loss(variables, window) for window in windows])))
+
+    def train(self, variables: Tree, windows: Windows, on_step: Callable[[float], None]) -> Tree:
+        optimizer_state = self._optimizer.init(variables)
+        for step, window in enumerate(windows):
+            value, gradients = self._gradients(variables, window, jax.random.key(step))
+            variables, optimizer_state = self._update(variables, optimizer_state, gradients)
+            on_step(float(value))
+        return variables
+
+    @property
+    def _optimizer(self) -> optax.GradientTransformation:
+        adam = optax.adamw(self.learning_rate)
+        return nb.wrap_optimizer(optax.chain(optax.clip_by_global_norm(1.0), adam))
+
+    @partial(jax.jit, static_argnames="self")
+    def _fresh_state(self, window: Windows) -> Tree:
+        variables = self.model.init(jax.random.key(0), window[None])
+        return {name: tree for name, tree in variables.items() if name != "params"}
+
+    @partial(jax.jit, static_argnames="self")
+    def _loss(self, variables: Tree, window: Windows) -> jax.Array:
+        return loss(self.model, variables, window, jax.random.key(0))
+
+    @partial(jax.jit, static_argnames="self")
+    def _gradients(self, variables: Tree, window: Windows, key: jax.Array) -> Any:
+        return jax.value_and_grad(loss, argnums=1)(self.model, variables, window, key)
+
+    @partial(jax.jit, static_argnames="self", donate_argnames="optimizer_state")
+    def _update(self, variables: Tree, optimizer_state: Tree, gradients: Tree) -> tuple[Tree, Tree]:
+        updates, optimizer_state = self._optimizer.update(gradients, optimizer_state, variables)
+        return optax.apply_updates(variables, updates), optimizer_state
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a text file in UTF-8")
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a folder, or a name on Hugging Face (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--recipes", nargs="*", choices=RECIPES, default=list(RECIPES), help="default: all"
+    )
+    parser.add_argument(
+        "--skip",
+        nargs="*",
+        default=[],
+        metavar="PATTERN",
+        help="layers to leave in bf16 beside the output head, such as '*/down_proj'",
+    )
+    parser.add_argument(
+        "--numerics", type=Path, metavar="FOLDER", help="write each recipe's numerics report here"
+    )
+    for flag, default, lowest, text in (
+        ("--sequence", 256, 1, "tokens in a window"),
+        ("--validation-windows", 16, 1, "windows that the perplexity is measured on"),
+        ("--steps", 8, 0, "training steps, of one window each"),
+        ("--learning-rate", 5e-5, 0, "AdamW's"),
+    ):
+        kind = partial(_number, type(default), lowest)
+        parser.add_argument(
+            flag, type=kind, default=default, metavar="N", help=f"{text} (default: {default})"
+        )
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = make_parser()
+    args = parser.parse_args(arguments)
+    try:
+        checkpoint = pretrained.load(args.model)
+        held_out = args.validation_windows
+        windows = read_windows(args.text, checkpoint.tokenizer, args.sequence, held_out + 1)
+        skip = args.skip + ["lm_head"] * (not checkpoint.config.tied_head)
+        quantize = partial(nb.linen.quantize_model, Llama(checkpoint.config), skip=skip)
+        layers = nb.linen.list_layers(quantize(RECIPES["current"]), windows[:1])
+        if args.numerics:
+            args.numerics.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError, pretrained.CheckpointError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    validation, training = windows[:held_out], windows[held_out:]
+
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console.print(
+        f"{args.model} on {jax.devices()[0].device_kind}: {len(layers.quantized)} of "
+        f"{len(layers.quantized) + len(layers.left)} layers quantized; "
+        f"perplexity of {validation[:, 1:].size:,} tokens"
+    )
+    headers = [
+        "perplexity",
+        "vs bf16",
+        *[f"after {args.steps} steps", "vs bf16"] * bool(args.steps),
+    ]
+    table = Table("recipe", *(Column(text, justify="right") for text in headers), box=box.SIMPLE)
+    baseline: list[float] = []
+    for name in dict.fromkeys(["bf16", *args.recipes]):
+        tuner = Tuner(quantize(RECIPES.get(name)), args.learning_rate)
+        variables = tuner.variables(checkpoint.params, training[0])
+        if args.numerics and name in RECIPES:
+            key = jax.random.key(0)
+            report = nb.linen.report_numerics(loss, tuner.model, variables, validation[0], key)
+            (args.numerics / f"{name}.txt").write_text(f"{report}\n", encoding="utf-8")
+            report.plot().savefig(args.numerics / f"{name}.png")
+        perplexities = [tuner.perplexity(variables, validation)]
+        console.print(f"{name}: perplexity {perplexities[0]:.3f}")
+        if args.steps:
+            batches = training[np.arange(args.steps) % len(training)]
+            variables = tuner.train(variables, batches, lambda x: console.print(f"  loss {x:.3f}"))
+            perplexities.append(tuner.perplexity(variables, validation))
+        baseline = baseline or perplexities
+        pairs = zip(perplexities, baseline, strict=True)
+        table.add_row(name, *(text for x, y in pairs for text in (f"{x:.3f}", f"{x / y - 1:+.2%}")))
+    console.print(table)
+
+
+def _number(kind: type[float], lowest: int, text: str) -> float:
+    try:
+        if lowest <= kind(text) < math.inf:
+            return kind(text)
+    except ValueError:
+        pass
+    noun = "an integer" if kind is int else "a finite number"
+    raise argparse.ArgumentTypeError(f"{text} is not {noun} of at least {lowest}")
+
+
+if __name__ == "__main__":
+    main()
