@@ -7,6 +7,7 @@ import pytest
 
 import narrowbit as nb
 import oracle
+import unoptimized
 from support import (
     F32,
     RECIPES,
@@ -80,7 +81,7 @@ def test_the_params_are_those_of_the_plain_model(recipe):
 
 def test_the_params_get_the_same_initial_values():
     model = nb.linen.quantize_model(Layer(), NVFP4)
-    assert_same_bits(*(jax.jit(m.init)(raw_key(0), X) for m in (model, Layer())))
+    assert_same_bits(*(unoptimized.jit(m.init)(raw_key(0), X) for m in (model, Layer())))
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_each_kind_of_layer_follows_the_recipe(layer, x_shape, w_shape, bias_sha
         return model.apply({"params": params}, x.reshape(x_shape)).reshape(24, 32)
 
     y, dx, dw = oracle.layer(recipe, x, w, dy)
-    assert_accurate(jax.jit(with_gradients(call))(dy, x, w), (y + bias, dx, dw))
+    assert_accurate(unoptimized.jit(with_gradients(call))(dy, x, w), (y + bias, dx, dw))
 
 
 def test_the_list_says_what_changed_and_why_not_the_rest():
@@ -146,9 +147,10 @@ def test_every_way_to_name_a_method_is_quantized(method):
     assert matmuls(nb.linen.quantize_model(Network(), CURRENT, skip="blocks_0"), method=method) == 1
 
 
-def test_a_submodule_of_a_bound_model_is_quantized():
+def test_a_model_that_is_bound_without_its_apply_is_quantized():
     model = nb.linen.quantize_model(Network(), CURRENT)
     assert count_ops(lambda v: model.bind(v).blocks[1](X), shapes(model))["matmul"] == 6
+    assert count_ops(nn.apply(Network.decode, model), shapes(model), X)["matmul"] == 1
 
 
 def test_the_result_is_an_ordinary_module_and_the_original_stays():

@@ -23,6 +23,10 @@ from narrowbit._state_trees import split_states
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
+# Linen runs a module's methods through this one, also those taken from the plain class, as in
+# `nn.apply(Model.encode, quantized)`.
+_DISPATCH = "_call_wrapped_method"
+
 
 def quantize_model(
     module: _Module, recipe: Recipe | None, *, skip: str | Iterable[str] = ()
@@ -136,7 +140,8 @@ def _subclass(cls: Any, plan: Plan | None, watcher: Watcher | None) -> type[nn.M
         name: method
         for name in dir(cls)
         if name not in fields
-        and (name == "__call__" or not hasattr(nn.Module, name))
+        and (name == "__call__" or not name.startswith("__"))
+        and (name == _DISPATCH or name not in vars(nn.Module))
         and inspect.isfunction(method := inspect.getattr_static(cls, name))
     }
     for override in (setup, init_with_output, apply):

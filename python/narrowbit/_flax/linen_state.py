@@ -126,7 +126,8 @@ def _state(module: nn.Module, recipe: Recipe | None, name: str, groups: int | No
             raise ValueError(
                 f"{_where(module)}: {recipe} needs state, but the collection {COLLECTION!r} has "
                 "none for this layer. Pass apply all the collections that init returned; under "
-                f"nn.scan or nn.vmap, also add {COLLECTION!r}: 0 to variable_axes."
+                f"nn.scan or nn.vmap, also add {COLLECTION!r}: 0 to variable_axes, or lift it "
+                "as you lift 'params'."
             ) from error
     # The root scope lives for one apply. A value from another trace would be a leaked tracer.
     assert module.scope is not None
