@@ -38,7 +38,7 @@ TARGETS = {
     nb.MXFP8BlockScaling(): (1.00, 1.15),
 }
 
-BF16, FP8 = "Flax bf16", "Flax FP8"
+BF16, FP8, FP8_APART = "Flax bf16", "Flax FP8", "Flax FP8, gate apart"
 _DTYPE = jnp.bfloat16
 _STATE = "_overwrite_with_gradient"
 _SWIGLU = nb.Activation("silu", gated=True)
@@ -66,6 +66,8 @@ def _attend(shape: Shape, attention: Callable[..., jax.Array], qkv: jax.Array) -
 class FlaxBlock(nn.Module):
     shape: Shape
     dot_general_cls: Any
+    joins_gate: bool = True
+    """Whether the gate and the up projection are one matmul."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -80,8 +82,11 @@ class FlaxBlock(nn.Module):
         qkv_width = (shape.heads + 2 * shape.key_heads) * shape.head_width
         qkv = dense(qkv_width, name="qkv")(norm(name="attention_norm")(x))
         x += dense(shape.width, name="out")(_attend(shape, attention, qkv))
-        hidden = dense(2 * shape.mlp_width, name="gate_up")(norm(name="mlp_norm")(x))
-        gate, up = jnp.split(hidden, 2, axis=-1)
+        hidden = norm(name="mlp_norm")(x)
+        if self.joins_gate:
+            gate, up = jnp.split(dense(2 * shape.mlp_width, name="gate_up")(hidden), 2, axis=-1)
+        else:
+            gate, up = (dense(shape.mlp_width, name=name)(hidden) for name in ("gate", "up"))
         return jnp.add(x, dense(shape.width, name="down")(nn.silu(gate) * up))
 
 
@@ -116,50 +121,63 @@ def _inputs(shape: Shape) -> tuple[Any, ...]:
     return dy, x, jax.tree.unflatten(tree, params), variables[_STATE]
 
 
+def _gate_apart(layers: Any, split: Callable[[Any], Any]) -> Any:
+    others = {name: layer for name, layer in layers.items() if name != "gate_up"}
+    return others | dict(zip(("gate", "up"), split(layers["gate_up"]), strict=True))
+
+
+def _halves(layer: Any) -> Any:
+    return [{"kernel": half} for half in jnp.split(layer["kernel"], 2, axis=-1)]
+
+
 def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
     """Each returns y and all gradients, from a state that has seen this data."""
-    *arrays, flax_state = jax.jit(_inputs, static_argnums=0)(shape)
+    dy, x, params, flax_state = jax.jit(_inputs, static_argnums=0)(shape)
 
-    def flax(cls: Any, x: jax.Array, params: Any, state: Any) -> Any:
-        return FlaxBlock(shape, cls).apply({"params": params, _STATE: state}, x)
+    def flax(cls: Any, joins_gate: bool, x: jax.Array, params: Any, state: Any) -> Any:
+        return FlaxBlock(shape, cls, joins_gate).apply({"params": params, _STATE: state}, x)
 
-    blocks: dict[str, tuple[Any, Any]] = {
-        BF16: (functools.partial(flax, None), {}),
-        FP8: (functools.partial(flax, Fp8DirectDotGeneralOp), flax_state),
+    blocks: dict[str, tuple[Any, Any, Any]] = {
+        BF16: (functools.partial(flax, None, True), params, {}),
+        FP8: (functools.partial(flax, Fp8DirectDotGeneralOp, True), params, flax_state),
+        FP8_APART: (
+            functools.partial(flax, Fp8DirectDotGeneralOp, False),
+            _gate_apart(params, _halves),
+            _gate_apart(flax_state, lambda state: (state, state)),
+        ),
     }
     for recipe in TARGETS:
         states = (nb.init_state(recipe),) * 4
-        blocks[type(recipe).__name__] = functools.partial(_ours, shape, recipe), states
+        blocks[type(recipe).__name__] = functools.partial(_ours, shape, recipe), params, states
     # The peers multiply with cuBLAS: trying Triton's matmuls at these sizes takes too long.
     options: Any = {"xla_gpu_enable_triton_gemm": False}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         programs = [
             pool.submit(
-                jax.jit(functools.partial(_both_passes, f)).lower(*arrays, state).compile, options
+                jax.jit(functools.partial(_both_passes, f)).lower(dy, x, *variables).compile,
+                options,
             )
-            for f, state in blocks.values()
+            for f, *variables in blocks.values()
         ]
     passes = {}
-    for (name, (_, state)), program in zip(blocks.items(), programs, strict=True):
+    for (name, (_, own, state)), program in zip(blocks.items(), programs, strict=True):
         step = program.result()
         # A scale is right only once the layers before it have had theirs.
         for _ in range(3):
-            state = step(*arrays, state)[-1]
-        passes[name] = functools.partial(step, *arrays, state)
+            state = step(dy, x, own, state)[-1]
+        passes[name] = functools.partial(step, dy, x, own, state)
     return passes
 
 
 def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
     on_gpu = jax.default_backend() == "gpu"
     passes = compiled_passes(shape or (GPU_SHAPE if on_gpu else CPU_SHAPE))
-    expected = jax.tree.leaves(passes[BF16]()[:-1])
+    y, dx, gradients, _ = passes[BF16]()
     for name, call in passes.items():
-        for (path, actual), exact in zip(
-            jax.tree.leaves_with_path(call()[:-1]), expected, strict=True
-        ):
-            check_close(
-                f"result {jax.tree_util.keystr(path)} of {name}", actual, exact, _ERROR_BOUND
-            )
+        expected = y, dx, _gate_apart(gradients, _halves) if name == FP8_APART else gradients
+        pairs = zip(jax.tree.leaves_with_path(call()[:-1]), jax.tree.leaves(expected), strict=True)
+        for (path, actual), exact in pairs:
+            check_close(f"{name}{jax.tree_util.keystr(path)}", actual, exact, _ERROR_BOUND)
 
     times = median_milliseconds(passes, rounds)
     memory = {
@@ -167,10 +185,12 @@ def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Resu
         for name, call in passes.items()
     }
     has_targets = on_gpu and shape is None
-    yield Result(workload, FP8, BF16, "ms", times[FP8], times[BF16])
+    for name in (FP8, FP8_APART):
+        yield Result(workload, name, BF16, "ms", times[name], times[BF16])
+    peer_time, peer_memory = (min(of[FP8], of[FP8_APART]) for of in (times, memory))
     for recipe, targets in TARGETS.items():
         name = type(recipe).__name__
         must, goal = targets if has_targets else (None, None)
-        yield Result(workload, name, FP8, "ms", times[name], times[FP8], must, goal)
+        yield Result(workload, name, FP8, "ms", times[name], peer_time, must, goal)
         must = 1.0 if has_targets else None
-        yield Result(workload, f"{name}, memory", FP8, "MiB", memory[name], memory[FP8], must)
+        yield Result(workload, f"{name}, memory", FP8, "MiB", memory[name], peer_memory, must)

@@ -15,8 +15,12 @@ namespace {
 
 constexpr const char* kOp = "fused";
 
+/// About as many thread blocks as a large GPU runs at once.
+constexpr int kLeadTiles = 396;
+
 struct Params {
   SourceParams source;
+  Lead lead;
   CastParams casts;
   Format format;
   void* values;
@@ -83,7 +87,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
     return TilePlace(shape, origin.z + blockIdx.z, origin.y + band, blockIdx.x + half * gridDim.x);
   };
   const TilePlace first = place_of(0);
-  TileComputer<kDType>(params.source, first, TileSource(shape, first), params.values).compute();
+  TileComputer<kDType>(params.source, first, TileSource(shape, first), params.values)
+      .compute(params.lead);
   if constexpr (kDType == DType::kBfloat16) {
 #pragma unroll 1
     for (int half = 0; half < params.source.halves; ++half) {
@@ -123,7 +128,9 @@ Status check_support(const Params& params) {
 Status fused(const FusedArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const QuantizeArgs casts = casts_of(args);
-  const Params params{SourceParams(args.source),
+  const SourceParams source(args.source);
+  const Params params{source,
+                      Lead(source, !args.rowwise && !args.columnwise, kLeadTiles),
                       CastParams(casts),
                       args.rowwise.value_or(args.columnwise.value_or(Cast{})).out.format,
                       args.values,

@@ -1,6 +1,7 @@
 // Computes a source's tile in shared memory, in the place of the input that it is made from.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <numbers>
 #include <variant>
@@ -44,6 +45,22 @@ struct SourceParams {
   }
 };
 
+/// From a thread block's tile to that of the one which starts about when it ends.
+struct Lead {
+  int columns;
+  int rows;
+  int band_rows;  ///< From a band to the next, which is negative if the grid goes backwards.
+  int64_t all_rows;
+
+  Lead(const SourceParams& source, bool backwards, int tiles)
+      : band_rows(backwards ? -kTileSide : kTileSide),
+        all_rows(source.x.shape.matrices() * source.x.shape.rows) {
+    const auto across = static_cast<int>(std::max<int64_t>(ceil_div(source.width, kTileSide), 1));
+    columns = tiles % across * kTileSide;
+    rows = tiles / across * band_rows;
+  }
+};
+
 struct Sigmoid {
   static __device__ __forceinline__ float of(float x) {
     return ptx::reciprocal(1.0F + ptx::exp2(x * -std::numbers::log2e_v<float>));
@@ -72,7 +89,7 @@ class TileComputer {
   }
 
   /// Returns when the whole thread block may read the tiles.
-  __device__ __forceinline__ void compute() const {
+  __device__ __forceinline__ void compute(const Lead& lead) const {
     const auto pitch = static_cast<uint32_t>(source_.x.shape.columns);
     const Word* corner =
         static_cast<const Word*>(source_.x.data) + first_row_ * pitch + tile_column_;
@@ -88,6 +105,7 @@ class TileComputer {
     } else {
       differentiate();
     }
+    prefetch_later_tile(lead);
     __syncthreads();
     if (values_ != nullptr) store_values();
   }
@@ -132,27 +150,53 @@ class TileComputer {
     Shared(half).chunk(row, column()) = values.rounded();
   }
 
-  /// Calls `visit(row, chunk)` with the chunks of one more input, or with zeros if it is null. A
-  /// tile of its own would halve the thread blocks on an SM, so it waits in the L2 cache.
-  template <typename Visit>
+  /// Calls `visit(row, chunks)` with `kRows` steps of one more input, which may be null.
+  /// A tile of its own would halve the thread blocks on an SM, so it goes through registers.
+  template <int kRows, typename Visit>
   __device__ __forceinline__ void walk_with(const Word* corner, uint32_t pitch,
                                             const Visit& visit) const {
     const uint64_t step = uint64_t{pitch} * kStep;
     const Word* next = corner + uint64_t{pitch} * top_row() + column();
     const int rows = corner == nullptr ? 0 : rows_;
-    const auto own_reach = [&](int row) { return Reach{row < rows ? count_ : 0, is_aligned()}; };
-    uint4 bits = load_chunk(next, own_reach(top_row()));
+    uint4 bits[kRows] = {};
+    const auto load = [&](int row) {
 #pragma unroll
-    for (int i = 1; i < kTileSide / kStep; ++i) {
-      if (own_reach(top_row() + i * kStep).count > 0) ptx::prefetch(next + i * step);
-    }
+      for (int i = 0; i < kRows; ++i, next += step) {
+        if (row + i * kStep < rows) bits[i] = load_chunk(next, {count_, is_aligned()});
+      }
+    };
+    load(top_row());
     Shared().wait();
 #pragma unroll 1
-    for (int row = top_row(); row < kTileSide; row += kStep) {
-      const Values chunk = Values::widened(bits);
-      next += step;
-      bits = load_chunk(next, own_reach(row + kStep));
-      visit(row, chunk);
+    for (int row = top_row(); row < kTileSide; row += kRows * kStep) {
+      Values chunks[kRows];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) chunks[i] = Values::widened(bits[i]);
+      load(row + kRows * kStep);
+      visit(row, chunks);
+    }
+  }
+
+  /// While a thread block casts, no load of its own keeps the memory busy. So it brings a later
+  /// one's inputs into the L2 cache, half a row for each thread.
+  __device__ __forceinline__ void prefetch_later_tile(const Lead& lead) const {
+    constexpr int kLineLength = 128 / sizeof(Word);
+    int column = tile_column_ + lead.columns;
+    int64_t row = first_row_ + lead.rows + threadIdx.x / 2;
+    if (column >= source_.width) {
+      column -= gridDim.x * kTileSide;
+      row += lead.band_rows;
+    }
+    if (row < 0 || row >= lead.all_rows) return;
+    column += threadIdx.x % 2 * (kTileSide / 2);
+    const Word* x = static_cast<const Word*>(source_.x.data) + row * source_.x.shape.columns;
+    const auto* dy = static_cast<const Word*>(source_.dy);
+#pragma unroll
+    for (int i = 0; i < kTileSide / 2; i += kLineLength) {
+      if (column + i >= source_.width) return;
+      ptx::prefetch(x + column + i);
+      if (source_.activation.gated) ptx::prefetch(x + source_.width + column + i);
+      if (dy != nullptr) ptx::prefetch(dy + row * source_.width + column + i);
     }
   }
 
@@ -179,22 +223,34 @@ class TileComputer {
   }
 
   __device__ __forceinline__ void activate(const Word* up_corner, uint32_t pitch) const {
-    walk_with(up_corner, pitch, [&](int row, const Values& up) {
-      Values x = read(0, row);
-      Activator<Values::kLength, Sigmoid>(source_.activation, x.values)
-          .forward(x.values, up.values);
-      write(0, row, x);
+    // Two rows at a time halve the share of the activation's branches.
+    constexpr int kRows = 2;
+    constexpr int kLength = Values::kLength;
+    walk_with<kRows>(up_corner, pitch, [&](int row, const Values(&ups)[kRows]) {
+      Values xs[kRows] = {read(0, row), read(0, row + kStep)};
+      float x[kRows * kLength];
+      float up[kRows * kLength];
+#pragma unroll
+      for (int i = 0; i < kRows * kLength; ++i) {
+        x[i] = xs[i / kLength].values[i % kLength];
+        up[i] = ups[i / kLength].values[i % kLength];
+      }
+      Activator<kRows * kLength, Sigmoid>(source_.activation, x).forward(x, up);
+#pragma unroll
+      for (int i = 0; i < kRows * kLength; ++i) xs[i / kLength].values[i % kLength] = x[i];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) write(0, row + i * kStep, xs[i]);
     });
   }
 
   __device__ __forceinline__ void differentiate() const {
     const Word* corner =
         static_cast<const Word*>(source_.dy) + first_row_ * source_.width + tile_column_;
-    walk_with(corner, source_.width, [&](int row, const Values& dy) {
+    walk_with<1>(corner, source_.width, [&](int row, const Values(&dy)[1]) {
       Values x = read(0, row);
       Values up = read(source_.halves - 1, row);
       Activator<Values::kLength, Sigmoid>(source_.activation, x.values)
-          .backward(x.values, up.values, dy.values);
+          .backward(x.values, up.values, dy[0].values);
       write(0, row, x);
       if (source_.activation.gated) write(1, row, up);
     });
