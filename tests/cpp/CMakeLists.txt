@@ -12,6 +12,7 @@ add_executable(
   cpu_test.cc
   dequantize_test.cc
   dropout_test.cc
+  fused_checks_test.cc
   grouped_cast_test.cc
   hadamard_test.cc
   hopper_plan_test.cc

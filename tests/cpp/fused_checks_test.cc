@@ -1,0 +1,46 @@
+#include "core/fused_checks.h"
+
+#include <gtest/gtest.h>
+
+#include <string>
+
+namespace narrowbit {
+namespace {
+
+/// No check reads a buffer, so one serves for all.
+alignas(kBufferAlignment) float buffer[8];
+
+const ConstView kInput{buffer, DType::kFloat32, {1, 1, 2, 4}};
+const Normalized kNorm{kInput, buffer, nullptr, nullptr, buffer};
+
+void expect_refused(const Status& status, const char* words) {
+  EXPECT_NE(status.message().find(words), std::string::npos) << status.message();
+}
+
+Status check_source(const Source& source) {
+  FusedArgs args;
+  args.source = source;
+  return check(args);
+}
+
+TEST(FusedChecks, RefuseAnUnsoundNorm) {
+  EXPECT_TRUE(check(NormArgs{kNorm}).ok());
+  expect_refused(check(NormArgs{kNorm, -1.0F}), "epsilon is -1");
+  expect_refused(check(NormArgs{kNorm, 0.0F, buffer + 1}), "align the buffer");
+  expect_refused(check(NormArgs{{kInput}}), "null scale");
+  expect_refused(check(NormArgs{{{buffer, DType::kFloat32, {1, 1, 2, 0}}}}), "takes from 1 to");
+  expect_refused(check(NormGradArgs{kNorm, buffer, buffer}), "scale_sums has null data");
+}
+
+TEST(FusedChecks, RefuseAnUnsoundActivation) {
+  const ConstView odd{buffer, DType::kFloat32, {1, 1, 1, 3}};
+  EXPECT_TRUE(check_source(Activated{odd, {}}).ok());
+  expect_refused(check_source(Activated{odd, {.gated = true}}), "an even number of columns");
+  expect_refused(check_source(Activated{kInput, {.alpha = 2.0F}}), "only kSilu");
+  expect_refused(check_source(Activated{kInput, {.limit = 0.0F}}), "make it positive");
+  expect_refused(check_source(Activated{kInput, {.offset = 1.0F}}), "set gated too");
+  expect_refused(check_source(ActivationGrad{{kInput, {}}}), "null dy");
+}
+
+}  // namespace
+}  // namespace narrowbit
