@@ -11,6 +11,7 @@ PAGES = [
     "docs/attention.md",
     "docs/experts.md",
     "docs/formats.md",
+    "docs/fused.md",
     "docs/recipes.md",
     "docs/sharding.md",
     "docs/state.md",
