@@ -4,18 +4,24 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
-from narrowbit._arguments import check_integer
-from narrowbit._moe.placement import MAX_COUNT, place
-from narrowbit._moe.routing import Routing, Score, checked_route, token_mask
+from narrowbit._arguments import check_integer, float_array
+from narrowbit._mesh import resharded, spec_of
+from narrowbit._moe.exchange import Exchange, send, to_experts
+from narrowbit._moe.placement import MAX_COUNT, Placement, load_of, place, place_within, starts
+from narrowbit._moe.routing import Score, checked_route, token_mask
+from narrowbit._moe.shards import Shards, in_shards
 from narrowbit._moe.transport import combine, dispatch
 from narrowbit._ragged.api import ragged_dot
+from narrowbit._recipe import Recipe
+from narrowbit._state import State, checked_state
 
 OP = "MoE"
 
@@ -26,6 +32,17 @@ class Kernels(NamedTuple):
     router: jax.Array  # [width, experts]
     gate_up: jax.Array  # [experts, width, 2, expert width], so that a shard holds matching halves
     down: jax.Array  # [experts, expert width, width]
+
+
+class Output(NamedTuple):
+    y: jax.Array
+    balancing_loss: jax.Array
+    load: jax.Array
+
+
+class _Matmul(NamedTuple):
+    state: State | None
+    key: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,30 +77,90 @@ class Settings:
 def gated_experts(
     arguments: Callable[..., dict[str, Any]],
     settings: Settings,
+    shards: Shards,
     kernels: Kernels,
     x: jax.Array,
     mask: ArrayLike | None,
     selection_bias: ArrayLike | None,
-) -> tuple[jax.Array, Routing]:
+) -> Output:
     """`arguments(name, groups)` gives the `recipe`, `state` and `key` keywords of one matmul."""
-    experts, width, _, expert_width = kernels.gate_up.shape
-    # A zero gradient of the logits would not keep a padding token's NaN from the router's.
-    real_x = jnp.where(token_mask(OP, mask, x.shape[:-1]), x, 0)
-    logits = jnp.dot(real_x, kernels.router, preferred_element_type=jnp.float32)
-    routing = checked_route(
-        OP, logits, settings.top_k, settings.score, settings.normalize, selection_bias, mask
+    groups = len(kernels.down)
+    each = [arguments(name, groups) for name in ("gate_up", "down")]
+    recipe = each[0]["recipe"]
+    # Checked here, since that also gives a shared state a type that shard_map can split.
+    matmuls = [_Matmul(checked_state(OP, recipe, a["state"], groups), a["key"]) for a in each]
+    is_real = token_mask(OP, mask, x.shape[:-1])[..., 0]
+    bias = None if selection_bias is None else float_array(OP, "selection_bias", selection_bias)
+    run = functools.partial(_on_shard, settings, shards, recipe)
+    if shards.is_manual:
+        return run(kernels, matmuls, x, is_real, bias)
+
+    specs: Sequence[Any] = jax.P(shards.token_axes), jax.P(shards.expert_axis), jax.P()
+    tokens, experts, whole = specs
+    output: Output = in_shards(
+        run,
+        (kernels, matmuls, x, is_real, bias),
+        (Kernels(whole, experts, experts), [_Matmul(experts, whole)] * 2, tokens, tokens, whole),
+        Output(tokens, whole, whole),
     )
-    capacity = _capacity(settings.capacity_factor, routing.experts.size, experts)
-    placement = place(routing.experts, experts, capacity=capacity)
+    return output._replace(y=resharded(output.y, spec_of(x)))
 
-    def project(name: str, rows: jax.Array, kernel: jax.Array) -> jax.Array:
-        return ragged_dot(rows, kernel, placement.group_sizes, **arguments(name, experts))
 
+def _on_shard(
+    settings: Settings,
+    shards: Shards,
+    recipe: Recipe | None,
+    kernels: Kernels,
+    matmuls: Sequence[_Matmul],
+    x: jax.Array,
+    mask: jax.Array,
+    selection_bias: jax.Array | None,
+) -> Output:
+    # A zero gradient of the logits would not keep a padding token's NaN from the router's.
+    real_x = jnp.where(mask[..., None], x, 0)
+    logits = jnp.dot(real_x, kernels.router, preferred_element_type=jnp.float32)
+    options = settings.top_k, settings.score, settings.normalize, selection_bias, mask
+    routing = checked_route(OP, logits, *options, shards.token_axes)
+    placement, exchange = _plan(settings, shards, routing.experts)
+    sizes = exchange.received_sizes if exchange else placement.group_sizes
+
+    def project(rows: jax.Array, kernel: jax.Array, matmul: _Matmul) -> jax.Array:
+        keywords = {"recipe": recipe, "amax_axes": shards.data_axes, **matmul._asdict()}
+        return ragged_dot(rows, kernel, sizes, **keywords)
+
+    experts, width, _, expert_width = kernels.gate_up.shape
     gate_up_kernel = kernels.gate_up.reshape(experts, width, 2 * expert_width)
-    gate_up = project("gate_up", dispatch(x, placement), gate_up_kernel)
+    rows = dispatch(x, placement)
+    gate_up = project(send(rows, exchange) if exchange else rows, gate_up_kernel, matmuls[0])
     # Recomputed in the backward pass, so that none of its float32 intermediates is stored.
     hidden = jax.checkpoint(functools.partial(gated, settings.activation))(gate_up)
-    return combine(project("down", hidden, kernels.down), placement, routing.weights), routing
+    rows = project(hidden, kernels.down, matmuls[1])
+    y = combine(send(rows, exchange.inverse) if exchange else rows, placement, routing.weights)
+    return Output(y, routing.balancing_loss, routing.load)
+
+
+def _plan(
+    settings: Settings, shards: Shards, choices: jax.Array
+) -> tuple[Placement, Exchange | None]:
+    """The rows of this shard's choices, and their way to the experts if those lie elsewhere."""
+    experts, all_choices = settings.num_experts, choices.size * shards.count
+    capacity = _capacity(settings.capacity_factor, all_choices, experts)
+    if shards.count == 1 or (capacity is None and shards.along_experts == 1):
+        return place(choices, experts, capacity=capacity), None
+
+    # Earlier shards have the earlier tokens, and so the first claim on an expert's capacity.
+    limit = capacity or all_choices
+    loads = lax.all_gather(load_of(choices, experts), shards.token_axes)
+    sizes = jnp.clip(limit - starts(loads.T).T, 0, loads)
+    shard, rows = lax.axis_index(shards.token_axes), min(choices.size, experts * limit)
+    placement = place_within(choices, experts, sizes[shard], rows)
+    if shards.expert_axis is None or shards.along_experts == 1:
+        return placement, None
+
+    peers = sizes.reshape(-1, shards.along_experts, experts)[shard // shards.along_experts]
+    # A token chooses an expert only once.
+    most = choices.size // settings.top_k * min(settings.top_k, experts // shards.along_experts)
+    return placement, to_experts(shards.expert_axis, peers, rows, limit, most)
 
 
 def _capacity(factor: float | None, choices: int, experts: int) -> int | None:

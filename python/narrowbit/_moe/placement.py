@@ -47,17 +47,23 @@ def place(experts: ArrayLike, num_experts: int, *, capacity: int | None = None) 
     if capacity is not None:
         check_integer(_OP, "capacity", capacity, 1, MAX_COUNT)
     limit = experts.size if capacity is None else int(capacity)
-    rows = min(experts.size, int(num_experts) * limit)
+    return place_within(experts, num_experts, limit, min(experts.size, int(num_experts) * limit))
 
+
+def place_within(
+    experts: jax.Array, num_experts: int, limits: jax.Array | int, rows: int
+) -> Placement:
+    """`place`, unchecked, into a buffer of `rows`. Each expert may have a limit of its own."""
     # On a GPU, XLA sorts pairs with unsigned keys by radix.
     keys = _as_keys(experts.ravel(), num_experts)
     index = jnp.arange(keys.size, dtype=jnp.int32)
     sorted_keys, choices = lax.sort_key_val(keys, index, is_stable=True)
 
-    load = jax.nn.one_hot(keys, num_experts, dtype=bool, axis=0).sum(axis=1, dtype=jnp.int32)
-    sizes = jnp.minimum(load, limit)
-    rank = index - _starts(load).at[sorted_keys].get(mode="clip")
-    row = _starts(sizes).at[sorted_keys].get(mode="clip") + rank
+    load = load_of(keys, num_experts)
+    sizes = jnp.minimum(load, limits)
+    rank = index - starts(load).at[sorted_keys].get(mode="clip")
+    row = starts(sizes).at[sorted_keys].get(mode="clip") + rank
+    limit = limits if isinstance(limits, int) else limits.at[sorted_keys].get(mode="clip")
     is_kept = (sorted_keys < num_experts) & (rank < limit)
     # Dropped choices get distinct rows past the end, so that no scatter has to resolve a conflict.
     row = jnp.where(is_kept, row, rows + index)
@@ -68,6 +74,12 @@ def place(experts: ArrayLike, num_experts: int, *, capacity: int | None = None) 
 
     row_of_choice = scattered(keys.size, choices, row).reshape(experts.shape)
     return Placement(sizes, row_of_choice, scattered(rows, row, choices))
+
+
+def load_of(experts: jax.Array, num_experts: int) -> jax.Array:
+    """How many of the choices name each expert."""
+    is_chosen = jax.nn.one_hot(experts.ravel(), num_experts, dtype=bool, axis=0)
+    return is_chosen.sum(axis=1, dtype=jnp.int32)
 
 
 def _checked_experts(experts: ArrayLike) -> jax.Array:
@@ -88,5 +100,6 @@ def _as_keys(experts: jax.Array, num_experts: int) -> jax.Array:
     return jnp.where(is_expert, experts.astype(jnp.uint32), jnp.uint32(num_experts))
 
 
-def _starts(sizes: jax.Array) -> jax.Array:
-    return jnp.cumsum(sizes) - sizes
+def starts(sizes: jax.Array) -> jax.Array:
+    """Where runs of these sizes begin, if they follow each other along the last axis."""
+    return jnp.cumsum(sizes, axis=-1) - sizes

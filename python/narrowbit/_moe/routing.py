@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from narrowbit._arguments import check_choice, check_flag, check_integer, float_array
+from narrowbit._op import varying_along
 
 Score = Literal["softmax", "sigmoid"]
 
@@ -69,8 +70,9 @@ def checked_route(
     normalize: bool,
     selection_bias: ArrayLike | None,
     mask: ArrayLike | None,
+    token_axes: tuple[str, ...] = (),
 ) -> Routing:
-    """`route`, with errors in the name of `op`."""
+    """`route`, with errors in the name of `op`, and a load and loss over `token_axes`' shards."""
     logits = float_array(op, "logits", logits).astype(jnp.float32)
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(
@@ -99,7 +101,11 @@ def checked_route(
 
     load = is_chosen.sum(axis=range(logits.ndim), dtype=jnp.int32)
     shares = jnp.where(is_real, jax.nn.softmax(log_scores), 0).sum(axis=range(logits.ndim - 1))
-    tokens = jnp.maximum(is_real.sum(dtype=jnp.float32), 1)
+    tokens = is_real.sum(dtype=jnp.float32)
+    if token_axes:
+        sums = varying_along(frozenset(token_axes), (load, shares, tokens))
+        load, shares, tokens = lax.psum(sums, token_axes)
+    tokens = jnp.maximum(tokens, 1)
     loss = num_experts / top_k * jnp.sum((load.astype(jnp.float32) / tokens) * (shares / tokens))
     return Routing(experts, jnp.where(is_real, weights, 0), load, loss)
 

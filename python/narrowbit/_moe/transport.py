@@ -73,7 +73,7 @@ def _alike(*operands: Any) -> Any:
     return varying_along(varying_axes(operands), jax.tree.map(gathered, operands))
 
 
-def _take(source: jax.Array, indices: jax.Array) -> jax.Array:
+def take_rows(source: jax.Array, indices: jax.Array) -> jax.Array:
     """Zeros for an index past the end, by selection, so that no NaN comes through."""
     return source.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
@@ -81,14 +81,15 @@ def _take(source: jax.Array, indices: jax.Array) -> jax.Array:
 def _rows_of(x: jax.Array, placement: Placement) -> jax.Array:
     top_k = placement._row_of_choice.shape[-1]
     tokens = x.reshape(placement._row_of_choice.size // top_k, x.shape[-1])
-    return _take(tokens, placement._choice_of_row // top_k)
+    return take_rows(tokens, placement._choice_of_row // top_k)
 
 
 def _sum_by_token(rows: jax.Array, placement: Placement, weights: jax.Array) -> jax.Array:
     weights = jnp.where(placement._row_of_choice < len(rows), weights, 0)
     # Unrolled, the sum is one elementwise pass that never stores [tokens, top_k, width].
     terms = (
-        _take(rows, placement._row_of_choice[..., k]).astype(jnp.float32) * weights[..., k, None]
+        take_rows(rows, placement._row_of_choice[..., k]).astype(jnp.float32)
+        * weights[..., k, None]
         for k in range(weights.shape[-1])
     )
     return functools.reduce(operator.add, terms).astype(rows.dtype)
@@ -117,9 +118,9 @@ def _combine_backward(
     rows, placement, weights = operands
     # Both gradients are made row by row, so that they can share one gather of y_grad.
     spread = _rows_of(y_grad, placement).astype(jnp.float32)
-    rows_grad = spread * _take(weights.ravel(), placement._choice_of_row)[:, None]
+    rows_grad = spread * take_rows(weights.ravel(), placement._choice_of_row)[:, None]
     products = (spread * rows.astype(jnp.float32)).sum(axis=-1)
-    return rows_grad.astype(rows.dtype), None, _take(products, placement._row_of_choice)
+    return rows_grad.astype(rows.dtype), None, take_rows(products, placement._row_of_choice)
 
 
 _combine.defvjp(lambda *operands: (_combine(*operands), operands), _combine_backward)
