@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 import narrowbit as nb
+from layout import Layout
 
 VOCABULARY = 256
 MLP_EXPANSION = 4
@@ -38,6 +39,7 @@ class GPT(nn.Module):
     layers: int
     recipe: nb.Recipe | None = None
     experts: Experts | None = None
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(
@@ -48,8 +50,10 @@ class GPT(nn.Module):
         embedding = self.param("embedding", nn.initializers.normal(1.0), (VOCABULARY, self.width))
         x = one_hot @ embedding.astype(DTYPE)
         for _ in range(self.layers):
-            block = Block(self.head_width, 0.5 / self.layers, self.recipe, self.experts)
-            x = block(x, segment_ids, positions)
+            block = Block(
+                self.head_width, 0.5 / self.layers, self.recipe, self.experts, self.layout
+            )
+            x = block(self.layout.split_tokens(x), segment_ids, positions)
         head = nn.Dense(VOCABULARY, dtype=DTYPE, kernel_init=_normal(0.1), name="head")
         return head(nn.RMSNorm(dtype=DTYPE)(x)).astype(jnp.float32)
 
@@ -61,6 +65,7 @@ class Block(nn.Module):
     branch_variance: float
     recipe: nb.Recipe | None
     experts: Experts | None
+    layout: Layout
 
     @nn.compact
     def __call__(self, x: jax.Array, segment_ids: jax.Array, positions: jax.Array) -> jax.Array:
@@ -70,7 +75,7 @@ class Block(nn.Module):
         x += self.dense("out", width, self.branch_variance)(context)
         normalised = nn.RMSNorm(dtype=DTYPE)(x)
         if self.experts:
-            return x + self.mixture(self.experts)(normalised)
+            return x + self.layout.by_parts(self.mixture(self.experts), normalised)
         hidden = self.dense("up", MLP_EXPANSION * width)(normalised)
         return x + self.dense("down", width, self.branch_variance)(jax.nn.gelu(hidden))
 
@@ -97,6 +102,8 @@ class Block(nn.Module):
             dtype=DTYPE,
             kernel_init=_normal(1.0),
             down_kernel_init=_normal(self.branch_variance),
+            expert_axis=self.layout.axis("expert"),
+            data_axes=self.layout.axes("context", "data", "fsdp"),
         )
 
     @nn.nowrap
@@ -108,7 +115,13 @@ class Block(nn.Module):
             _rotate(nn.RMSNorm(use_scale=False, dtype=DTYPE)(x), positions) for x in (query, key)
         )
         context: jax.Array = nb.dot_product_attention(
-            query, key, value, is_causal=True, segment_ids=segment_ids, positions=positions
+            query,
+            key,
+            value,
+            is_causal=True,
+            segment_ids=segment_ids,
+            positions=positions,
+            context_axis=self.layout.axis("context"),
         )
         return context
 

@@ -7,6 +7,7 @@ import argparse
 import math
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import jax
 from rich import progress
@@ -14,7 +15,9 @@ from rich.console import Console
 
 import data
 import narrowbit as nb
+import processes
 import report
+from layout import Layout
 from model import GPT, Experts
 from trainer import Result, Trainer
 
@@ -71,7 +74,7 @@ def default_settings(with_experts: bool) -> Settings:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[processes.make_parser()])
     parser.add_argument(
         "text", nargs="?", type=Path, help="a text file (default: Python's standard library)"
     )
@@ -87,6 +90,12 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--plot", type=_output_file, default="loss.png", help="default: loss.png")
     parser.add_argument("--json", type=_output_file, help="write the results here too")
+    parser.add_argument(
+        "--mesh",
+        default="data=1",
+        metavar="AXIS=N,...",
+        help=f"split over devices along {', '.join(asdict(Layout()))} (default: one device)",
+    )
     for name, value in asdict(default_settings(with_experts=False)).items():
         other = getattr(default_settings(with_experts=True), name)
         default = f"default: {value}" + (f", or {other} with --experts" if other != value else "")
@@ -125,13 +134,17 @@ def chosen_experts(args: argparse.Namespace, width: int) -> Experts | None:
 
 def train(name: str, model: GPT, seed: int, settings: Settings, dataset: data.Dataset) -> Result:
     trainer = Trainer(model, settings.steps, settings.learning_rate)
-    with progress.Progress(
-        f"{name:12}",
-        progress.BarColumn(bar_width=24),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        "{task.description}",
-    ) as bar:
+    with (
+        model.layout.activate(),
+        progress.Progress(
+            f"{name:12}",
+            progress.BarColumn(bar_width=24),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            "{task.description}",
+            console=_console(),
+        ) as bar,
+    ):
         task = bar.add_task("compiling", total=settings.steps)
         result = trainer.run(
             dataset, seed, lambda loss: bar.update(task, advance=1, description=f"loss {loss:.3f}")
@@ -141,11 +154,20 @@ def train(name: str, model: GPT, seed: int, settings: Settings, dataset: data.Da
 
 
 def main() -> None:
+    processes.join()
     parser = make_parser()
     args = parser.parse_args()
     try:
         settings = chosen_settings(args)
         experts = chosen_experts(args, settings.width)
+        layout = Layout.parse(args.mesh)
+        layout.check(
+            batch=settings.batch,
+            sequence=settings.sequence,
+            width=settings.width,
+            heads=settings.width // settings.head_width,
+            experts=args.experts,
+        )
         dataset = data.load(
             args.text,
             batch=settings.batch,
@@ -156,29 +178,43 @@ def main() -> None:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 
     device = jax.devices()[0].device_kind
+    devices = f"{layout.devices} x {device} as {layout}" if layout.sizes else device
     mixture = f" with top-{experts.top_k} of {experts.count} experts" if experts else ""
     title = (
         f"{settings.layers} layers of width {settings.width}{mixture}, "
-        f"{settings.batch * settings.sequence:,} tokens a step, on {device}"
+        f"{settings.batch * settings.sequence:,} tokens a step, on {devices}"
     )
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = _console(markup=False, highlight=False, soft_wrap=True)
     training_bytes = dataset.training.size * settings.sequence
     console.print(f"{title}; {training_bytes:,} bytes of training text")
 
-    model = GPT(settings.width, settings.head_width, settings.layers, experts=experts)
+    model = GPT(
+        settings.width, settings.head_width, settings.layers, experts=experts, layout=layout
+    )
     results = {"bf16": train("bf16", model, 0, settings, dataset)}
     for name in dict.fromkeys(args.recipes):
         results[name] = train(name, model.clone(recipe=RECIPES[name]), 0, settings, dataset)
     seeds = {f"bf16 seed {seed}": seed for seed in range(1, args.extra_seeds + 1)}
     reseeded = {name: train(name, model, seed, settings, dataset) for name, seed in seeds.items()}
 
+    if not processes.is_first():
+        return
     console.print(report.table(results | reseeded))
     if args.json:
-        described = {"device": device, **asdict(settings), "experts": experts and asdict(experts)}
+        described = {
+            "device": device,
+            "mesh": layout.sizes,
+            **asdict(settings),
+            "experts": experts and asdict(experts),
+        }
         report.save_json(results | reseeded, described, args.json)
     # Other seeds see other batches, so their curves cannot be compared step by step.
     report.save_plot(results, title, args.plot)
     console.print(f"The loss curves are in {args.plot}")
+
+
+def _console(**options: Any) -> Console:
+    return Console(quiet=not processes.is_first(), **options)
 
 
 def _flag(name: str) -> str:

@@ -83,6 +83,7 @@ class Trainer:
     def _objective(
         self, params: Tree, state: Collections, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, Losses]:
+        batch = self.model.layout.split_batch(batch)
         logits, sown = self.model.apply(
             {"params": params, **state}, *batch.inputs, rngs={"sr_rng": key}, mutable="losses"
         )
@@ -99,7 +100,10 @@ class Trainer:
         """The recipe's state, which only delayed scaling has, and the optimizer's."""
         variables = self.model.init({"params": key, "sr_rng": key}, *batch.inputs)
         state = {name: tree for name, tree in variables.items() if name != "params"}
-        return state, self._optimizer.init(params)
+        state, optimizer_state = self.model.layout.split_variables(
+            (state, self._optimizer.init(params))
+        )
+        return state, optimizer_state
 
     @partial(
         jax.jit, static_argnames="self", donate_argnames=("params", "state", "optimizer_state")
@@ -118,7 +122,10 @@ class Trainer:
             params, state, batch, jax.random.fold_in(key, step)
         )
         updates, optimizer_state = self._optimizer.update(gradients, optimizer_state)
-        return optax.apply_updates(params, updates), next_state, optimizer_state, loss
+        params, next_state, optimizer_state = self.model.layout.split_variables(
+            (optax.apply_updates(params, updates), next_state, optimizer_state)
+        )
+        return params, next_state, optimizer_state, loss
 
     @partial(jax.jit, static_argnames="self")
     def _validate(self, params: Tree, state: Collections, batches: Batch, key: jax.Array) -> Losses:
@@ -129,7 +136,7 @@ class Trainer:
 
 @partial(jax.jit, static_argnames="model")
 def _initial_params(model: GPT, key: jax.Array, batch: Batch) -> Tree:
-    return model.init(key, *batch.inputs)["params"]
+    return model.layout.split_variables(model.init(key, *batch.inputs)["params"])
 
 
 def _one_behind(losses: Iterator[jax.Array]) -> Iterator[jax.Array]:
