@@ -119,6 +119,23 @@ def test_an_nnx_einsum_is_measured_and_the_model_does_not_move():
     assert_same_bits(nnx.state(model), before)
 
 
+@pytest.mark.parametrize("mapped", [False, True], ids=["explicit", "shard_map"])
+def test_a_sharded_batch_is_measured_whole(mapped):
+    recipe = nb.Recipe(forward=(nb.Quantizer("block_1x128"), None))
+    model = nb.linen.quantize_model(nn.Dense(48, use_bias=False), recipe)
+
+    def loss(model, x):
+        def layer(x):
+            return model.apply({"params": {"kernel": W}}, x)
+
+        return (jax.shard_map(layer, out_specs=jax.P("data")) if mapped else layer)(x).sum()
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+        report = nb.linen.report_numerics(loss, model, jax.device_put(X, jax.P("data")))
+
+    assert report.layers == {".": {"x": nearest(X, "block_1x128")}}
+
+
 class Step(nn.Module):
     @nn.compact
     def __call__(self, total, x):

@@ -17,6 +17,7 @@ from opt_einsum.parser import parse_einsum_input
 from narrowbit._einsum import einsum
 from narrowbit._numerics.report import OPERANDS, Damage, NumericsReport
 from narrowbit._numerics.sums import Roles, Sums, cast_sums
+from narrowbit._op import varying_along, varying_axes
 from narrowbit._recipe import Quantizer, Recipe
 from narrowbit._state import amaxes_in_use, checked_state
 
@@ -68,6 +69,8 @@ def _probed(probe: jax.Array, op: Callable[..., jax.Array], *args: Any, **kwargs
     labels = _einsum_labels(*args) if op is einsum else _dot_general_labels(*args)
     state = checked_state(_OP, recipe, kwargs["state"])
     ranges = None if state is None else amaxes_in_use(recipe, state) * 2.0**recipe.margin
+    # Inside `shard_map`, this adds up the shards' sums.
+    probe = varying_along(varying_axes(y), probe)
     return _observed(_casts(recipe, *labels), y, probe, (x, w, ranges, kwargs["key"]))
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._formats import FORMATS, HADAMARD, RUN_LENGTH, Element
+from narrowbit._op import gathered
 from narrowbit._quantize import quantize
 from narrowbit._recipe import Quantizer
 
@@ -42,7 +43,7 @@ def cast_sums(
     """`Sums` in one array. `delayed_range` is what the largest code stands for; 0 if unknown."""
     format = FORMATS[quantizer.format]
     block = format.block or (1, RUN_LENGTH if quantizer.hadamard else 1)
-    x = _whole_blocks(x.astype(jnp.float32), roles, block)
+    x = _whole_blocks(gathered(x).astype(jnp.float32), roles, block)
     if quantizer.hadamard:
         rotated = jnp.matmul(x.reshape(-1, RUN_LENGTH), HADAMARD, precision="highest")
         x = jax.lax.reduce_precision(rotated, exponent_bits=8, mantissa_bits=7).reshape(x.shape)
