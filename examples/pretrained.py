@@ -87,19 +87,18 @@ def _config(settings: dict[str, Any]) -> Config:
     _require("hidden_act", settings.get("hidden_act", "silu"), "silu")
     _require("quantization_config", settings.get("quantization_config"), None)
     _require("use_sliding_window", settings.get("use_sliding_window", False), False)
-    heads = settings["num_attention_heads"]
+    heads = _number(settings, "num_attention_heads")
+    width = _number(settings, "hidden_size")
     attention_bias = settings.get("attention_bias", False)
     return Config(
-        vocabulary=settings["vocab_size"],
-        width=settings["hidden_size"],
-        hidden_width=settings["intermediate_size"],
-        layers=settings["num_hidden_layers"],
+        vocabulary=_number(settings, "vocab_size"),
+        width=width,
+        hidden_width=_number(settings, "intermediate_size"),
+        layers=_number(settings, "num_hidden_layers"),
         heads=heads,
-        key_heads=settings.get("num_key_value_heads") or heads,
-        frequencies=_frequencies(
-            settings, settings.get("head_dim") or settings["hidden_size"] // heads
-        ),
-        norm_epsilon=settings["rms_norm_eps"],
+        key_heads=_number(settings, "num_key_value_heads", default=heads),
+        frequencies=_frequencies(settings, _number(settings, "head_dim", default=width // heads)),
+        norm_epsilon=_number(settings, "rms_norm_eps", whole=False),
         window=settings["sliding_window"] if kind == "mistral" else None,
         tied_head=settings.get("tie_word_embeddings", False),
         qkv_bias=attention_bias or kind == "qwen2",
@@ -114,12 +113,21 @@ def _require(name: str, value: object, *supported: object) -> None:
         raise ValueError(f"{name} is {json.dumps(value)}; use a model in which it is {choices}")
 
 
+def _number(settings: dict[str, Any], name: str, whole: bool = True, default: Any = None) -> Any:
+    value = default if settings.get(name) is None else settings[name]
+    if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < np.inf:
+        found = json.dumps(value) if name in settings else "missing"
+        raise ValueError(f"{name} is {found}; use a positive {'integer' if whole else 'number'}")
+    return value
+
+
 def _frequencies(settings: dict[str, Any], head_width: int) -> tuple[float, ...]:
     # Transformers 5 moved the rotary embedding's settings into one object.
     rope = settings | dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
     kind = rope.get("rope_type", rope.get("type", "default"))
     _require("rope_type", kind, "default", "linear", "llama3")
-    frequencies = rope.get("rope_theta", 10000.0) ** (-np.arange(0, head_width, 2) / head_width)
+    theta = _number(rope, "rope_theta", whole=False, default=10000.0)
+    frequencies = theta ** (-np.arange(0, head_width, 2) / head_width)
     if kind == "linear":
         frequencies /= rope["factor"]
     if kind == "llama3":

@@ -213,7 +213,9 @@ def config(**changes):
         ("config.json", config(rope_scaling={"type": "yarn"}), 'rope_type is "yarn"'),
         ("config.json", config(intermediate_size=40), "has shape (32, 48), but config.json asks"),
         ("config.json", config(num_hidden_layers=2), "layers.1.input_layernorm.weight is missing"),
-        ("config.json", config(num_hidden_layers=0), "for which config.json has no place"),
+        ("config.json", config(), "_proj.bias, for which config.json has no place"),
+        ("config.json", config(hidden_size="32"), 'hidden_size is "32"; use a positive integer'),
+        ("config.json", config(rms_norm_eps=np.nan), "rms_norm_eps is NaN"),
         ("config.json", config(vocab_size=8), "has 16 tokens, but the model only 8"),
         ("tokenizer.json", b"{}", "is not a tokenizer"),
         ("model.safetensors", b"version https://git-lfs", "cannot read the weights"),
@@ -221,7 +223,7 @@ def config(**changes):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_explained(finetune, tmp_path, capsys, file, contents, message):
-    write_checkpoint(tmp_path)
+    write_checkpoint(tmp_path, SETTINGS | {"model_type": "qwen2"})
     (tmp_path / file).write_bytes(contents)
     with pytest.raises(SystemExit, match="2"):
         finetune.main(arguments(tmp_path))
