@@ -95,3 +95,16 @@ def test_inside_shard_map_shards_draw_their_own_bits_and_replicas_agree(strategy
     blocks = masks[:, :, 0].reshape(4, 32, 2, 32).swapaxes(1, 2).reshape(8, -1)
     # Five standard deviations of 1024 draws.
     np.testing.assert_allclose(np.corrcoef(blocks), np.eye(8), atol=5 / 32)
+
+
+def test_an_unrolled_scan_on_explicit_axes_stacks_the_residuals():
+    def loss(x):
+        def layer(x, _):
+            return nb.dot_product_attention(x, x, x, is_causal=True), None
+
+        return (jax.lax.scan(layer, x, length=2, unroll=2)[0] ** 2).sum()
+
+    x = normal(2, 16, 2, 8, dtype=F32)
+    with jax.set_mesh(mesh_of("explicit", data=2, model=2)):
+        found = jax.jit(jax.grad(loss))(jax.device_put(x, P("data", None, "model")))
+    np.testing.assert_allclose(found, jax.jit(jax.grad(loss))(x), atol=1e-5)

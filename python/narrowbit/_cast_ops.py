@@ -125,7 +125,7 @@ class Amax(CastOp):
     def reference(self, **operands: Any) -> Named:
         x, groups = operands["x"], operands["groups"]
         x = groups.banded(x) if groups else x
-        return {kind: reference.amax(x, kind, groups) for kind in self.kinds}
+        return {kind: reference.amax(x, kind, groups) for kind in sorted(self.kinds)}
 
 
 @dataclasses.dataclass(frozen=True)

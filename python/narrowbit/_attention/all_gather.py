@@ -24,7 +24,9 @@ class AllGather(Passes):
     ) -> Named:
         whole = self._with_all_keys(x, KeyBlock.for_backward(x, grads.out))
         gradients = super().backward(whole, outputs, grads, wanted)
-        shares = {name: self._by_rank(gradients[name]) for name in wanted & {"key", "value"}}
+        shares = {
+            name: self._by_rank(gradients[name]) for name in sorted(wanted & {"key", "value"})
+        }
         sums = self.ranks.sum_and_scatter(shares)
         return gradients | {name: total.astype(x.key.dtype) for name, total in sums.items()}
 

@@ -10,8 +10,8 @@ from narrowbit import _arguments
 from narrowbit._attention import arguments, context
 from narrowbit._attention.arguments import OP, PerToken, Window
 from narrowbit._attention.autodiff import Passes, attend
-from narrowbit._attention.problem import Inputs, Settings
-from narrowbit._mesh import with_automatic_axes
+from narrowbit._attention.explicit_axes import on_any_axes
+from narrowbit._attention.problem import Inputs, Outputs, Settings
 from narrowbit._op import varying_axes
 
 
@@ -121,16 +121,13 @@ def dot_product_attention(
         context.check(axis, settings, inputs, (query_seq_lengths, key_value_seq_lengths))
     passes = Passes(implementation=implementation, settings=settings)
 
-    def run(x: Inputs) -> tuple[jax.Array, ...]:
+    def run(x: Inputs, known: Outputs | None) -> Outputs:
         if x.sinks is not None:
             # Here, so that their gradient is summed over an explicit batch axis, not gathered.
             x = x._replace(sinks=jnp.broadcast_to(x.sinks, (batch, heads)))
-        out, log_sum_exp = context.attend_across(axis, passes, x) if axis else attend(passes, x)
-        results = (out, log_sum_exp.mT) if return_residual else (out,)
-        return tuple(result if query.ndim == 4 else result[0] for result in results)
+        return context.attend_across(axis, passes, x, known) if axis else attend(passes, x, known)
 
-    like_query = (jax.P(*jax.typeof(query).sharding.spec[: query.ndim - 1]),)
-    results = with_automatic_axes(
-        run, inputs, out_sharding=lambda: like_query * (1 + return_residual)
-    )
-    return results if return_residual else results[0]
+    out, log_sum_exp = on_any_axes(run, inputs)
+    if query.ndim == 3:
+        out, log_sum_exp = out[0], log_sum_exp[0]
+    return (out, log_sum_exp.mT) if return_residual else out

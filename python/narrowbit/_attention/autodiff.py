@@ -17,7 +17,7 @@ from narrowbit._op import Named, varying_along, varying_axes
 OUTPUTS_NAME = "context"
 
 # The inputs, the outputs, and as the keys of a dict the names of the inputs being differentiated.
-_Residuals = tuple[Inputs, Outputs, dict[str, None]]
+Residuals = tuple[Inputs, Outputs, dict[str, None]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,31 +42,44 @@ class Passes:
         return op(**x._asdict(), outputs=outputs, grads=grads)
 
 
-def _outputs(passes: Passes, x: Inputs) -> Outputs:
-    # The names must be on the very values that the backward pass reads, or it recomputes them.
-    return Outputs._make(checkpoint_name(array, OUTPUTS_NAME) for array in passes.forward(x))
+def named(outputs: Outputs) -> Outputs:
+    """The names must be on the very values that the backward pass reads, or it recomputes them."""
+    return Outputs._make(checkpoint_name(array, OUTPUTS_NAME) for array in outputs)
 
 
-def _forward(passes: Passes, primals: Any) -> tuple[Outputs, _Residuals]:
-    x = custom_vjp_primal_tree_values(primals)
-    outputs = _outputs(passes, x)
+def residuals_of(primals: Any, outputs: Outputs) -> Residuals:
     wanted = [name for name in DIFFERENTIABLE if (p := getattr(primals, name)) and p.perturbed]
-    return outputs, (x, outputs, dict.fromkeys(wanted))
+    return custom_vjp_primal_tree_values(primals), outputs, dict.fromkeys(wanted)
 
 
-def _backward(passes: Passes, residuals: _Residuals, grads: Any) -> tuple[Any]:
-    x, outputs, wanted = residuals
+def materialized(grads: Any, outputs: Outputs) -> Any:
+    """The gradients of the outputs, with None for a log-sum-exp that nothing read."""
     if isinstance(grads.out, SymbolicZero):
         grads = grads._replace(out=jnp.zeros_like(outputs.out))
     if isinstance(grads.log_sum_exp, SymbolicZero):
         grads = grads._replace(log_sum_exp=None)
-    gradients = passes.backward(x, outputs, grads, frozenset(wanted))
-    return (Inputs._make(gradients[name] if name in wanted else None for name in Inputs._fields),)
+    return grads
+
+
+def _outputs(passes: Passes, x: Inputs, known: Outputs | None) -> Outputs:
+    return named(passes.forward(x)) if known is None else known
+
+
+def _forward(passes: Passes, primals: Any, known: Any) -> tuple[Outputs, Residuals]:
+    outputs = _outputs(passes, *custom_vjp_primal_tree_values((primals, known)))
+    return outputs, residuals_of(primals, outputs)
+
+
+def _backward(passes: Passes, residuals: Residuals, grads: Any) -> tuple[Any, None]:
+    x, outputs, wanted = residuals
+    found = passes.backward(x, outputs, materialized(grads, outputs), frozenset(wanted))
+    return Inputs._make(found[name] if name in wanted else None for name in Inputs._fields), None
 
 
 _attend = jax.custom_vjp(_outputs, nondiff_argnums=(0,))
 _attend.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def attend(passes: Passes, x: Inputs) -> Outputs:
-    return _attend(passes, varying_along(varying_axes(x), x))
+def attend(passes: Passes, x: Inputs, known: Outputs | None) -> Outputs:
+    """`known` are the outputs, if an earlier call has them and this one is for its gradient."""
+    return _attend(passes, varying_along(varying_axes(x), x), known)

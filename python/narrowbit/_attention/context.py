@@ -74,26 +74,29 @@ def check(
                 refuse(problem, "split the whole sequence's array by shard_map's in_specs")
 
 
-def attend_across(axis: Axis, passes: Passes, x: Inputs) -> Outputs:
+def attend_across(axis: Axis, passes: Passes, x: Inputs, known: Outputs | None) -> Outputs:
     if axis.size > 1:
         mesh = mesh_of(x)
         is_split = any(mesh.shape[name] > 1 for name in mesh.auto_axes if name != axis.name)
         ranks = Ranks(axis.name, axis.size, beside_automatic_axes=is_split)
         passes = STRATEGIES[axis.strategy](**vars(passes), ranks=ranks)
-    return attend(passes, x) if axis.is_manual else cast(Outputs, _in_shards(axis, passes, x))
+    if axis.is_manual:
+        return attend(passes, x, known)
+    return cast(Outputs, _in_shards(axis, passes, x, known))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _in_shards(axis: Axis, passes: Passes, x: Inputs) -> Any:
+def _in_shards(axis: Axis, passes: Passes, x: Inputs, known: Outputs | None) -> Any:
     """Leaves the mesh's other axes as they are."""
     specs = Inputs._make(_spec(axis, name, array) for name, array in x._asdict().items())
+    out_specs = Outputs._make([jax.P(None, axis.name), jax.P(None, None, axis.name)])
     return jax.shard_map(
         functools.partial(attend, passes),
         mesh=mesh_of(x),
-        in_specs=(specs,),
-        out_specs=Outputs._make([jax.P(None, axis.name), jax.P(None, None, axis.name)]),
+        in_specs=(specs, known and out_specs),
+        out_specs=out_specs,
         axis_names={axis.name},
-    )(x)
+    )(x, known)
 
 
 def _spec(axis: Axis, name: str, array: jax.Array | None) -> Any:

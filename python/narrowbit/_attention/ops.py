@@ -159,7 +159,7 @@ class Backward(_Pass):
     wanted: frozenset[str]
 
     def results(self, **operands: Any) -> Named:
-        return {name: operands[name] for name in self.wanted}
+        return {name: operands[name] for name in sorted(self.wanted)}
 
     def only(self, results: Collection[str]) -> tuple[Op, Collection[str]]:
         return dataclasses.replace(self, wanted=frozenset(results)), ()
@@ -177,7 +177,7 @@ class Backward(_Pass):
             gradients = reference.backward(self.settings, x, grads, bias_shape)
         else:
             gradients = native.backward(back_end, self.settings, x, outputs, grads, bias_shape)
-        results = {name: _unfold_lanes(lanes, gradients[name]) for name in self.wanted}
+        results = {name: _unfold_lanes(lanes, gradients[name]) for name in sorted(self.wanted)}
         if "bias" in results:
             bias = operands["bias"]
             broadcast = [axis for axis in range(1, bias.ndim) if bias.shape[axis] == 1]
