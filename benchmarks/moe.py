@@ -86,7 +86,9 @@ def _parts(shape: Shape, x: jax.Array, dy: jax.Array) -> tuple[dict[str, Part], 
 
 
 def _layer(shape: Shape, recipe: nb.Recipe | None) -> nb.linen.MoE:
-    return nb.linen.MoE(shape.experts, shape.top_k, shape.expert_width, recipe, param_dtype=_DTYPE)
+    return nb.linen.MoE(
+        shape.experts, shape.top_k, shape.expert_width, recipe=recipe, param_dtype=_DTYPE
+    )
 
 
 def _params(shape: Shape, x: jax.Array) -> dict[str, jax.Array]:
@@ -110,7 +112,7 @@ def _block(
     """Returns y, dx, the parameters' gradients and the next state, from a state in use."""
 
     def apply(x: jax.Array, params: Any, state: Any) -> Any:
-        variables = {"params": params, _STATE: {"experts": state}}
+        variables = {"params": params, _STATE: state}
         return _layer(shape, recipe).apply(variables, x)
 
     run = functools.partial(jax.jit(_forward_and_backward, static_argnums=0), apply, dy, x, params)

@@ -96,7 +96,7 @@ class Block(nn.Module):
             experts.count,
             experts.top_k,
             experts.width,
-            self.recipe,
+            recipe=self.recipe,
             # A single normalised weight is always 1, which would teach the router nothing.
             normalize=experts.top_k > 1,
             dtype=DTYPE,

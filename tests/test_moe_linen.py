@@ -130,7 +130,7 @@ def test_each_expert_has_its_own_state_also_under_checkpoint(native):
 
     assert_near(actual, expected_of(layer), 0.2)
     for name in ("gate_up", "down"):
-        newest = actual[0][-1]["experts"][name]["amax_history"][..., -1]
+        newest = actual[0][-1][name]["amax_history"][..., -1]
         kernel = PARAMS[f"{name}_kernel"].reshape(EXPERTS, -1)
         assert_array_equal(newest[:-1, 1], np.abs(kernel).max(axis=1)[:-1])
         assert (newest[:-1] > 0).all()
@@ -196,7 +196,7 @@ def test_scanned_layers_stack_their_state_and_losses():
 
     assert losses.shape == (3,)
     assert (losses > 0.9).all()
-    assert_array_equal(gradients[STATE]["MoE_0"]["experts"]["down"]["uses"], np.ones((3, EXPERTS)))
+    assert_array_equal(gradients[STATE]["MoE_0"]["down"]["uses"], np.ones((3, EXPERTS)))
 
 
 @pytest.mark.parametrize(

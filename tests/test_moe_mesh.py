@@ -40,7 +40,7 @@ BIAS = np.float32([0, 0.2, 0, 0, 0, 0, 0, -2])
 
 
 def block(recipe=None, **settings):
-    return nb.linen.MoE(EXPERTS, TOP_K, FEATURES, recipe, **settings)
+    return nb.linen.MoE(EXPERTS, TOP_K, FEATURES, recipe=recipe, **settings)
 
 
 def variables_of(recipe):
@@ -48,7 +48,7 @@ def variables_of(recipe):
     if state is None:
         return {"params": PARAMS}
     state["last_amax"] = np.linspace(20, 90, 3 * EXPERTS, dtype=F32).reshape(EXPERTS, 3)
-    return {"params": PARAMS, STATE: {"experts": {"gate_up": state, "down": state}}}
+    return {"params": PARAMS, STATE: {"gate_up": state, "down": state}}
 
 
 def specs_of(variables, expert_axis):

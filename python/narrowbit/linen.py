@@ -1,4 +1,4 @@
-"""Quantized matmuls for Flax Linen models. The "params" tree stays as it is."""
+"""Layers for Flax Linen, and quantized matmuls for models of your own."""
 
 from narrowbit._flax.linen_model import list_layers, quantize_model, report_numerics
 from narrowbit._flax.linen_state import (
@@ -6,10 +6,15 @@ from narrowbit._flax.linen_state import (
     make_ragged_dot_cls,
     wrap_function_in_state_module,
 )
-from narrowbit._moe.linen import MoE
+from narrowbit._layers.linen import MLP, Attention, Dense, MoE, Norm, TransformerBlock
 
 __all__ = [
+    "MLP",
+    "Attention",
+    "Dense",
     "MoE",
+    "Norm",
+    "TransformerBlock",
     "list_layers",
     "make_dot_general_cls",
     "make_ragged_dot_cls",

@@ -90,15 +90,21 @@ def wrap_function_in_state_module(
         raise TypeError(f"wrap_function_in_state_module: f is {f!r}; pass a function.")
 
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        def arguments(name: str = "state", groups: int | None = None) -> dict[str, Any]:
-            state = _state(module, recipe, name, groups) if is_delayed(recipe) else None
-            key = _key(module, recipe) if is_stochastic(recipe) else None
-            return {"recipe": recipe, "state": state, "key": key}
-
-        return f(arguments, *args, **kwargs)
+        return f(matmul_arguments(module, recipe), *args, **kwargs)
 
     name = name or f"Quantized_{getattr(f, '__name__', type(f).__name__)}"
     return type(name, (nn.Module,), {"__call__": nn.compact(call), "__module__": __name__})
+
+
+def matmul_arguments(module: nn.Module, recipe: Recipe | None) -> Callable[..., dict[str, Any]]:
+    """The `arguments` of `wrap_function_in_state_module`, with the states in `module`."""
+
+    def arguments(name: str = "state", groups: int | None = None) -> dict[str, Any]:
+        state = _state(module, recipe, name, groups) if is_delayed(recipe) else None
+        key = _key(module, recipe) if is_stochastic(recipe) else None
+        return {"recipe": recipe, "state": state, "key": key}
+
+    return arguments
 
 
 def _where(module: nn.Module) -> str:

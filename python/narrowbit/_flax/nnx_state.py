@@ -23,10 +23,16 @@ class ScalingState(nnx.Variable[jax.Array]):
 class QuantizedMatmul(nnx.Module):
     """What an NNX layer calls for its matmul. `stack` is its kernel's leading shape, if stacked."""
 
-    def __init__(self, recipe: Recipe, stack: tuple[int, ...], key: jax.Array | None) -> None:
-        self.recipe = recipe
+    def __init__(
+        self,
+        recipe: Recipe | None,
+        stack: tuple[int, ...],
+        key: jax.Array | None,
+        groups: int | None = None,
+    ) -> None:
+        self.recipe, self.groups = recipe, groups
         self.tap: Tap | None = None
-        if (state := init_state(recipe)) is not None:
+        if (state := init_state(recipe, groups)) is not None:
             self.state = nnx.Dict(
                 {
                     name: ScalingState(jnp.zeros(stack + x.shape, x.dtype))
@@ -37,22 +43,30 @@ class QuantizedMatmul(nnx.Module):
             keys = jax.random.split(key, stack) if stack else key
             self.sr_rng = nnx.RngStream(keys, tag=RNG_STREAM)
 
-    def multiply(self, op: Callable[..., jax.Array], *args: Any, **kwargs: Any) -> jax.Array:
+    def arguments(self) -> dict[str, Any]:
+        """The `recipe`, `state` and `key` keywords of one call."""
         self._check_unstacked()
         state = _values(self.state) if is_delayed(self.recipe) else None
         key = self.sr_rng() if hasattr(self, "sr_rng") else None
-        kwargs |= {"recipe": self.recipe, "state": state, "key": key}
+        return {"recipe": self.recipe, "state": state, "key": key}
+
+    def demanding_gradient(self, y: jax.Array) -> jax.Array:
+        if not is_delayed(self.recipe):
+            return y
+        return _demand_gradient(y, self.state["uses"].get_value())
+
+    def multiply(self, op: Callable[..., jax.Array], *args: Any, **kwargs: Any) -> jax.Array:
+        kwargs |= self.arguments()
         if self.tap:
             return self.tap(op, *args, **kwargs)
-        y = op(*args, **kwargs)
-        return y if state is None else _demand_gradient(y, state["uses"])
+        return self.demanding_gradient(op(*args, **kwargs))
 
     def _check_unstacked(self) -> None:
         of_keys = self.sr_rng.key.shape if hasattr(self, "sr_rng") else ()
         of_state = self.state["uses"].shape if is_delayed(self.recipe) else ()
-        if stack := of_keys or of_state:
+        if stack := of_keys or of_state[: len(of_state) - (self.groups is not None)]:
             raise ValueError(
-                "quantize_model: a layer got the state or the keys of a whole stack, of shape "
+                "narrowbit: a layer got the state or the keys of a whole stack, of shape "
                 f"{stack}. In nnx.scan and nnx.vmap, map them along axis 0 with the parameters: "
                 "nnx.StateAxes({(nnx.Param, nb.nnx.ScalingState, 'sr_rng'): 0, ...: None})."
             )
@@ -130,7 +144,7 @@ def _demand_gradient(y: jax.Array, state_leaf: jax.Array) -> jax.Array:
 def _check_differentiated(y: Any, state_leaf: Any) -> tuple[jax.Array, None]:
     if not state_leaf.perturbed:
         raise ValueError(
-            "quantize_model: a layer with delayed scaling is differentiated, but its state is not, "
+            "narrowbit: a layer with delayed scaling is differentiated, but its state is not, "
             "so its scales would never change. Use nb.nnx.value_and_grad for nnx.value_and_grad."
         )
     return y.value, None

@@ -47,7 +47,7 @@ class _Matmul(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """`linen.MoE` describes them. `checked_route` checks those that it takes."""
+    """The layer `MoE` describes them. `checked_route` checks those that it takes."""
 
     num_experts: int
     top_k: int
