@@ -1,6 +1,5 @@
-"""A Llama block from the fused ops, against plain Flax in bfloat16 and with Flax's FP8."""
+"""A Llama block from our layers, against plain Flax in bfloat16 and with Flax's FP8."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -41,7 +40,6 @@ TARGETS = {
 BF16, FP8, FP8_APART = "Flax bf16", "Flax FP8", "Flax FP8, gate apart"
 _DTYPE = jnp.bfloat16
 _STATE = "_overwrite_with_gradient"
-_SWIGLU = nb.Activation("silu", gated=True)
 # Of Gaussian data, after the eight quantized matmuls on the way to a gradient.
 _ERROR_BOUND = 0.2
 
@@ -56,10 +54,13 @@ def _rotated(x: jax.Array) -> jax.Array:
     return jnp.concatenate(pair, axis=-1).astype(x.dtype)
 
 
-def _attend(shape: Shape, attention: Callable[..., jax.Array], qkv: jax.Array) -> jax.Array:
+def _attend(shape: Shape, qkv: jax.Array) -> jax.Array:
     heads = qkv.reshape(shape.batch, shape.length, -1, shape.head_width)
     q, k, v = jnp.split(heads, [shape.heads, shape.heads + shape.key_heads], axis=2)
-    y = attention(_rotated(q), _rotated(k), v, is_causal=True)
+    kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    y = jax.nn.dot_product_attention(
+        _rotated(q), _rotated(k), v, is_causal=True, implementation=kernel
+    )
     return y.reshape(shape.batch, shape.length, shape.width)
 
 
@@ -76,12 +77,9 @@ class FlaxBlock(nn.Module):
         dense: Any = functools.partial(
             nn.Dense, use_bias=False, dot_general_cls=self.dot_general_cls, **dtypes
         )
-        kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
-        attention = functools.partial(jax.nn.dot_product_attention, implementation=kernel)
-
         qkv_width = (shape.heads + 2 * shape.key_heads) * shape.head_width
         qkv = dense(qkv_width, name="qkv")(norm(name="attention_norm")(x))
-        x += dense(shape.width, name="out")(_attend(shape, attention, qkv))
+        x += dense(shape.width, name="out")(_attend(shape, qkv))
         hidden = norm(name="mlp_norm")(x)
         if self.joins_gate:
             gate, up = jnp.split(dense(2 * shape.mlp_width, name="gate_up")(hidden), 2, axis=-1)
@@ -90,21 +88,41 @@ class FlaxBlock(nn.Module):
         return jnp.add(x, dense(shape.width, name="down")(nn.silu(gate) * up))
 
 
-def _ours(shape: Shape, recipe: nb.Recipe, x: jax.Array, params: Any, state: Any) -> jax.Array:
-    """Reads the parameters of `FlaxBlock`."""
-    own = {name: next(iter(leaves.values())) for name, leaves in params.items()}
-    options: Any = {"recipe": recipe, "norm": "rmsnorm"}
-    qkv = nb.layernorm_dense(x, own["attention_norm"], None, own["qkv"], state=state[0], **options)
-    attended = _attend(shape, nb.dot_product_attention, qkv)
-    x += nb.dense(attended, own["out"], recipe=recipe, state=state[1])
-    kernels = own["gate_up"].reshape(shape.width, 2, shape.mlp_width), own["down"]
-    return x + nb.layernorm_mlp(
-        x, own["mlp_norm"], None, kernels, activation=_SWIGLU, state=state[2:], **options
+def _our_block(shape: Shape, recipe: nb.Recipe) -> nn.Module:
+    options: Any = {"recipe": recipe, "dtype": _DTYPE, "param_dtype": _DTYPE}
+    return nb.linen.TransformerBlock(
+        nb.linen.Attention(shape.heads, shape.head_width, num_key_heads=shape.key_heads, **options),
+        nb.linen.MLP(shape.mlp_width, **options),
     )
 
 
-def _both_passes(block: Any, dy: jax.Array, x: jax.Array, params: Any, state: Any) -> Any:
-    y, backward = jax.vjp(block, x, params, state)
+def _as_ours(shape: Shape, params: Any) -> Any:
+    """The parameters of `FlaxBlock`, or their gradients, as our layers arrange them."""
+    own = {name: next(iter(leaves.values())) for name, leaves in params.items()}
+    ends = [heads * shape.head_width for heads in (shape.heads, shape.heads + shape.key_heads)]
+    by_key_head = [
+        part.reshape(shape.width, shape.key_heads, -1, shape.head_width)
+        for part in jnp.split(own["qkv"], ends, axis=1)
+    ]
+    return {
+        "attention": {
+            "scale": own["attention_norm"],
+            "qkv_kernel": jnp.concatenate(by_key_head, axis=2),
+            "out_kernel": own["out"].reshape(shape.heads, shape.head_width, shape.width),
+        },
+        "mlp": {
+            "scale": own["mlp_norm"],
+            "up_kernel": own["gate_up"].reshape(shape.width, 2, shape.mlp_width),
+            "down_kernel": own["down"],
+        },
+    }
+
+
+def _both_passes(block: nn.Module, dy: jax.Array, x: jax.Array, params: Any, state: Any) -> Any:
+    def apply(x: jax.Array, params: Any, state: Any) -> Any:
+        return block.apply({"params": params, _STATE: state}, x)
+
+    y, backward = jax.vjp(apply, x, params, state)
     return y, *backward(dy)
 
 
@@ -134,34 +152,29 @@ def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
     """Each returns y and all gradients, from a state that has seen this data."""
     dy, x, params, flax_state = jax.jit(_inputs, static_argnums=0)(shape)
 
-    def flax(cls: Any, joins_gate: bool, x: jax.Array, params: Any, state: Any) -> Any:
-        return FlaxBlock(shape, cls, joins_gate).apply({"params": params, _STATE: state}, x)
-
-    blocks: dict[str, tuple[Any, Any, Any]] = {
-        BF16: (functools.partial(flax, None, True), params, {}),
-        FP8: (functools.partial(flax, Fp8DirectDotGeneralOp, True), params, flax_state),
+    blocks: dict[str, tuple[nn.Module, Any, Any]] = {
+        BF16: (FlaxBlock(shape, None), params, {}),
+        FP8: (FlaxBlock(shape, Fp8DirectDotGeneralOp), params, flax_state),
         FP8_APART: (
-            functools.partial(flax, Fp8DirectDotGeneralOp, False),
+            FlaxBlock(shape, Fp8DirectDotGeneralOp, joins_gate=False),
             _gate_apart(params, _halves),
             _gate_apart(flax_state, lambda state: (state, state)),
         ),
     }
+    our_params = jax.jit(_as_ours, static_argnums=0)(shape, params)
     for recipe in TARGETS:
-        states = (nb.init_state(recipe),) * 4
-        blocks[type(recipe).__name__] = functools.partial(_ours, shape, recipe), params, states
-    # The peers multiply with cuBLAS: trying Triton's matmuls at these sizes takes too long.
-    options: Any = {"xla_gpu_enable_triton_gemm": False}
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        programs = [
-            pool.submit(
-                jax.jit(functools.partial(_both_passes, f)).lower(dy, x, *variables).compile,
-                options,
-            )
-            for f, *variables in blocks.values()
-        ]
+        block = _our_block(shape, recipe)
+        shapes = jax.eval_shape(block.init, jax.random.key(0), x).get(_STATE, {})
+        blocks[type(recipe).__name__] = block, our_params, jax.tree.map(jnp.zeros_like, shapes)
     passes = {}
-    for (name, (_, own, state)), program in zip(blocks.items(), programs, strict=True):
-        step = program.result()
+    for name, (block, own, state) in blocks.items():
+        # No target is against bfloat16, for which XLA would take long to try Triton's matmuls.
+        options: Any = {"xla_gpu_enable_triton_gemm": False} if name == BF16 else {}
+        step = (
+            jax.jit(functools.partial(_both_passes, block))
+            .lower(dy, x, own, state)
+            .compile(options)
+        )
         # A scale is right only once the layers before it have had theirs.
         for _ in range(3):
             state = step(dy, x, own, state)[-1]
@@ -171,10 +184,13 @@ def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
 
 def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
     on_gpu = jax.default_backend() == "gpu"
-    passes = compiled_passes(shape or (GPU_SHAPE if on_gpu else CPU_SHAPE))
+    chosen = shape or (GPU_SHAPE if on_gpu else CPU_SHAPE)
+    passes = compiled_passes(chosen)
     y, dx, gradients, _ = passes[BF16]()
+    of_peers = {BF16: gradients, FP8: gradients, FP8_APART: _gate_apart(gradients, _halves)}
+    ours = jax.jit(_as_ours, static_argnums=0)(chosen, gradients)
     for name, call in passes.items():
-        expected = y, dx, _gate_apart(gradients, _halves) if name == FP8_APART else gradients
+        expected = y, dx, of_peers.get(name, ours)
         pairs = zip(jax.tree.leaves_with_path(call()[:-1]), jax.tree.leaves(expected), strict=True)
         for (path, actual), exact in pairs:
             check_close(f"{name}{jax.tree_util.keystr(path)}", actual, exact, _ERROR_BOUND)

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import P
 
 import narrowbit as nb
-from support import F32, normal
+from support import BF16, F32, normal
 
 WIDTH, HEADS, KEY_HEADS, FEATURES = 32, 4, 2, 8
 STATE = "_overwrite_with_gradient"
@@ -22,8 +22,9 @@ TOKENS = {"segment_ids": SEGMENT_IDS, "positions": POSITIONS}
 DELAYED = nb.DelayedScaling(amax_history_len=2)
 
 
-def make_block(framework, recipe=None, experts=False, **attention_settings):
+def make_block(framework, recipe=None, experts=False, dtype=None, **attention_settings):
     def layer(name, *args, **settings):
+        settings["dtype"] = dtype
         if framework == "linen":
             return getattr(nb.linen, name)(*args, **settings)
         return getattr(nb.nnx, name)(WIDTH, *args, **settings, rngs=nnx.Rngs(0))
@@ -98,10 +99,10 @@ def expected_block():
         return params, jax.device_get(value_and_gradients(plain_block, params, X))
 
 
-@pytest.mark.parametrize(("recipe", "bound"), [(None, 1e-2), (nb.MXFP8BlockScaling(), 0.25)])
+@pytest.mark.parametrize(("recipe", "bound"), [(None, 0.04), (nb.MXFP8BlockScaling(), 0.25)])
 def test_a_block_equals_plain_jax(native, recipe, bound):
     params, (value, gradients) = expected_block()
-    block = make_block("linen", recipe)
+    block = make_block("linen", recipe, dtype=BF16)
     found = value_and_gradients(lambda p, x: block.apply({"params": p}, x, **TOKENS), params, X)
     assert_close(found[1], gradients, bound)
     assert found[0] == pytest.approx(value, abs=8 * bound)
