@@ -10,6 +10,7 @@ PAGES = [
     "README.md",
     "docs/attention.md",
     "docs/experts.md",
+    "docs/flax.md",
     "docs/formats.md",
     "docs/fused.md",
     "docs/recipes.md",
