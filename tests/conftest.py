@@ -12,6 +12,12 @@ from hypothesis import HealthCheck, Phase, settings
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # Keeps the workers' NumPy oracles from each taking every core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# XLA takes far longer to optimize the tests' machine code than to run it. The flags would reach a
+# GPU's code too, which stays as users get it.
+if not Path("/dev/nvidiactl").exists():
+    quick = ["--xla_backend_optimization_level=0"]
+    quick += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+    os.environ["XLA_FLAGS"] = " ".join([*quick, os.environ.get("XLA_FLAGS", "")])
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 pytest.register_assert_rewrite("support", "attention_support", "ragged_support")

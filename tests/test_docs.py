@@ -9,10 +9,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
     "docs/attention.md",
+    "docs/context-parallel.md",
     "docs/experts.md",
     "docs/flax.md",
     "docs/formats.md",
     "docs/fused.md",
+    "docs/layers.md",
     "docs/recipes.md",
     "docs/sharding.md",
     "docs/state.md",

@@ -2,16 +2,15 @@
 
 import importlib
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import unoptimized
 from support import BF16, normal
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -160,7 +159,7 @@ def test_the_logits_are_those_of_an_independent_forward_pass(finetune, tmp_path,
 
     checkpoint = finetune.pretrained.load(str(tmp_path))
     model = finetune.Llama(checkpoint.config, jnp.float32)
-    logits = unoptimized.jit(model.apply)({"params": checkpoint.params}, tokens[None])
+    logits = jax.jit(model.apply)({"params": checkpoint.params}, tokens[None])
 
     np.testing.assert_allclose(logits[0], oracle_logits(settings, tokens, slowdown), atol=2e-4)
 
@@ -180,7 +179,6 @@ def test_the_perplexity_is_right_and_falls(tmp_path):
 
     lines = subprocess.check_output(
         [sys.executable, SCRIPT, *arguments(tmp_path), *options, f"--numerics={tmp_path}/reports"],
-        env=os.environ | {"XLA_FLAGS": unoptimized.XLA_FLAGS},
         text=True,
     ).splitlines()
 

@@ -7,7 +7,6 @@ import pytest
 
 import narrowbit as nb
 import oracle
-import unoptimized
 from support import (
     F32,
     RECIPES,
@@ -81,7 +80,7 @@ def test_the_params_are_those_of_the_plain_model(recipe):
 
 def test_the_params_get_the_same_initial_values():
     model = nb.linen.quantize_model(Layer(), NVFP4)
-    assert_same_bits(*(unoptimized.jit(m.init)(raw_key(0), X) for m in (model, Layer())))
+    assert_same_bits(*(jax.jit(m.init)(raw_key(0), X) for m in (model, Layer())))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +101,7 @@ def test_each_kind_of_layer_follows_the_recipe(layer, x_shape, w_shape, bias_sha
         return model.apply({"params": params}, x.reshape(x_shape)).reshape(24, 32)
 
     y, dx, dw = oracle.layer(recipe, x, w, dy)
-    assert_accurate(unoptimized.jit(with_gradients(call))(dy, x, w), (y + bias, dx, dw))
+    assert_accurate(jax.jit(with_gradients(call))(dy, x, w), (y + bias, dx, dw))
 
 
 def test_the_list_says_what_changed_and_why_not_the_rest():

@@ -12,7 +12,6 @@ import pytest
 from flax import nnx
 
 import narrowbit as nb
-import unoptimized
 from support import F32, RECIPES, assert_same_bits, normal, raw_key
 
 STATE = "_overwrite_with_gradient"
@@ -59,7 +58,7 @@ def in_jax(body):
 
 def in_linen(body):
     model = nb.linen.quantize_model(LinenModel(body), RECIPE)
-    variables = unoptimized.jit(model.init)(raw_key(0), inputs(1, 1))
+    variables = jax.jit(model.init)(raw_key(0), inputs(1, 1))
     return variables, jax.value_and_grad(lambda v, xs, scale: scale * model.apply(v, xs))
 
 
@@ -86,7 +85,7 @@ def parts(variables):
 
 
 def stepper(tx, value_and_grad, scale=1.0):
-    @unoptimized.jit
+    @jax.jit
     def step(variables, tx_state, xs):
         loss, gradients = value_and_grad(variables, xs, scale)
         gradients = jax.tree.map(lambda gradient: gradient / scale, gradients)
@@ -249,7 +248,7 @@ def scanned_in_linen():
         length=3,
     )()
     model, tx = nb.linen.quantize_model(model, MIXED), nb.wrap_optimizer(MULTI_STEPS)
-    variables = unoptimized.jit(model.init)(raw_key(0), X, None)
+    variables = jax.jit(model.init)(raw_key(0), X, None)
 
     def step(run):
         key, sr_rng = jax.random.split(run["key"])
@@ -289,7 +288,7 @@ def scanned_in_nnx():
 def test_scanned_layers_keep_a_state_each_and_resume_from_orbax(scanned, tmp_path):
     start, step = scanned()
     # Restored arrays are committed to their device. Were these not, it would compile twice.
-    start, step = jax.device_put(start, jax.devices("cpu")[0]), unoptimized.jit(step)
+    start, step = jax.device_put(start, jax.devices("cpu")[0]), jax.jit(step)
 
     def advanced(run, steps):
         losses = []

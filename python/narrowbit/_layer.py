@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -219,7 +220,13 @@ def _gradient(layer: Layer, role: int, dy: Operand, other: Operand, groups: Grou
     )
 
 
-def backward(layer: Layer, saved: _Residuals, dy: jax.Array) -> tuple[Any, ...]:
+def backward(
+    layer: Layer,
+    saved: _Residuals,
+    dy: jax.Array,
+    remake_x: Callable[[Operand], tuple[Operand, Operand]] | None = None,
+) -> tuple[Any, ...]:
+    """If x was not saved, `remake_x` takes the copy of dy that meets it, and returns both."""
     dys = layer.caster.cast(
         dy,
         *layer.cells(DY),
@@ -229,7 +236,8 @@ def backward(layer: Layer, saved: _Residuals, dy: jax.Array) -> tuple[Any, ...]:
         groups=saved.groups,
     )
     dx = _gradient(layer, X, dys.rowwise, saved.w, saved.groups)
-    dw = _gradient(layer, W, dys.columnwise, saved.x, saved.groups)
+    pair = (dys.columnwise, saved.x) if remake_x is None else remake_x(dys.columnwise)
+    dw = _gradient(layer, W, *pair, saved.groups)
     dbias = None
     if dys.column_sums is not None and layer.bias is not None:
         dbias = resharded(dys.column_sums.astype(layer.bias.dtype), layer.bias.spec)

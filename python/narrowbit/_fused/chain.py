@@ -11,14 +11,13 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from narrowbit import _layer, _state
-from narrowbit._casts import Casts
+from narrowbit._casts import Casts, Operand
 from narrowbit._contraction import RESULT_NAME
 from narrowbit._formats import FORMATS
 from narrowbit._fused.activation import Stage
 from narrowbit._fused.caster import Computed
 from narrowbit._fused.norm import Norm, Parameters
 from narrowbit._fused.sources import Normalized
-from narrowbit._op import Named
 from narrowbit._state import X
 
 
@@ -51,9 +50,14 @@ class Chain:
 
 
 class _Residuals(NamedTuple):
-    norm: Named | None
+    normalized: Computed | None
+    """The norm keeps its input anyway, so the layers that read its result keep no copy of that."""
     layers: list[Any]
     pre_activation: jax.Array | None
+
+
+def _kept(array: jax.Array | None) -> jax.Array | None:
+    return None if array is None else checkpoint_name(array, _layer.RESIDUALS_NAME)
 
 
 def _normalized(
@@ -67,9 +71,8 @@ def _normalized(
     wants_amax = bool(measured) and not any(q.hadamard for q in measured)
     operands, results = norm.forward(layer.caster, x, parameters, values=False, amax=wants_amax)
     for name in ("mean", "inverse_deviation"):
-        if operands[name] is not None:
-            operands[name] = checkpoint_name(operands[name], _layer.RESIDUALS_NAME)
-    return Computed(Normalized(), operands, results.get("amax"))
+        operands[name] = _kept(operands[name])
+    return Computed(Normalized(), operands, _kept(results.get("amax")))
 
 
 def _forward(
@@ -81,15 +84,15 @@ def _forward(
 ) -> tuple[tuple[jax.Array, ...], _Residuals]:
     first, of_norm, of_layers = chain.layers[0], None, []
     if chain.norm is not None and parameters is not None:
-        x = _normalized(chain.norm, first, x, parameters, for_backward)
-        of_norm = x.operands
+        x = of_norm = _normalized(chain.norm, first, x, parameters, for_backward)
     _, _, state, seed = weights[0]
     amax = None if state is None else _state.amaxes_in_use(first.recipe, state)[X]
     casts = first.cast(X, x, amax, seed, None, for_backward)
 
     def multiply(index: int, x: Any) -> jax.Array:
         y, saved = _layer.forward(chain.layers[index], x, *weights[index], None, for_backward)
-        of_layers.append(saved)
+        is_remade = of_norm is not None and x is casts
+        of_layers.append(saved._replace(x=None) if is_remade else saved)  # type: ignore[arg-type]
         return y
 
     if chain.activation is None:
@@ -99,11 +102,29 @@ def _forward(
     return (multiply(1, chain.activation.forward(hidden)),), _Residuals(of_norm, of_layers, hidden)
 
 
+def _cast_again(
+    layer: SharingLayer, saved: Any, x: Computed, dy: Operand
+) -> tuple[Operand, Operand]:
+    """The weight gradient's copy of x. It waits for that of dy, whose cast is memory's peak."""
+    dy, statistic = jax.lax.optimization_barrier((dy, x.operands["inverse_deviation"]))
+    late: Any = dataclasses.replace(x, operands=x.operands | {"inverse_deviation": statistic})
+    amax = None if saved.amaxes_in_use is None else saved.amaxes_in_use[X]
+    return dy, layer.cast(X, late, amax, saved.seed, None, True).columnwise
+
+
 def _backward(chain: Chain, saved: _Residuals, dys: tuple[jax.Array, ...]) -> tuple[Any, ...]:
-    gradients = {}
+    gradients, remade = {}, []
+
+    def remake_x(dy: Operand) -> tuple[Operand, Operand]:
+        if not remade and saved.normalized is not None:
+            dy, x = _cast_again(chain.layers[0], saved.layers[0], saved.normalized, dy)
+            remade.append(x)
+        return dy, remade[0]
 
     def differentiate(index: int, dy: Any) -> Any:
-        dx, *of_weights, _ = _layer.backward(chain.layers[index], saved.layers[index], dy)
+        own = saved.layers[index]
+        remake = remake_x if own.x is None else None
+        dx, *of_weights, _ = _layer.backward(chain.layers[index], own, dy, remake)
         gradients[index] = Weights(*of_weights)
         return dx
 
@@ -113,8 +134,10 @@ def _backward(chain: Chain, saved: _Residuals, dys: tuple[jax.Array, ...]) -> tu
         dy = differentiate(1, dys[0])
         dx = differentiate(0, chain.activation.backward(saved.pre_activation, dy))
     of_parameters = None
-    if chain.norm is not None and saved.norm is not None:
-        dx, of_parameters = chain.norm.backward(chain.layers[0].caster, saved.norm, dx)
+    if chain.norm is not None and saved.normalized is not None:
+        dx, of_parameters = chain.norm.backward(
+            chain.layers[0].caster, saved.normalized.operands, dx
+        )
     return dx, of_parameters, tuple(gradients[index] for index in sorted(gradients))
 
 
