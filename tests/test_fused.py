@@ -216,7 +216,8 @@ def test_projections_share_one_cast_of_their_input(native, norm):
 
     arguments = dys, x, scale, kernels, (nb.init_state(recipe),) * 2
     assert_same_bits(*(quickly(with_gradients(f))(*arguments) for f in (shared, apart)))
-    assert count_ops(with_gradients(shared), *arguments)["quantize"] == 2 + 2 * len(kernels)
+    of_input = 2 if norm else 1
+    assert count_ops(with_gradients(shared), *arguments)["quantize"] == of_input + 2 * len(kernels)
 
 
 @pytest.mark.parametrize(
