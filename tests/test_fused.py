@@ -130,7 +130,10 @@ def test_a_nan_passes_through_every_activation(native):
 
 def assert_equals_its_parts(arguments, **options):
     fused, unfused = (mlp_step(layer, **options) for layer in (nb.layernorm_mlp, unfused_mlp))
-    actual, expected = quickly(lambda *args: (fused(*args), unfused(*args)))(*arguments)
+    # XLA's tuning may give two unquantized matmuls different orders of summation.
+    untuned = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
+    both = jax.jit(lambda *args: (fused(*args), unfused(*args)), compiler_options=untuned)
+    actual, expected = both(*arguments)
     assert all(np.isfinite(np.asarray(leaf, F32)).all() for leaf in jax.tree.leaves(expected))
     assert_same_bits(actual, expected)
 
