@@ -113,7 +113,8 @@ def _cast_again(
 
 
 def _backward(chain: Chain, saved: _Residuals, dys: tuple[jax.Array, ...]) -> tuple[Any, ...]:
-    gradients, remade = {}, []
+    gradients = {}
+    remade: list[Operand] = []
 
     def remake_x(dy: Operand) -> tuple[Operand, Operand]:
         if not remade and saved.normalized is not None:
