@@ -1,17 +1,16 @@
 """Runs both passes of an attention call on a mesh of CPU devices, and reads what they send."""
 
 import collections
-import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import P
-from jax.sharding import AxisType
 
 import hlo
 import narrowbit as nb
 from attention_support import DIFFERENTIABLE, out_grad_for
+from sharding_support import mesh_of
 from support import F32, normal
 
 MODES = ["auto", "explicit", "manual"]
@@ -36,12 +35,6 @@ class Run(NamedTuple):
     """The outputs, and each gradient under its argument's name."""
     received: dict
     """For each kind of collective in the compiled program, the bytes of all its results."""
-
-
-def mesh_of(mode, **sizes):
-    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
-    devices = jax.devices("cpu")[: math.prod(sizes.values())]
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=devices)
 
 
 def run_on_mesh(call, mode="auto", grads=None, **sizes):

@@ -83,14 +83,8 @@ def native(request, on_cpu):
 
 
 @pytest.fixture(params=["reference", "cpu", "cuda", "hopper"])
-def attention_backend(request, on_cpu):
-    """Like `backend`, with the one that only attention has."""
-    yield from _on_device_of(request.param)
-
-
-@pytest.fixture(params=["reference", "cpu", "cuda", "hopper"])
 def any_backend(request, on_cpu):
-    """Like `backend`, for the ops that have hopper kernels."""
+    """Like `backend`, with "hopper" too."""
     yield from _on_device_of(request.param)
 
 

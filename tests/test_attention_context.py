@@ -9,9 +9,10 @@ import pytest
 from jax import P
 
 import narrowbit as nb
-from attention_mesh_support import FETCHES, assert_same_sums, mesh_of, run_on_mesh
+from attention_mesh_support import FETCHES, assert_same_sums, run_on_mesh
 from attention_support import assert_close, inputs, out_grad_for, with_nan_padding
 from narrowbit._attention import context
+from sharding_support import mesh_of
 from support import BF16, F32, count_ops, normal, raw_key, with_gradients
 from test_attention_errors import explained_by
 

@@ -16,13 +16,13 @@ def assert_zero(x):
     np.testing.assert_array_equal(np.asarray(x, F32), 0)
 
 
-def test_rows_that_see_no_key_give_zeros(attention_backend):
+def test_rows_that_see_no_key_give_zeros(any_backend):
     # Segment 2 has no keys and segment 3 no queries. The second row is all padding.
     query_ids = np.array([[1] * 100 + [2] * 200, [0] * LENGTH], np.int32)
     key_ids = np.array([[3] * 170 + [1] * 130, [0] * LENGTH], np.int32)
     call = inputs(LENGTH, batch=2) | {"segment_ids": (query_ids, key_ids)}
 
-    results = check(attention_backend, call, lse_grad=normal(2, LENGTH, 4, dtype=F32))
+    results = check(any_backend, call, lse_grad=normal(2, LENGTH, 4, dtype=F32))
 
     for name, ids in {
         "out": query_ids,
@@ -34,12 +34,12 @@ def test_rows_that_see_no_key_give_zeros(attention_backend):
     np.testing.assert_array_equal(results["log_sum_exp"][query_ids != 1], attention_oracle.EMPTY)
 
 
-def test_a_row_with_only_its_sink_gives_zeros(attention_backend):
+def test_a_row_with_only_its_sink_gives_zeros(any_backend):
     sinks = np.array([-2, 0, 3, 50], F32)
     call = inputs(LENGTH) | {"is_causal": True, "sinks": sinks}
     call["positions"] = None, np.arange(150, 150 + LENGTH, dtype=np.int32)
 
-    results = check(attention_backend, call)
+    results = check(any_backend, call)
 
     assert_zero(results["out"][:, :150])
     np.testing.assert_allclose(results["log_sum_exp"][0, :150] - sinks, 0, atol=1e-5)
@@ -71,39 +71,39 @@ def test_a_bias_that_is_constant_along_keys_moves_only_the_log_sum_exp(native):
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 5), (2, 0, 5), (2, 5, 0)], ids=str)
-def test_empty_arrays(attention_backend, shape):
+def test_empty_arrays(any_backend, shape):
     batch, queries, keys = shape
-    results = check(attention_backend, inputs(queries, keys, batch=batch) | {"is_causal": True})
+    results = check(any_backend, inputs(queries, keys, batch=batch) | {"is_causal": True})
 
     for name in ("out", "query", "key", "value"):
         assert_zero(results[name])
 
 
-def test_one_query_at_the_end_of_its_keys(attention_backend):
+def test_one_query_at_the_end_of_its_keys(any_backend):
     call = inputs(1, LENGTH, batch=3) | {"local_window_size": (150, 0)}
-    check(attention_backend, call | {"positions": (np.array([[299], [128], [40]], np.int32), None)})
+    check(any_backend, call | {"positions": (np.array([[299], [128], [40]], np.int32), None)})
 
 
 @pytest.mark.parametrize("window", [(0, 0), (127, 0), (128, 0), (3, 130)], ids=str)
-def test_a_window_includes_both_its_ends(attention_backend, window):
+def test_a_window_includes_both_its_ends(any_backend, window):
     # With equal logits and one-hot values, the output shows which keys a query sees.
     call = inputs(256, heads=(1, 1), widths=(256, 256)) | {"local_window_size": window}
     call |= {"query": np.zeros_like(call["query"]), "value": np.eye(256, dtype=BF16)[None, :, None]}
 
-    results = run(attention_backend, call)
+    results = run(any_backend, call)
 
     seen = np.tri(256, k=window[1], dtype=bool) & ~np.tri(256, k=-window[0] - 1, dtype=bool)
     np.testing.assert_array_equal(results["out"][0, :, 0] != 0, seen)
     np.testing.assert_allclose(np.exp(results["log_sum_exp"][0, :, 0]), seen.sum(1), rtol=1e-4)
 
 
-def test_a_later_token_changes_no_earlier_output(attention_backend):
+def test_a_later_token_changes_no_earlier_output(any_backend):
     call = inputs(LENGTH) | {"is_causal": True}
     changed = call | {name: call[name].copy() for name in ("query", "key", "value")}
     for name in ("query", "key", "value"):
         changed[name][:, 200] *= -100
 
-    before, after = (run(attention_backend, c)["out"] for c in (call, changed))
+    before, after = (run(any_backend, c)["out"] for c in (call, changed))
 
     assert_same_bits(after[:, :200], before[:, :200])
     assert (after[:, 200] != before[:, 200]).any()
@@ -114,12 +114,12 @@ def test_a_later_token_changes_no_earlier_output(attention_backend):
     [[400], [1, 130, 1, 1, 200, 67], np.random.default_rng(0).integers(1, 4, size=2000)],
     ids=["one", "several", "thousands"],
 )
-def test_packed_segments_are_as_if_alone(attention_backend, lengths):
+def test_packed_segments_are_as_if_alone(any_backend, lengths):
     ids = np.repeat(np.arange(1, len(lengths) + 1, dtype=np.int32), lengths)
     call = inputs(len(ids), heads=(2, 1)) | {"is_causal": True}
     out_grad = out_grad_for(call)
 
-    packed = run(attention_backend, call | {"segment_ids": ids}, out_grad)
+    packed = run(any_backend, call | {"segment_ids": ids}, out_grad)
 
     # The oracle gets a batch row for each segment.
     is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
@@ -131,7 +131,7 @@ def test_packed_segments_are_as_if_alone(attention_backend, lengths):
 
 
 @pytest.mark.parametrize("padded_by", ["segment_ids", "lengths"])
-def test_nan_in_padding_reaches_nothing(attention_backend, padded_by):
+def test_nan_in_padding_reaches_nothing(any_backend, padded_by):
     call = inputs(LENGTH, batch=2) | {"deterministic_grad": True}
     if padded_by == "lengths":
         call["query_seq_lengths"] = np.array([131, 300], np.int32)
@@ -140,42 +140,42 @@ def test_nan_in_padding_reaches_nothing(attention_backend, padded_by):
         scattered = np.random.default_rng(0).random(LENGTH) < 0.8
         call["segment_ids"] = np.array([[0] * 140 + [1] * 100 + [0] * 60, scattered], np.int32)
 
-    poisoned = check(attention_backend, *with_nan_padding(call, out_grad_for(call)))
+    poisoned = check(any_backend, *with_nan_padding(call, out_grad_for(call)))
 
-    jax.tree.map(np.testing.assert_array_equal, poisoned, run(attention_backend, call))
+    jax.tree.map(np.testing.assert_array_equal, poisoned, run(any_backend, call))
     queries, keys = attention_oracle.real_tokens(call)
     for name, is_real in {"out": queries, "query": queries, "key": keys, "value": keys}.items():
         assert_zero(poisoned[name][~is_real])
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value"])
-def test_nan_in_a_real_token_shows(attention_backend, name):
+def test_nan_in_a_real_token_shows(any_backend, name):
     call = inputs(LENGTH)
     call[name][0, 150, 0, 0] = np.nan
 
-    results = run(attention_backend, call)
+    results = run(any_backend, call)
 
     assert np.isnan(results["out"][0, 150, 0].astype(F32)).any()
     assert np.isnan(results["key"].astype(F32)).any()
 
 
-def test_positions_at_the_ends_of_int32(attention_backend):
+def test_positions_at_the_ends_of_int32(any_backend):
     index = np.arange(LENGTH)
     positions = np.where(index % 3 == 0, 2**31 - 1 - index, index - 2**31).astype(np.int32)
     call = inputs(LENGTH) | {"positions": positions}
-    check(attention_backend, call | {"local_window_size": (2**32 - 200, 100)})
+    check(any_backend, call | {"local_window_size": (2**32 - 200, 100)})
 
 
-def test_gradients_repeat_bit_for_bit(attention_backend):
+def test_gradients_repeat_bit_for_bit(any_backend):
     call = inputs(640, batch=2, heads=(8, 1)) | {"deterministic_grad": True, "is_causal": True}
     call["sinks"] = normal(8, dtype=F32)
-    if attention_backend != "hopper":
+    if any_backend != "hopper":
         call["bias"] = normal(1, 640, dtype=F32)
 
-    first = run(attention_backend, call)
+    first = run(any_backend, call)
 
     for _ in range(2):
-        assert_same_bits(run(attention_backend, call), first)
+        assert_same_bits(run(any_backend, call), first)
 
 
 def kept(implementation, key, rate=0.25, wrap=lambda attend: attend):

@@ -100,9 +100,9 @@ def test_float32_on_a_gpu_names_its_cures(gpu):
         nb.dot_product_attention(**inputs(5, dtype=F32))
 
 
-@pytest.mark.parametrize("attention_backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("any_backend", ["hopper"], indirect=True)
 class TestTheChoiceOnSm90:
-    def test_the_fastest_back_end_is_the_default(self, attention_backend):
+    def test_the_fastest_back_end_is_the_default(self, any_backend):
         arrays = inputs(5, dtype=F16)
         assert explain(arrays, is_causal=True, sinks=normal(4)).endswith("-> hopper")
         assert "-> cuda (implementation='cuda' rules out" in explain(arrays, implementation="cuda")
@@ -117,10 +117,8 @@ class TestTheChoiceOnSm90:
             ("dropout", (64, 64), {"dropout_rate": 0.1, "dropout_key": raw_key(0)}),
         ],
     )
-    def test_what_it_cannot_serve_goes_to_the_next(
-        self, attention_backend, reason, widths, options
-    ):
+    def test_what_it_cannot_serve_goes_to_the_next(self, any_backend, reason, widths, options):
         arrays = inputs(5, widths=widths)
         assert re.search(rf"-> cuda \(.*{reason}", explain(arrays, **options))
         with explained_by(ValueError, f"hopper back end cannot serve...{reason}...=None"):
-            nb.dot_product_attention(**arrays, **options, implementation=attention_backend)
+            nb.dot_product_attention(**arrays, **options, implementation=any_backend)

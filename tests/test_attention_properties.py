@@ -113,40 +113,40 @@ def draw_call(rng, group, implementation):
 
 
 @pytest.mark.parametrize(
-    ("attention_backend", "seed"),
+    ("any_backend", "seed"),
     [(name, seed) for name, count in SEEDS.items() for seed in range(count)],
-    indirect=["attention_backend"],
+    indirect=["any_backend"],
 )
 @pytest.mark.parametrize("group", GROUPS)
-def test_a_drawn_call_is_accurate(attention_backend, group, seed):
+def test_a_drawn_call_is_accurate(any_backend, group, seed):
     # Each back end gets calls of its own.
-    rng = np.random.default_rng([seed, group, *attention_backend.encode()])
-    call = draw_call(rng, group, attention_backend)
+    rng = np.random.default_rng([seed, group, *any_backend.encode()])
+    call = draw_call(rng, group, any_backend)
     out_grad = out_grad_for(call)
     if rng.random() < 0.5:
         call, out_grad = with_nan_padding(call, out_grad)
     lse_grad = normal(*out_grad.shape[:3], dtype=F32) if rng.random() < 0.4 else None
     print({name: getattr(value, "shape", value) for name, value in call.items()})
 
-    check(attention_backend, call, out_grad, lse_grad)
+    check(any_backend, call, out_grad, lse_grad)
 
 
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
-def test_causal_attention_is_accurate_at_each_width(attention_backend, widths):
-    check(attention_backend, inputs(300, batch=2, widths=widths) | {"is_causal": True})
+def test_causal_attention_is_accurate_at_each_width(any_backend, widths):
+    check(any_backend, inputs(300, batch=2, widths=widths) | {"is_causal": True})
 
 
-def test_a_long_row_of_keys_is_accurate(attention_backend):
-    check(attention_backend, inputs(70, 4200, heads=(2, 1)))
+def test_a_long_row_of_keys_is_accurate(any_backend):
+    check(any_backend, inputs(70, 4200, heads=(2, 1)))
 
 
-def test_a_narrow_window_over_many_heads_is_accurate(attention_backend):
+def test_a_narrow_window_over_many_heads_is_accurate(any_backend):
     call = inputs(300, heads=(16, 1), widths=(128, 128))
-    check(attention_backend, call | {"local_window_size": (128, 0)})
+    check(any_backend, call | {"local_window_size": (128, 0)})
 
 
-def test_large_logits_are_accurate(attention_backend):
-    check(attention_backend, inputs(260) | {"scale": 4.0, "is_causal": True})
+def test_large_logits_are_accurate(any_backend):
+    check(any_backend, inputs(260) | {"scale": 4.0, "is_causal": True})
 
 
 def test_padding_the_widths_changes_nothing(monkeypatch):

@@ -40,8 +40,8 @@ QUERY, KEY = (2, LENGTH, 2, 64), (2, LENGTH, 1, 64)
 
 
 @pytest.mark.parametrize("axes", [(None, 0, None, None), (0, None, 0, None), (0, 0, 0, 0)], ids=str)
-def test_vmap_of_grad_over_some_arguments(attention_backend, axes):
-    both_passes = with_gradients(causal(attention_backend))
+def test_vmap_of_grad_over_some_arguments(any_backend, axes):
+    both_passes = with_gradients(causal(any_backend))
     assert_maps_like_a_loop(both_passes, with_lanes(QUERY, QUERY, KEY, KEY), axes)
 
 
@@ -63,9 +63,9 @@ def test_vmap_of_grad_with_every_kind_of_argument(backend, bias_axis):
     assert_maps_like_a_loop(both_passes, arrays, (0, 0, None, bias_axis, 0, 0, 0))
 
 
-def test_grad_of_vmap_sums_over_lanes(attention_backend):
+def test_grad_of_vmap_sums_over_lanes(any_backend):
     out_grad, query, key = with_lanes(QUERY[1:], QUERY[1:], KEY[1:])
-    attend = causal(attention_backend)
+    attend = causal(any_backend)
 
     def mapped(query, key):
         return jax.vmap(attend, (0, None, None))(query, key, key)
@@ -76,21 +76,21 @@ def test_grad_of_vmap_sums_over_lanes(attention_backend):
     assert_close(*(jax.jit(with_gradients(f))(out_grad, query, key[0]) for f in (mapped, batched)))
 
 
-def test_a_jacobian_is_a_loop_of_gradients(attention_backend):
+def test_a_jacobian_is_a_loop_of_gradients(any_backend):
     query, key, value = inputs(LENGTH).values()
 
     def sampled(key):
-        return causal(attention_backend)(query, key, value)[0, ::50, 1, 0]
+        return causal(any_backend)(query, key, value)[0, ::50, 1, 0]
 
     row = jax.jit(jax.grad(lambda key, index: sampled(key)[index]))
     assert_close(jax.jit(jax.jacrev(sampled))(key), np.stack([row(key, i) for i in range(3)]))
 
 
-def test_scan_and_checkpoint_change_no_gradient(attention_backend):
+def test_scan_and_checkpoint_change_no_gradient(any_backend):
     out_grad, query, keys = with_lanes(QUERY, QUERY, KEY)
 
     def layer(x, key):
-        return x + causal(attention_backend)(x, key, key), None
+        return x + causal(any_backend)(x, key, key), None
 
     def scanned(policy, x, keys):
         step = layer if policy is None else jax.checkpoint(layer, policy=policy)
@@ -138,12 +138,12 @@ def test_xla_adds_no_pass_over_the_arrays():
     assert " copy(" not in program
 
 
-def test_the_log_sum_exp_merges_partial_results(attention_backend):
+def test_the_log_sum_exp_merges_partial_results(any_backend):
     query, key, value = inputs(LENGTH).values()
     index = np.arange(LENGTH, dtype=np.int32)
 
     def in_halves(query, key, value):
-        attend = causal(attention_backend, return_residual=True)
+        attend = causal(any_backend, return_residual=True)
         (first, first_lse), (second, second_lse) = (
             attend(query, key[:, half], value[:, half], positions=(None, index[half]))
             for half in (slice(70), slice(70, None))
@@ -153,7 +153,7 @@ def test_the_log_sum_exp_merges_partial_results(attention_backend):
 
     merged, whole = (
         jax.jit(with_gradients(f))(normal(*query.shape), query, key, value)
-        for f in (in_halves, causal(attention_backend))
+        for f in (in_halves, causal(any_backend))
     )
     assert_close(merged, whole)
 

@@ -99,10 +99,12 @@ def expected_block():
         return params, jax.device_get(value_and_gradients(plain_block, params, X))
 
 
-@pytest.mark.parametrize(("recipe", "bound"), [(None, 0.04), (nb.MXFP8BlockScaling(), 0.25)])
+@pytest.mark.parametrize(("recipe", "bound"), [(None, 1e-2), (nb.MXFP8BlockScaling(), 0.25)])
 def test_a_block_equals_plain_jax(native, recipe, bound):
     params, (value, gradients) = expected_block()
-    block = make_block("linen", recipe, dtype=BF16)
+    # A GPU's attention takes no float32, and bfloat16's rounding is then the larger error.
+    dtype, bound = (F32, bound) if native == "cpu" else (BF16, max(bound, 0.04))
+    block = make_block("linen", recipe, dtype=dtype)
     found = value_and_gradients(lambda p, x: block.apply({"params": p}, x, **TOKENS), params, X)
     assert_close(found[1], gradients, bound)
     assert found[0] == pytest.approx(value, abs=8 * bound)

@@ -7,7 +7,7 @@ a tensor of its own, and the copies are banded.
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,9 +51,6 @@ def _rows_role(operands: Named) -> str:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CastOp(MatrixOp):
     """An op that each platform serves with the handler of the same name."""
-
-    # The hopper back end casts with the kernels of the cuda one.
-    has_hopper_kernels: ClassVar[bool] = True
 
     def native(self, **operands: Any) -> Named:
         raise NotImplementedError

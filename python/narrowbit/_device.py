@@ -34,19 +34,17 @@ def local_device(platform: str) -> Device:
     return describe(jax.local_devices(backend="cuda")[0])
 
 
-def back_end(op: str, implementation: str | None, device: Device, has_hopper_kernels: bool) -> str:
-    """The back end that serves `implementation` on `device`, with its library loaded."""
+def back_end(op: str, implementation: str | None, device: Device) -> str:
+    """The back end that serves `implementation` on `device`, with its library loaded.
+
+    An op without kernels of its own for "hopper" runs those of "cuda".
+    """
     if implementation == "reference":
         return implementation
     if device.platform not in ("cpu", "cuda") or 0 < device.capability < _OLDEST_GPU:
         raise ValueError(
             f"{op}: narrowbit has no kernels for this {device}; use a CPU or an NVIDIA GPU from "
             f"sm_{_OLDEST_GPU} on, or pass implementation='reference' for slow, plain JAX."
-        )
-    if implementation == "hopper" and not has_hopper_kernels:
-        raise ValueError(
-            f"{op}: implementation is 'hopper', which has no kernel for this op; "
-            f"pass None or {device.platform!r}."
         )
     on_hopper = implementation == "hopper" and device.capability == HOPPER
     if implementation not in (None, device.platform) and not on_hopper:

@@ -45,7 +45,7 @@ def dense(
         out_sharding: The result's sharding on explicit mesh axes. By default its dimensions keep
             that of `x` and of `kernel`.
         amax_axes: Inside `shard_map`, the mesh axes over which a tensor's amax is reduced.
-        implementation: "reference", "cpu" or "cuda"; None picks the fastest.
+        implementation: "reference", "cpu", "cuda" or "hopper"; None picks the fastest.
     """
     options = Options(
         op="dense",

@@ -25,7 +25,6 @@ class Matmul(MatrixOp):
     fast_accumulation: bool
 
     shares_operands: ClassVar[bool] = True
-    has_hopper_kernels: ClassVar[bool] = True
 
     def results(self, **operands: Any) -> Named:
         shape = (*operands["lhs"].shape[:2], operands["rhs"].layout.rows)

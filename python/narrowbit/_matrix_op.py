@@ -119,10 +119,6 @@ class SpreadOp(Op):
     def derivative_limit(self) -> str:  # type: ignore[override]
         return self.op.derivative_limit
 
-    @property
-    def has_hopper_kernels(self) -> bool:  # type: ignore[override]
-        return self.op.has_hopper_kernels
-
     def results(self, **operands: Any) -> Named:
         results = self.op.results(**self._flat_shapes(operands))
         return dict(jax.eval_shape(functools.partial(self._spread, operands), results))

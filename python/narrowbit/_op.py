@@ -71,7 +71,6 @@ class Op(abc.ABC):
 
     shares_operands: ClassVar[bool] = False
     """Whether the kernels take an operand with a single lane as that of every lane."""
-    has_hopper_kernels: ClassVar[bool] = False
     derivative_limit: ClassVar[str] = (
         "a quantized matmul has first derivatives in reverse mode only; "
         "use recipe=None for higher ones."
@@ -140,7 +139,7 @@ class Call:
 
     def kernel(self, device: Device, leaves: Sequence[Any]) -> Kernel:
         op = self.op
-        back_end = _device.back_end(op.caller, op.implementation, device, op.has_hopper_kernels)
+        back_end = _device.back_end(op.caller, op.implementation, device)
         return op.kernel(back_end, device, **self.operands(leaves))
 
     def signature(self, leaves: Sequence[Any]) -> Signature:

@@ -122,7 +122,7 @@ def quantize(
         axis: The axis that blocks run along: the one that a matmul will contract.
         hadamard: Whether to rotate each run of 16 elements along `axis` first.
         key: A PRNG key, which makes rounding stochastic.
-        implementation: "reference", "cpu" or "cuda"; None picks the fastest.
+        implementation: "reference", "cpu", "cuda" or "hopper"; None picks the fastest.
     """
     op = "quantize"
     x = _arguments.float_array(op, "x", x)

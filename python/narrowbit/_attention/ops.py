@@ -66,7 +66,6 @@ class _Pass(Op):
     settings: Settings
 
     shares_operands: ClassVar[bool] = True
-    has_hopper_kernels: ClassVar[bool] = True
     derivative_limit: ClassVar[str] = (
         "fused attention has first derivatives in reverse mode only; "
         "use jax.nn.dot_product_attention for higher ones."

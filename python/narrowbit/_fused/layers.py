@@ -40,7 +40,7 @@ def layernorm_dense(
 ) -> Any:
     """`dense(layernorm(x, scale, shift), kernel, bias)`, without writing the norm's result.
 
-    A tuple of kernels gives a tuple of results, and casts their input once. `bias` and `state` are
+    A tuple of kernels gives a tuple of results, from shared casts of x. `bias` and `state` are
     then None, or tuples with an entry for each kernel. `norm=None` leaves the norm out, and takes
     no `scale` and no `shift`. The other arguments are those of `layernorm` and `dense`.
     """

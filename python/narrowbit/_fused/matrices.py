@@ -45,8 +45,6 @@ class Tokens:
 class FusedOp(MatrixOp):
     """An op that may keep some dimensions of its columns on one device."""
 
-    # The hopper back end runs the kernels of the cuda one.
-    has_hopper_kernels: ClassVar[bool] = True
     derivative_limit: ClassVar[str] = (
         "a fused op has first derivatives in reverse mode only; use plain JAX for higher ones."
     )

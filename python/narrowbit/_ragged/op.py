@@ -36,7 +36,6 @@ class RaggedMatmul(MatrixOp):
     fast_accumulation: bool
 
     shares_operands: ClassVar[bool] = True
-    has_hopper_kernels: ClassVar[bool] = True
     derivative_limit: ClassVar[str] = (
         "a ragged matmul has first derivatives in reverse mode only; "
         "use jax.lax.ragged_dot for higher ones."

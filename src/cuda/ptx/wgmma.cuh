@@ -54,7 +54,7 @@ __device__ __forceinline__ void pin(uint32_t (&words)[kCount]) {
 template <DType kDType, int kN>
 struct Wgmma;
 
-/// The same for FP8 codes, 32 deep, whose depth is always contiguous. Its sums are truncated to
+/// `shared` for FP8 codes, 32 deep, whose depth is always contiguous. Its sums are truncated to
 /// about 14 bits.
 template <Element kA, Element kB, int kN>
 struct Fp8Wgmma;
@@ -131,30 +131,19 @@ struct Fp8Wgmma;
   NARROWBIT_TYPED_WGMMA(kBfloat16, "bf16", __VA_ARGS__) \
   NARROWBIT_TYPED_WGMMA(kFloat16, "f16", __VA_ARGS__)
 
-#define NARROWBIT_TYPED_FP8_WGMMA(a_element, b_element, types, n, i0, i1, i2, i3, i4, i5)        \
-  template <>                                                                                    \
-  struct Fp8Wgmma<Element::a_element, Element::b_element, n> {                                   \
-    static __device__ __forceinline__ void shared(float* sums, uint32_t a, uint32_t b,           \
-                                                  bool adds) {                                   \
-      asm volatile("{" NARROWBIT_DESCRIPTOR("a", i0) NARROWBIT_DESCRIPTOR(                       \
-                       "b", i1) ".reg .pred p; setp.ne.b32 p, %" #i2                             \
-                                ", 0;"                                                           \
-                                "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32." types          \
-                                " {" NARROWBIT_NAMES_##n "}, a, b, p, 1, 1;}"                    \
-                   : NARROWBIT_SUMS_##n                                                          \
-                   : "r"(a), "r"(b), "r"(static_cast<int>(adds)));                               \
-    }                                                                                            \
-    static __device__ __forceinline__ void registers(float* sums, const uint32_t* a, uint32_t b, \
-                                                     bool adds) {                                \
-      asm volatile("{" NARROWBIT_DESCRIPTOR("b", i4) ".reg .pred p; setp.ne.b32 p, %" #i5        \
-                                                     ", 0;"                                      \
-                                                     "wgmma.mma_async.sync.aligned.m64n" #n      \
-                                                     "k32.f32." types " {" NARROWBIT_NAMES_##n   \
-                   "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, b, p, 1, 1;}"                   \
-                   : NARROWBIT_SUMS_##n                                                          \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b),                         \
-                     "r"(static_cast<int>(adds)));                                               \
-    }                                                                                            \
+#define NARROWBIT_TYPED_FP8_WGMMA(a_element, b_element, types, n, i0, i1, i2)           \
+  template <>                                                                           \
+  struct Fp8Wgmma<Element::a_element, Element::b_element, n> {                          \
+    static __device__ __forceinline__ void shared(float* sums, uint32_t a, uint32_t b,  \
+                                                  bool adds) {                          \
+      asm volatile("{" NARROWBIT_DESCRIPTOR("a", i0) NARROWBIT_DESCRIPTOR(              \
+                       "b", i1) ".reg .pred p; setp.ne.b32 p, %" #i2                    \
+                                ", 0;"                                                  \
+                                "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32." types \
+                                " {" NARROWBIT_NAMES_##n "}, a, b, p, 1, 1;}"           \
+                   : NARROWBIT_SUMS_##n                                                 \
+                   : "r"(a), "r"(b), "r"(static_cast<int>(adds)));                      \
+    }                                                                                   \
   };
 
 #define NARROWBIT_FP8_WGMMA(...)                                    \
@@ -171,9 +160,8 @@ NARROWBIT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 NARROWBIT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 NARROWBIT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
 NARROWBIT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
-NARROWBIT_FP8_WGMMA(64, 32, 33, 34, 35, 36, 37)
-NARROWBIT_FP8_WGMMA(128, 64, 65, 66, 67, 68, 69)
-NARROWBIT_FP8_WGMMA(256, 128, 129, 130, 131, 132, 133)
+NARROWBIT_FP8_WGMMA(128, 64, 65, 66)
+NARROWBIT_FP8_WGMMA(256, 128, 129, 130)
 // NOLINTEND(readability-non-const-parameter)
 
 }  // namespace narrowbit::cuda::ptx
