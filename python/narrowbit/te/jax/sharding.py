@@ -1,0 +1,162 @@
+"""Logical axes, and the `MeshResource` that maps them to a mesh's."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import flax.linen as nn
+import jax
+from jax._src.mesh import thread_resources
+from jax.sharding import AbstractMesh, Mesh
+
+BATCH_AXES = "nvte_batch"
+SEQLEN_AXES = "nvte_seqlen"
+SEQLEN_TP_AXES = "nvte_seqlen_tp"
+SEQLEN_CP_AXES = "nvte_seqlen_cp"
+HEAD_AXES = "nvte_head"
+HIDDEN_AXES = "nvte_hidden"
+HIDDEN_TP_AXES = "nvte_hidden_tp"
+JOINED_AXES = "nvte_joined"
+W_NO_SHARD_AXES = "nvte_w_no_shard"
+W_FSDP_AXES = "nvte_w_fsdp"
+W_TP_AXES = "nvte_w_tp"
+W_JOINED_AXES = "nvte_w_joined"
+
+LogicalAxes = Sequence[Any] | None
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class MeshResource:
+    """The mesh axis of each kind of parallelism. "tpsp" is tensor plus sequence parallelism."""
+
+    dp_resource: str | None = None
+    tp_resource: str | None = None
+    tpsp_resource: str | None = None
+    fsdp_resource: str | None = None
+    pp_resource: str | None = None
+    cp_resource: str | None = None
+    ep_resource: str | None = None
+
+
+# Unlike a global variable, this is part of jit's cache key.
+_resource = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def global_shard_guard(resource: MeshResource | None) -> Iterator[None]:
+    """Sets the `MeshResource` of all that is traced inside. None hides an outer one."""
+    if not isinstance(resource, MeshResource | None):
+        raise TypeError(f"global_shard_guard: resource is {resource!r}; pass a MeshResource.")
+    with _resource(copy.copy(resource)):
+        yield
+
+
+def global_mesh_resource() -> MeshResource:
+    """That of the enclosing `global_shard_guard` or `autocast`."""
+    if _resource.value is None:
+        raise AssertionError(
+            "global_mesh_resource: no MeshResource is set; enclose the call in "
+            "global_shard_guard(MeshResource(...)), or pass autocast a mesh_resource."
+        )
+    return active_resource()
+
+
+def active_resource() -> MeshResource:
+    """Like `global_mesh_resource`, but an empty one if none is set."""
+    return cast(MeshResource, _resource.value or MeshResource())
+
+
+def active_mesh() -> Mesh | AbstractMesh:
+    """That of `jax.set_mesh` or `shard_map`, or else of `with mesh:`. It may be empty."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return cast(Mesh, thread_resources.env.physical_mesh) if mesh.empty else mesh
+
+
+def is_mesh_available() -> bool:
+    return not active_mesh().empty
+
+
+def num_of_devices() -> int:
+    return jax.device_count()
+
+
+def get_mesh_axis_size(axis: str | None, mesh: Mesh | AbstractMesh | None = None) -> int:
+    """1 for no axis, or if there is no mesh."""
+    mesh = active_mesh() if mesh is None else mesh
+    if axis is None or mesh.empty:
+        return 1
+    if axis not in mesh.shape:
+        raise ValueError(
+            f"get_mesh_axis_size: axis is {axis!r}, but the mesh has {mesh.axis_names}; name one "
+            "of those in the MeshResource, or None."
+        )
+    return int(mesh.shape[axis])
+
+
+def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, str | None]:
+    """The mesh axis of each logical axis above; nothing without a mesh."""
+    if not is_mesh_available():
+        return {}
+    resource = active_resource()
+
+    def either(preferred: str | None, otherwise: str | None) -> str | None:
+        return preferred if get_mesh_axis_size(preferred) > 1 else otherwise
+
+    tensor = either(resource.tpsp_resource, resource.tp_resource)
+    return {
+        BATCH_AXES: either(resource.fsdp_resource, resource.dp_resource),
+        SEQLEN_AXES: None,
+        SEQLEN_TP_AXES: resource.tpsp_resource,
+        SEQLEN_CP_AXES: resource.cp_resource,
+        HEAD_AXES: tensor,
+        HIDDEN_AXES: None,
+        HIDDEN_TP_AXES: tensor,
+        JOINED_AXES: None,
+        W_NO_SHARD_AXES: None,
+        W_FSDP_AXES: resource.fsdp_resource,
+        W_TP_AXES: tensor,
+        W_JOINED_AXES: None,
+    }
+
+
+def with_sharding_constraint(x: jax.Array, pspec: jax.P | None) -> jax.Array:
+    """Constrains automatic axes, reshards explicit ones and skips manual ones."""
+    mesh = active_mesh()
+    if pspec is None or mesh.empty:
+        return x
+    types = mesh.abstract_mesh
+
+    def along(kept: Sequence[str]) -> jax.NamedSharding:
+        def entry(axes: Any) -> Any:
+            if axes is None or axes is jax.P.UNCONSTRAINED:
+                return axes
+            named = (axes,) if isinstance(axes, str) else axes
+            # JAX has the error for an axis that the mesh lacks.
+            return tuple(a for a in named if a in kept or a not in mesh.shape) or None
+
+        return jax.NamedSharding(mesh, jax.P(*map(entry, pspec)))
+
+    if types.explicit_axes:
+        x = jax.sharding.reshard(x, along(types.explicit_axes))
+    if types.auto_axes:
+        x = jax.lax.with_sharding_constraint(x, along(types.auto_axes))
+    return x
+
+
+def logical_spec(logical_axis_names: LogicalAxes) -> jax.P | None:
+    """By Flax's rules if there are any, or else by the `MeshResource`. None asks for nothing."""
+    if not logical_axis_names or not is_mesh_available():
+        return None
+    if nn.get_logical_axis_rules():
+        return nn.logical_to_mesh_axes(tuple(logical_axis_names))
+    axes = list(map(get_sharding_map_logic_axis_to_mesh_axis().get, logical_axis_names))
+    return jax.P(*axes) if any(axes) else None
+
+
+def with_sharding_constraint_by_logical_axes(
+    x: jax.Array, logical_axis_names: LogicalAxes
+) -> jax.Array:
+    """Does nothing for empty names, or without a mesh."""
+    return with_sharding_constraint(x, logical_spec(logical_axis_names))
