@@ -20,6 +20,7 @@ from narrowbit._attention import arguments
 from narrowbit._attention.context import STRATEGIES
 from narrowbit._attention.problem import Inputs, Outputs, Settings
 from narrowbit._attention.ranks import KeyBlock, Ranks
+from narrowbit._attention.route import bounds_of
 
 _RANKS = 4
 _MUST, _GOAL = 3.2, 3.8
@@ -37,6 +38,8 @@ class _StandIn(Ranks):
     """The blocks of keys, in the order and the form in which they arrive."""
     zeros: Any = None
     """Stand for the gradients that arrive. XLA cannot see their values, so it must add them."""
+    bounds: Any = None
+    """Every rank's summary of its keys, from which the ring finds its route."""
     sent: list[Any] = dataclasses.field(default_factory=list)
 
     def index(self) -> Any:
@@ -51,7 +54,30 @@ class _StandIn(Ranks):
         return self.zeros
 
     def gather(self, arrays: Any) -> Any:
-        return self.arriving.pop(0)
+        return (
+            self.arriving.pop(0)
+            if isinstance(arrays, KeyBlock)
+            else self.bounds.at[self.rank].set(arrays)
+        )
+
+    def largest(self, x: Any) -> Any:
+        return x
+
+    def branch(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        """Stripes leave no step to skip. The branch is paid for, and its NaNs fail the check."""
+        shapes = []
+
+        def full_round() -> Any:
+            results = if_false(), self.sent.copy()
+            self.sent.clear()
+            shapes.append(jax.tree.map(jax.typeof, results))
+            return results
+
+        def nans() -> Any:
+            return jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, x.dtype), shapes[0])
+
+        results, self.sent[:] = jax.lax.switch(condition.astype(jnp.int32), [full_round, nans])
+        return results
 
     def sum_and_scatter(self, arrays: Any) -> Any:
         self.sent.append(arrays)
@@ -67,6 +93,7 @@ def _share(
     own: KeyBlock,
     arriving: list[KeyBlock],
     zeros: dict[str, jax.Array],
+    bounds: jax.Array,
 ) -> Any:
     """The output, the gradients that stay, and those that are sent."""
     query, out_grad, ids, positions = queries
@@ -79,7 +106,9 @@ def _share(
         dropout_rate=0.0,
         deterministic=False,
     )
-    ranks = _StandIn("context", _RANKS, rank=rank, arriving=list(arriving), zeros=zeros)
+    ranks = _StandIn(
+        "context", _RANKS, rank=rank, arriving=list(arriving), zeros=zeros, bounds=bounds
+    )
     passes = STRATEGIES[strategy](implementation=None, settings=settings, ranks=ranks)
     outputs = passes.forward(x)
     grads = Outputs._make([out_grad, None])
@@ -107,13 +136,15 @@ def _shares(workload: Workload, strategy: str, stripe: int, arrays: Arrays) -> l
         name: jnp.zeros_like(getattr(blocks[0], name), jnp.float32) for name in ("key", "value")
     }
 
+    bounds = jnp.stack([bounds_of(b.key, b.key_segments, b.key_positions) for b in blocks])
+
     def share(rank: int) -> Any:
         if strategy == "ring":
             arriving = [blocks[(rank - hops) % _RANKS] for hops in range(1, _RANKS)]
         else:
             arriving = [jax.tree.map(lambda *parts: jnp.stack(parts), *blocks)]
         queries = tuple(_shard(stripe, x, rank) for x in (query, out_grad, *tokens))
-        operands = jnp.int32(rank), queries, blocks[rank], 2 * arriving, zeros
+        operands = jnp.int32(rank), queries, blocks[rank], 2 * arriving, zeros, bounds
         return functools.partial(_share, workload, strategy, *operands)
 
     return [share(rank) for rank in range(_RANKS)]

@@ -32,9 +32,11 @@ def _group_size(line):
 
 
 def collectives(compiled):
-    """Of `jax.jit(f).lower(...).compile()`. One in a loop counts once."""
+    """Of `jax.jit(f).lower(...).compile()`. One in a loop counts once, and each `cond` is false."""
     found = []
     for line in compiled.as_text().splitlines():
+        if "cond/branch_1_fun" in line:
+            continue
         if match := re.search(rf" = (.*?) ({_KINDS})\(", line):
             for letters, bits, extents in re.findall(r"([a-z]+)(\d*)\w*\[([\d,]*)\]", match[1]):
                 count = math.prod(int(extent) for extent in extents.split(",") if extent)

@@ -110,13 +110,26 @@ def test_a_ring_in_bfloat16_does_not_round_its_sums():
     assert_same_sums(results, run_on_mesh(call).results, bound=2**-8)
 
 
-@pytest.mark.parametrize("mode", ["explicit", "manual"])
-def test_all_gather_applies_a_bias_and_a_mask(mode):
-    pairs = [(1, 4, LENGTH, LENGTH), (2, 1, 1, LENGTH)]
-    bias, mask = pairs[::-1] if mode == "explicit" else pairs
+@pytest.mark.parametrize(
+    ("strategy", "mode", "bias", "mask", "options"),
+    [
+        ("all_gather", "explicit", (2, 1, 1, LENGTH), (1, 4, LENGTH, LENGTH), {}),
+        ("all_gather", "manual", (1, 4, LENGTH, LENGTH), (2, 1, 1, LENGTH), {}),
+        ("ring", "explicit", (1, 4, LENGTH, LENGTH), (2, 1, 1, LENGTH), CAUSAL),
+        ("ring", "manual", (2, 1, 1, LENGTH), (2, 1, LENGTH, 1), {"implementation": "reference"}),
+        (
+            "ring",
+            "auto",
+            (2, 1, LENGTH, 1),
+            (1, 1, LENGTH, LENGTH),
+            {"sinks": normal(4, dtype=F32)},
+        ),
+    ],
+)
+def test_a_bias_and_a_mask(strategy, mode, bias, mask, options):
     call = small() | {"bias": normal(*bias, dtype=F32), "mask": normal(*mask, dtype=F32) > 0}
-    results = run_on_mesh(call | across("all_gather"), mode, context=4).results
-    assert_same_sums(results, run_on_mesh(call).results)
+    results = run_on_mesh(call | options | across(strategy), mode, context=2).results
+    assert_same_sums(results, run_on_mesh(call | options).results)
 
 
 def test_only_keys_values_and_their_gradients_travel():
@@ -132,7 +145,11 @@ def test_only_keys_values_and_their_gradients_travel():
 
     fetched = FETCHES * (block + positions)
     assert gathered == {"all-gather": parts * fetched, "reduce-scatter": block}
-    assert passed == {"collective-permute": (parts - 1) * (fetched + block)}
+    assert passed.pop("collective-permute") == (parts - 1) * (2 * (block + positions) + block)
+    # To find its route, each pass gathers 64 bytes a batch row and shard, and agrees on flags.
+    assert passed.pop("all-gather") <= 2 * parts * 2 * 64
+    assert passed.pop("all-reduce") <= 2 * parts * 8
+    assert not passed
 
 
 def ring_on(parts):
@@ -202,8 +219,6 @@ MISTAKES = {
     "the key has no positions...or lengths": {"key_value_seq_lengths": np.int32([3, 4])},
     "4 shards cannot split 30 tokens; pad the key": small(keys=30),
     "dropout_rate is 0.25, with 8 tokens a shard; pad the key...16": small(keys=32) | DROPOUT,
-    "takes no bias; pass context_strategy='all_gather'": {"bias": normal(LENGTH)},
-    "takes no mask; pass context_strategy='all_gather'": {"mask": np.ones(LENGTH, bool)},
 }
 
 

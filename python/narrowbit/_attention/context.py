@@ -62,10 +62,6 @@ def check(
         if settings.dropout_rate > 0 and tokens % _DROPOUT_BLOCK and axis.size > 1:
             problem = f"dropout_rate is {settings.dropout_rate:g}, with {tokens} tokens a shard"
             refuse(problem, f"pad the {side} to a multiple of {_DROPOUT_BLOCK} a shard")
-    for name in ("bias", "mask"):
-        if axis.strategy == "ring" and getattr(x, name) is not None:
-            cure = "pass context_strategy='all_gather', or mask by segment_ids and positions"
-            refuse(f"context_strategy is 'ring', which takes no {name}", cure)
     # Without check_vma nothing is known to vary, not even the index.
     if axis.is_manual and varying_axes(jax.lax.axis_index(axis.name)):
         for name in ("query", "key", "value", "query_positions", "key_positions"):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit import _native
-from narrowbit._attention.problem import EMPTY_LOG_SUM_EXP, Inputs, Outputs, Rows, Settings
+from narrowbit._attention.problem import Inputs, Outputs, Rows, Settings
 from narrowbit._formats import DTYPES
 from narrowbit._packed import round_up
 
@@ -128,7 +128,7 @@ def _call(
     }
     shapes = [jax.ShapeDtypeStruct((size,), jnp.uint8), *results.values()]
     _, *outputs = _native.call(
-        handler, shapes, list(operands.values()), attributes, updates_last=spec.sums_query_grad
+        handler, shapes, list(operands.values()), attributes, -1 if spec.sums_query_grad else None
     )
     return dict(zip(results, outputs, strict=True))
 
@@ -185,11 +185,12 @@ def block_backward(
     x: Inputs,
     rows: Rows,
     query_sums: jax.Array,
+    bias_shape: Shape | None,
     is_last: bool,
     may_reorder_sums: bool,
 ) -> dict[str, jax.Array]:
     """The results of the op `BlockBackward`."""
-    spec = _spec(back_end, settings, x)
+    spec = _spec(back_end, settings, x, bias_shape)
     spec.sums_query_grad = may_reorder_sums
     outputs, grads = Outputs(cast(Any, None), rows.log_sum_exp), Outputs(rows.out_grad, -rows.delta)
     if may_reorder_sums and not _plan(back_end, spec, is_backward=True).refusal:
@@ -213,14 +214,9 @@ def backward(
     bias_shape = None if shifts_whole_rows else bias_shape
     spec = _spec(back_end, settings, x, bias_shape)
     gradients = _call_backward(back_end, spec, x, outputs, grads)
-    sink_grads = jnp.zeros_like(outputs.log_sum_exp)
+    rows = Rows(grads.out, outputs.log_sum_exp, gradients["delta"])
     if x.sinks is not None:
-        sink_grads = Rows(grads.out, outputs.log_sum_exp, gradients["delta"]).sink_grads(x.sinks)
-        gradients["sinks"] = sink_grads.sum(axis=2)
-    if not shifts_whole_rows:
-        return gradients
-    # A row's logit gradients, the sink's included, add up to that of its log-sum-exp. Summing
-    # them instead would leave the rounding errors of terms that cancel.
-    total = 0 if grads.log_sum_exp is None else grads.log_sum_exp
-    is_empty = outputs.log_sum_exp == EMPTY_LOG_SUM_EXP
-    return gradients | {"bias": jnp.where(is_empty, 0, total - sink_grads)[..., None]}
+        gradients["sinks"] = rows.sink_grads(x.sinks).sum(axis=2)
+    if shifts_whole_rows:
+        gradients["bias"] = rows.shift_grads(x.sinks, grads.log_sum_exp)
+    return gradients

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._attention import native, reference
-from narrowbit._attention.problem import UNBOUNDED, Inputs, Outputs, Rows, Settings
+from narrowbit._attention.problem import UNBOUNDED, Inputs, Outputs, Rows, Settings, summed_like
 from narrowbit._cast_ops import reference_kernel
 from narrowbit._device import HOPPER, Device
 from narrowbit._dimensions import Dimensions
@@ -53,6 +53,16 @@ def _fold_lanes(operands: Named) -> tuple[int, Named]:
 
 def _unfold_lanes(lanes: int, x: jax.Array) -> jax.Array:
     return x.reshape(lanes, len(x) // lanes, *x.shape[1:])
+
+
+def _unfolded_gradients(lanes: int, gradients: Named, like: Named) -> Named:
+    def unfolded(name: str) -> jax.Array:
+        gradient = _unfold_lanes(lanes, gradients[name])
+        if name == "bias":
+            return summed_like(like[name], gradient, first_axis=1)
+        return gradient.astype(like[name].dtype)
+
+    return {name: unfolded(name) for name in like}
 
 
 def _inputs(operands: Named) -> Inputs:
@@ -104,6 +114,13 @@ class _Pass(Op):
                 f"pass implementation={other}."
             )
         return Kernel(functools.partial(self.run, back_end), back_end, why_not_hopper)
+
+    def _bias_grad_shape(self, lanes: int, x: Inputs) -> tuple[int, ...]:
+        """The GPU kernels sum over broadcast axes with atomics, and lanes must stay apart."""
+        assert x.bias is not None
+        if self.settings.deterministic:
+            return x.pairs
+        return x.bias.shape if lanes == 1 else (x.pairs[0], *x.bias.shape[1:])
 
     def _describe(self, x: Inputs) -> str:
         batch, heads, queries, keys = x.pairs
@@ -171,25 +188,12 @@ class Backward(_Pass):
         lanes, folded = _fold_lanes(operands)
         x = _inputs(folded)
         outputs, grads = folded["outputs"], folded["grads"]
-        bias_shape = self._bias_grad_shape(lanes, x)
+        bias_shape = self._bias_grad_shape(lanes, x) if "bias" in self.wanted else None
         if back_end == "reference":
             gradients = reference.backward(self.settings, x, grads, bias_shape)
         else:
             gradients = native.backward(back_end, self.settings, x, outputs, grads, bias_shape)
-        results = {name: _unfold_lanes(lanes, gradients[name]) for name in sorted(self.wanted)}
-        if "bias" in results:
-            bias = operands["bias"]
-            broadcast = [axis for axis in range(1, bias.ndim) if bias.shape[axis] == 1]
-            results["bias"] = results["bias"].sum(broadcast, keepdims=True).astype(bias.dtype)
-        return results
-
-    def _bias_grad_shape(self, lanes: int, x: Inputs) -> tuple[int, ...] | None:
-        """The GPU kernels sum over broadcast axes with atomics, and lanes must stay apart."""
-        if x.bias is None or "bias" not in self.wanted:
-            return None
-        if self.settings.deterministic:
-            return x.pairs
-        return x.bias.shape if lanes == 1 else (x.pairs[0], *x.bias.shape[1:])
+        return _unfolded_gradients(lanes, gradients, self.results(**operands))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -203,24 +207,25 @@ class BlockBackward(_Pass):
     is_last: bool
     may_reorder_sums: bool
     """Lets a kernel add to the sums in place, in an order that suits a shard of this shape."""
+    gives_bias_grad: bool
 
     def results(self, **operands: Any) -> Named:
         query = operands["query" if self.is_last else "query_sums"]
-        return {"query": query, "key": operands["key"], "value": operands["value"]}
+        others = ["key", "value"] + ["bias"] * self.gives_bias_grad
+        return {"query": query} | {name: operands[name] for name in others}
 
     def summary(self, **operands: Any) -> str:
         return f"backward {self._describe(_inputs(operands))}"
 
     def run(self, back_end: str, **operands: Any) -> Named:
         lanes, folded = _fold_lanes(operands)
-        arguments = self.settings, _inputs(folded), folded["rows"], folded["query_sums"]
+        x = _inputs(folded)
+        bias_shape = self._bias_grad_shape(lanes, x) if self.gives_bias_grad else None
+        arguments = self.settings, x, folded["rows"], folded["query_sums"], bias_shape
         if back_end == "reference":
             gradients = reference.block_backward(*arguments)
         else:
             gradients = native.block_backward(
                 back_end, *arguments, self.is_last, self.may_reorder_sums
             )
-        return {
-            name: _unfold_lanes(lanes, gradients[name].astype(like.dtype))
-            for name, like in self.results(**operands).items()
-        }
+        return _unfolded_gradients(lanes, gradients, self.results(**operands))

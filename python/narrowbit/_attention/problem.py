@@ -77,6 +77,22 @@ class Rows(NamedTuple):
         """Each query's part in the gradient of `sinks`."""
         return -jnp.exp(sinks[:, :, None] - self.log_sum_exp) * self.delta
 
+    def shift_grads(self, sinks: jax.Array | None, log_sum_exp_grad: jax.Array | None) -> jax.Array:
+        """Each query's part in the gradient of a bias that is the same for all keys.
+
+        A row's logit gradients, the sink's included, add up to that of its log-sum-exp. Summing
+        them instead would leave the rounding errors of terms that cancel.
+        """
+        total = jnp.zeros_like(self.delta) if log_sum_exp_grad is None else log_sum_exp_grad
+        total = total if sinks is None else total - self.sink_grads(sinks)
+        return jnp.where(self.log_sum_exp == EMPTY_LOG_SUM_EXP, 0, total)[..., None]
+
+
+def summed_like(bias: jax.Array, gradient: jax.Array, first_axis: int = 0) -> jax.Array:
+    """Sums over the axes that `bias` broadcasts, from `first_axis` on."""
+    broadcast = [axis for axis in range(first_axis, bias.ndim) if bias.shape[axis] == 1]
+    return gradient.sum(broadcast, keepdims=True).astype(bias.dtype)
+
 
 # The inputs that have a gradient.
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")

@@ -1,12 +1,14 @@
 """The transfers between the shards of the context axis."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
 from narrowbit._attention.problem import Inputs
+from narrowbit._mesh import mesh_of
 
 _Tree = TypeVar("_Tree")
 
@@ -40,6 +42,17 @@ class Ranks:
         if self.beside_automatic_axes:
             return cast(_Tree, jax.tree.map(self._sum_by_halving, arrays))
         return cast(_Tree, jax.lax.psum_scatter(arrays, self.axis))
+
+    def largest(self, x: jax.Array) -> jax.Array:
+        """Over the ranks, and over the rings that lie side by side, whose transfers are joint."""
+        others = (axis for axis in mesh_of(x).manual_axes if axis != self.axis)
+        return cast(jax.Array, jax.lax.pmax(x, (self.axis, *others)))
+
+    def branch(
+        self, condition: jax.Array, if_true: Callable[[], _Tree], if_false: Callable[[], _Tree]
+    ) -> _Tree:
+        """The branches may hold transfers, since all ranks agree on `condition`."""
+        return cast(_Tree, jax.lax.cond(condition, if_true, if_false))
 
     def _gather_by_doubling(self, x: jax.Array) -> jax.Array:
         blocks = x[None]  # Block i is that of the rank i further on.

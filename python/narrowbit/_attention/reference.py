@@ -102,7 +102,11 @@ def backward(
 
 
 def block_backward(
-    settings: Settings, x: Inputs, rows: Rows, query_sums: jax.Array
+    settings: Settings,
+    x: Inputs,
+    rows: Rows,
+    query_sums: jax.Array,
+    bias_shape: tuple[int, ...] | None,
 ) -> dict[str, jax.Array]:
     """The results of the op `BlockBackward`, in float32."""
 
@@ -113,5 +117,7 @@ def block_backward(
         return (share * ((out * rows.out_grad).sum(3).mT - rows.delta)).sum()
 
     primals = {name: getattr(x, name).astype(jnp.float32) for name in ("query", "key", "value")}
+    if x.bias is not None and bias_shape is not None:
+        primals["bias"] = jnp.broadcast_to(x.bias.astype(jnp.float32), bias_shape)
     gradients: dict[str, jax.Array] = jax.grad(part_of_loss)(primals)
     return gradients | {"query": query_sums + gradients["query"]}
