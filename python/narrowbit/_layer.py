@@ -22,9 +22,6 @@ from narrowbit._recipe import Recipe
 from narrowbit._spread import Quantized, grouped
 from narrowbit._state import DY, State, W, X
 
-# The checkpoint name of the quantized operands that the backward pass reads.
-RESIDUALS_NAME = "quantization"
-
 
 class Side(NamedTuple):
     """What is static about x, w or the bias."""
@@ -116,6 +113,9 @@ class Layer:
         depth_last = (self.x if role == X else self.w).depth_last
         return _multiply(self, *((dy, other) if depth_last else (other, dy)), dtype)
 
+    def named_residuals(self, tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: checkpoint_name(leaf, self.recipe._residuals_name), tree)
+
     def accumulates_fast(self, x: Operand, w: Operand) -> bool:
         """Whether the forward matmul of these operands does."""
         return self.fast_accumulation and all(
@@ -205,7 +205,7 @@ def forward(
     operands = xs.rowwise, ws.rowwise, bias, groups
     y = with_automatic_axes(layer.forward, *operands, out_sharding=lambda: layer.out_spec)
     kept = xs.columnwise, ws.columnwise, (xs.amax, ws.amax)
-    x_t, w_t, seen = jax.tree.map(lambda leaf: checkpoint_name(leaf, RESIDUALS_NAME), kept)
+    x_t, w_t, seen = layer.named_residuals(kept)
     return y, _Residuals(x_t, w_t, state, in_use, seen, seed, groups)
 
 

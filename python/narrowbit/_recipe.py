@@ -83,6 +83,10 @@ class Recipe:
     margin = 0
     amax_history_len = 1024
     amax_compute_algo = "max"
+    # The checkpoint names of the quantized operands that the backward pass reads, and of the
+    # first result inside a fused MLP.
+    _residuals_name = "quantization"
+    _hidden_name = "narrowbit_hidden"
 
     def __post_init__(self) -> None:
         for name in _MATMULS:

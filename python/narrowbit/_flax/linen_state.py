@@ -1,7 +1,7 @@
 """Linen modules that hold a matmul's state and draw its keys."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import flax.linen as nn
@@ -101,7 +101,7 @@ def matmul_arguments(module: nn.Module, recipe: Recipe | None) -> Callable[..., 
 
     def arguments(name: str = "state", groups: int | None = None) -> dict[str, Any]:
         state = _state(module, recipe, name, groups) if is_delayed(recipe) else None
-        key = _key(module, recipe) if is_stochastic(recipe) else None
+        key = rounding_key(module, recipe) if is_stochastic(recipe) else None
         return {"recipe": recipe, "state": state, "key": key}
 
     return arguments
@@ -111,7 +111,7 @@ def _where(module: nn.Module) -> str:
     return "/".join(module.path) or type(module).__name__
 
 
-def _key(module: nn.Module, recipe: Recipe | None) -> jax.Array:
+def rounding_key(module: nn.Module, recipe: object) -> jax.Array:
     if module.has_rng(RNG_STREAM):
         return module.make_rng(RNG_STREAM)
     if module.is_initializing():
@@ -135,10 +135,14 @@ def _state(module: nn.Module, recipe: Recipe | None, name: str, groups: int | No
                 f"nn.scan or nn.vmap, also add {COLLECTION!r}: 0 to variable_axes, or lift it "
                 "as you lift 'params'."
             ) from error
+    return once_per_apply(module, name, lambda: share_state(module.get_variable(COLLECTION, name)))
+
+
+def once_per_apply(module: nn.Module, name: Hashable, make: Callable[[], Any]) -> Any:
     # The root scope lives for one apply. A value from another trace would be a leaked tracer.
     assert module.scope is not None
     shared = vars(module.scope.root).setdefault("_narrowbit_shared_states", {})
     place, trace = (module.scope.path, name), get_opaque_trace_state()
     if place not in shared or shared[place][0] != trace:
-        shared[place] = trace, share_state(module.get_variable(COLLECTION, name))
+        shared[place] = trace, make()
     return shared[place][1]

@@ -56,10 +56,6 @@ class _Residuals(NamedTuple):
     pre_activation: jax.Array | None
 
 
-def _kept(array: jax.Array | None) -> jax.Array | None:
-    return None if array is None else checkpoint_name(array, _layer.RESIDUALS_NAME)
-
-
 def _normalized(
     norm: Norm, layer: SharingLayer, x: jax.Array, parameters: Parameters, for_backward: bool
 ) -> Computed:
@@ -71,8 +67,8 @@ def _normalized(
     wants_amax = bool(measured) and not any(q.hadamard for q in measured)
     operands, results = norm.forward(layer.caster, x, parameters, values=False, amax=wants_amax)
     for name in ("mean", "inverse_deviation"):
-        operands[name] = _kept(operands[name])
-    return Computed(Normalized(), operands, _kept(results.get("amax")))
+        operands[name] = layer.named_residuals(operands[name])
+    return Computed(Normalized(), operands, layer.named_residuals(results.get("amax")))
 
 
 def _forward(
@@ -99,6 +95,7 @@ def _forward(
         ys = tuple(multiply(index, casts) for index in range(len(weights)))
         return ys, _Residuals(of_norm, of_layers, None)
     hidden = checkpoint_name(multiply(0, casts), RESULT_NAME)
+    hidden = checkpoint_name(hidden, first.recipe._hidden_name)
     return (multiply(1, chain.activation.forward(hidden)),), _Residuals(of_norm, of_layers, hidden)
 
 
