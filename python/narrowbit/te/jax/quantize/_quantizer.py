@@ -1,0 +1,172 @@
+"""`Quantizer` and `QuantizerSet`: pytrees that describe casts and carry their state."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+import narrowbit
+from narrowbit import _arguments
+from narrowbit._casts import Caster, Cell
+from narrowbit._matrices import Axes, cast_by_role
+from narrowbit._spread import Quantized
+from narrowbit.te.common.recipe import Recipe
+from narrowbit.te.jax.quantize import _delayed
+from narrowbit.te.jax.quantize._modes import (
+    AmaxComputeAlgo,
+    QuantizeLayout,
+    ScalingMode,
+    native_format,
+)
+from narrowbit.te.jax.quantize._tensor import STATIC, ScaledTensor, ScaledTensor1x, ScaledTensor2x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Quantizer:
+    """How one tensor is cast. `QuantizerFactory` makes them.
+
+    Attributes:
+        q_layout: What `quantize` makes by default. A matmul makes the copies that it needs.
+        n_groups: For `grouped_dense`. Each group has a state of its own.
+        checkpoint_name: That of the copies which a matmul keeps for its backward pass.
+        use_rht: Whether the columnwise copy is Hadamard-transformed.
+        recipe: The one that it was made from, if any.
+        stochastic_rounding_rng_state: Random uint32 words, which make rounding stochastic.
+    """
+
+    q_dtype: Any = dataclasses.field(metadata=STATIC)
+    scaling_mode: ScalingMode = dataclasses.field(metadata=STATIC)
+    q_layout: QuantizeLayout = dataclasses.field(metadata=STATIC)
+    n_groups: int | None = dataclasses.field(default=None, metadata=STATIC)
+    checkpoint_name: str | None = dataclasses.field(default=None, metadata=STATIC)
+    use_rht: bool = dataclasses.field(default=False, metadata=STATIC)
+    margin: float = dataclasses.field(default=0, metadata=STATIC)
+    amax_compute_algo: AmaxComputeAlgo | Callable[..., Any] = dataclasses.field(
+        default=AmaxComputeAlgo.MAX, metadata=STATIC
+    )
+    recipe: Recipe | None = dataclasses.field(default=None, metadata=STATIC)
+    scale: jax.Array | None = None
+    amax_history: jax.Array | None = None
+    stochastic_rounding_rng_state: jax.Array | None = None
+
+    def quantize(
+        self,
+        x: ArrayLike,
+        is_rowwise: bool | None = None,
+        is_colwise: bool | None = None,
+        dq_dtype: DTypeLike | None = None,
+        flatten_axis: int = -1,
+    ) -> ScaledTensor:
+        """Casts the matrix whose columns are the axes from `flatten_axis` on.
+
+        Under delayed scaling, this also moves the quantizer's own state one step.
+        """
+        is_rowwise = self.q_layout != QuantizeLayout.COLWISE if is_rowwise is None else is_rowwise
+        is_colwise = self.q_layout != QuantizeLayout.ROWWISE if is_colwise is None else is_colwise
+        directions = [False] * is_rowwise + [True] * is_colwise
+        if not directions:
+            raise ValueError("quantize: is_rowwise and is_colwise are False; ask for a copy.")
+        amax = _delayed.amax_in_use(self) if is_delayed(self) else None
+        copies = [_copy(self, x, amax, colwise, dq_dtype, flatten_axis) for colwise in directions]
+        if amax is not None:
+            following = _delayed.advanced(self, copies[0].amax[0])
+            self.scale, self.amax_history = following.scale, following.amax_history
+        return ScaledTensor2x(*copies) if len(copies) == 2 else copies[0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(unsafe_hash=True)
+class QuantizerSet:
+    """The quantizers of one matmul; None leaves a tensor as it is. Its gradient is the next set."""
+
+    x: Quantizer | None
+    kernel: Quantizer | None
+    dgrad: Quantizer | None
+
+
+noop_quantizer_set = QuantizerSet(None, None, None)
+
+
+def is_delayed(quantizer: Quantizer | None) -> bool:
+    return quantizer is not None and quantizer.scaling_mode == ScalingMode.DELAYED_TENSOR_SCALING
+
+
+def native_quantizer(quantizer: Quantizer, colwise: bool = False) -> narrowbit.Quantizer:
+    return narrowbit.Quantizer(
+        native_format(quantizer.scaling_mode, quantizer.q_dtype).name,
+        hadamard=colwise and quantizer.use_rht,
+        stochastic=quantizer.stochastic_rounding_rng_state is not None,
+        scaling="delayed" if is_delayed(quantizer) else "current",
+    )
+
+
+def native_key(quantizer: Quantizer | None) -> jax.Array | None:
+    if quantizer is None or (words := quantizer.stochastic_rounding_rng_state) is None:
+        return None
+    key: jax.Array = jax.random.wrap_key_data(
+        words.ravel()[-2:].astype(jnp.uint32), impl="threefry2x32"
+    )
+    return key
+
+
+def round_trip(x: jax.Array, quantizer: Quantizer | None) -> jax.Array:
+    """`x`, quantized and dequantized. Its gradient passes straight through."""
+    if quantizer is None:
+        return x
+    amax = _delayed.amax_in_use(quantizer) if is_delayed(quantizer) else None
+    copy = _copy(quantizer, x, amax, quantizer.q_layout == QuantizeLayout.COLWISE, None, -1)
+    seen = None if amax is None else copy.amax[0]
+    return _replaced((x, amax), (copy.dequantize(), seen))
+
+
+@jax.custom_vjp
+def _replaced(inputs: tuple[jax.Array, Any], results: tuple[jax.Array, Any]) -> jax.Array:
+    """Both are a tensor and an amax. The results' amax becomes the gradient of the inputs'."""
+    return results[0]
+
+
+_replaced.defvjp(lambda inputs, results: results, lambda seen, dy: ((dy, seen), None))
+
+
+def _copy(
+    quantizer: Quantizer,
+    x: ArrayLike,
+    delayed_amax: jax.Array | None,
+    colwise: bool,
+    dq_dtype: DTypeLike | None,
+    flatten_axis: int,
+) -> ScaledTensor1x:
+    op = "quantize"
+    x = jax.lax.stop_gradient(_arguments.float_array(op, "x", x))
+    name = f"flatten_axis, for x of shape {x.shape},"
+    _arguments.check_integer(op, name, flatten_axis, -x.ndim, x.ndim - 1)
+    if quantizer.n_groups is not None:
+        raise ValueError(
+            f"{op}: the quantizer has n_groups={quantizer.n_groups}; pass it to grouped_dense."
+        )
+    shape = math.prod(x.shape[:flatten_axis]), math.prod(x.shape[flatten_axis:])
+    axes, key = Axes(shape, (int(not colwise),)), native_key(quantizer)
+    casts = cast_by_role(
+        Caster(op, None),
+        axes.matrices(x.reshape(shape)),
+        axes.depth_last,
+        Cell(native_quantizer(quantizer, colwise)),
+        Cell(None),
+        delayed_amax=jax.lax.stop_gradient(delayed_amax),
+        seed=None if key is None else _arguments.seed_of(op, key),
+    )
+    assert isinstance(casts.rowwise, Quantized)
+    amax = jnp.abs(x).max(initial=0).astype(jnp.float32) if casts.amax is None else casts.amax
+    return ScaledTensor1x(
+        narrowbit.ScaledTensor(casts.rowwise, axes, None),
+        amax.reshape(1),
+        x.shape,
+        quantizer.scaling_mode,
+        x.dtype if dq_dtype is None else dq_dtype,
+        colwise,
+    )
