@@ -37,17 +37,18 @@ def dot_product_attention(
     return_residual: bool = False,
     context_axis: str | None = None,
     context_strategy: str = "all_gather",
+    checkpoint_name: str = "context",
     implementation: str | None = None,
 ) -> Any:
     """Fused attention, with the conventions of `jax.nn.dot_product_attention`.
 
     The arguments combine freely: a query sees a key only if every one of them allows it. Unlike
-    in JAX, a query that sees no key gives zeros. Both results have the checkpoint name "context".
+    in JAX, a query that sees no key gives zeros.
 
     Args:
         query: [batch, queries, query heads, width]. All three arrays may leave out the batch.
         key: [batch, keys, key heads, width]. Consecutive query heads share a key head.
-        value: [batch, keys, key heads, value width]. Widths go up to 256.
+        value: [batch, keys, key heads, value width]. The kernels take widths up to 256.
         bias: Added to the logits; broadcasts to [batch, query heads, queries, keys].
         mask: Booleans that broadcast likewise. True means visible.
         scale: What multiplies query . key; by default 1 / sqrt(width).
@@ -69,7 +70,8 @@ def dot_product_attention(
             windows and lengths then compare `positions`, and need them. Inside a `shard_map` over
             this axis, pass each shard's tokens, and a bias or mask of its queries by all the keys.
         context_strategy: "all_gather" gathers the keys and values. "ring" passes them from shard
-            to shard while the kernels run, and takes no bias or mask.
+            to shard while the kernels run, and skips the steps that are wholly masked.
+        checkpoint_name: That of both results, for the policies of `jax.checkpoint`.
         implementation: "reference", "cpu", "cuda" or "hopper". None picks the fastest.
 
     Returns:
@@ -79,10 +81,14 @@ def dot_product_attention(
     _arguments.check_choice(OP, "implementation", implementation, _arguments.IMPLEMENTATIONS)
     _arguments.check_flag(OP, "deterministic_grad", deterministic_grad)
     _arguments.check_flag(OP, "return_residual", return_residual)
+    if not isinstance(checkpoint_name, str):
+        arguments.refuse(f"checkpoint_name is {checkpoint_name!r}", "pass a string", TypeError)
     query = _arguments.float_array(OP, "query", query)
     q, k, v = arguments.heads(
         query, _arguments.float_array(OP, "key", key), _arguments.float_array(OP, "value", value)
     )
+    if implementation != "reference":
+        arguments.check_widths(k, v)
     settings = Settings(
         scale=arguments.scale(scale, width=q.shape[3]),
         window=arguments.window(local_window_size, is_causal),
@@ -119,7 +125,9 @@ def dot_product_attention(
 
     if axis is not None:
         context.check(axis, settings, inputs, (query_seq_lengths, key_value_seq_lengths))
-    passes = Passes(implementation=implementation, settings=settings)
+    passes = Passes(
+        implementation=implementation, settings=settings, checkpoint_name=checkpoint_name
+    )
 
     def run(x: Inputs, known: Outputs | None) -> Outputs:
         if x.sinks is not None:
@@ -127,7 +135,7 @@ def dot_product_attention(
             x = x._replace(sinks=jnp.broadcast_to(x.sinks, (batch, heads)))
         return context.attend_across(axis, passes, x, known) if axis else attend(passes, x, known)
 
-    out, log_sum_exp = on_any_axes(run, inputs)
+    out, log_sum_exp = on_any_axes(run, checkpoint_name, inputs)
     if query.ndim == 3:
         out, log_sum_exp = out[0], log_sum_exp[0]
     return (out, log_sum_exp.mT) if return_residual else out

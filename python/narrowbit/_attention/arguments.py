@@ -15,7 +15,7 @@ from narrowbit._formats import DTYPES
 OP = "dot_product_attention"
 
 # kMaxHeadWidth of include/narrowbit/attention.h.
-_MAX_WIDTH = 256
+MAX_WIDTH = 256
 _FLOAT32 = np.finfo(np.float32)
 
 Window = int | tuple[int | None, int | None]
@@ -48,9 +48,15 @@ def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> list[jax.Array]
         refuse(shapes, "give query and key the same batch and width")
     if 0 in (q.shape[2], k.shape[2]) or q.shape[2] % k.shape[2]:
         refuse(shapes, "make the query's heads a positive multiple of the key's")
-    if not all(1 <= x.shape[3] <= _MAX_WIDTH for x in (k, v)):
-        refuse(shapes, f"use head widths from 1 to {_MAX_WIDTH}")
+    if 0 in (k.shape[3], v.shape[3]):
+        refuse(shapes, f"use head widths from 1 to {MAX_WIDTH}")
     return [q, k, v]
+
+
+def check_widths(key: jax.Array, value: jax.Array) -> None:
+    if max(key.shape[3], value.shape[3]) > MAX_WIDTH:
+        cure = f"use head widths from 1 to {MAX_WIDTH}, or implementation='reference'"
+        refuse(f"key and value have shapes {key.shape} and {value.shape}", cure)
 
 
 def _per_pair(name: str, array: jax.Array, pairs: tuple[int, ...]) -> jax.Array:

@@ -13,9 +13,6 @@ from narrowbit._attention.ops import Backward, Forward
 from narrowbit._attention.problem import DIFFERENTIABLE, Inputs, Outputs, Settings
 from narrowbit._op import Named, varying_along, varying_axes
 
-# The checkpoint name of both outputs.
-OUTPUTS_NAME = "context"
-
 # The inputs, the outputs, and as the keys of a dict the names of the inputs being differentiated.
 Residuals = tuple[Inputs, Outputs, dict[str, None]]
 
@@ -26,6 +23,7 @@ class Passes:
 
     implementation: str | None
     settings: Settings
+    checkpoint_name: str = "context"
 
     @property
     def op_fields(self) -> dict[str, Any]:
@@ -42,9 +40,9 @@ class Passes:
         return op(**x._asdict(), outputs=outputs, grads=grads)
 
 
-def named(outputs: Outputs) -> Outputs:
+def named(outputs: Outputs, name: str) -> Outputs:
     """The names must be on the very values that the backward pass reads, or it recomputes them."""
-    return Outputs._make(checkpoint_name(array, OUTPUTS_NAME) for array in outputs)
+    return Outputs._make(checkpoint_name(array, name) for array in outputs)
 
 
 def residuals_of(primals: Any, outputs: Outputs) -> Residuals:
@@ -62,7 +60,7 @@ def materialized(grads: Any, outputs: Outputs) -> Any:
 
 
 def _outputs(passes: Passes, x: Inputs, known: Outputs | None) -> Outputs:
-    return named(passes.forward(x)) if known is None else known
+    return named(passes.forward(x), passes.checkpoint_name) if known is None else known
 
 
 def _forward(passes: Passes, primals: Any, known: Any) -> tuple[Outputs, Residuals]:

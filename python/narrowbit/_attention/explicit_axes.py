@@ -6,7 +6,7 @@ cannot stack.
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
@@ -18,24 +18,26 @@ from narrowbit._mesh import mesh_of, with_automatic_axes
 Attend = Callable[[Inputs, Outputs | None], Outputs]
 
 
-def on_any_axes(attend: Attend, x: Inputs) -> Outputs:
+def on_any_axes(attend: Attend, checkpoint_name: str, x: Inputs) -> Outputs:
     """`attend` is differentiable on automatic axes, and takes outputs that are known already."""
-    return _on_explicit_axes(attend, x) if mesh_of(x).explicit_axes else attend(x, None)
+    if mesh_of(x).explicit_axes:
+        return _on_explicit_axes(attend, checkpoint_name, x)
+    return attend(x, None)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _on_explicit_axes(attend: Attend, x: Inputs) -> Outputs:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _on_explicit_axes(attend: Attend, checkpoint_name: str, x: Inputs) -> Outputs:
     batch, tokens, heads, _ = (*_spec(x.query), None, None, None, None)[:4]
     specs = Outputs._make([jax.P(batch, tokens, heads), jax.P(batch, heads, tokens)])
-    return named(cast(Outputs, with_automatic_axes(attend, x, None, out_sharding=lambda: specs)))
+    return named(with_automatic_axes(attend, x, None, out_sharding=lambda: specs), checkpoint_name)
 
 
-def _forward(attend: Attend, primals: Any) -> tuple[Outputs, Residuals]:
-    outputs = _on_explicit_axes.fun(attend, custom_vjp_primal_tree_values(primals))
+def _forward(attend: Attend, checkpoint_name: str, primals: Any) -> tuple[Outputs, Residuals]:
+    outputs = _on_explicit_axes.fun(attend, checkpoint_name, custom_vjp_primal_tree_values(primals))
     return outputs, residuals_of(primals, outputs)
 
 
-def _backward(attend: Attend, residuals: Residuals, grads: Any) -> tuple[Inputs]:
+def _backward(attend: Attend, _: str, residuals: Residuals, grads: Any) -> tuple[Inputs]:
     def pull_back(x: Inputs, outputs: Outputs, grads: Any) -> Any:
         def read(arrays: dict[str, Any]) -> Any:
             result: Any = attend(x._replace(**arrays), outputs)

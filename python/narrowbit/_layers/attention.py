@@ -83,7 +83,7 @@ class Attention(Projecting):
         query, key, value = (lax.collapse(heads, 2, 4) for heads in (query, key, value))
         if self.rotary_base is not None:
             turns = jnp.arange(x.shape[1])[None] if positions is None else jnp.asarray(positions)
-            query, key = (_rotated(heads, turns, self.rotary_base) for heads in (query, key))
+            query, key = (rotated(heads, turns, self.rotary_base) for heads in (query, key))
         attended = dot_product_attention(
             query,
             key,
@@ -134,7 +134,7 @@ class Attention(Projecting):
             raise ValueError(f"{self.title}: positions has shape {shape}; pass {x.shape[:2]}.")
 
 
-def _rotated(heads: jax.Array, positions: jax.Array, base: float) -> jax.Array:
+def rotated(heads: jax.Array, positions: jax.Array, base: float) -> jax.Array:
     """`heads` is [batch, length, heads, features]."""
     half = heads.shape[-1] // 2
     frequencies = base ** (-jnp.arange(half, dtype=jnp.float32) / half)
