@@ -1,0 +1,16 @@
+"""Linen modules for attention and whole transformer layers."""
+
+from narrowbit.te.jax.flax.transformer._axes import extend_logical_axis_rules
+from narrowbit.te.jax.flax.transformer._dot_product import DotProductAttention
+from narrowbit.te.jax.flax.transformer._layer import TransformerLayer, TransformerLayerType
+from narrowbit.te.jax.flax.transformer._multi_head import MultiHeadAttention
+from narrowbit.te.jax.flax.transformer._positions import RelativePositionBiases
+
+__all__ = [
+    "DotProductAttention",
+    "MultiHeadAttention",
+    "RelativePositionBiases",
+    "TransformerLayer",
+    "TransformerLayerType",
+    "extend_logical_axis_rules",
+]

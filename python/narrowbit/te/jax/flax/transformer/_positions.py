@@ -1,0 +1,78 @@
+"""Position embeddings: T5's relative biases, and the rotary one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from narrowbit import _arguments
+from narrowbit._layers.attention import rotated
+
+
+class RelativePositionBiases(nn.Module):
+    """A learned bias for each head and bucket of distances, as in T5.
+
+    Half of a direction's buckets hold one distance each. The others widen logarithmically, and the
+    last holds all from `max_distance` on.
+    """
+
+    num_buckets: int
+    max_distance: int
+    num_attention_heads: int
+    embedding_init: Any = nn.linear.default_embed_init
+    embedding_axes: tuple[str, ...] = ("heads", "relpos_buckets")
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, q_seqlen: int, k_seqlen: int, bidirectional: bool = True) -> jax.Array:
+        """[1, heads, q_seqlen, k_seqlen]"""
+        init = nn.with_logical_partitioning(self.embedding_init, self.embedding_axes)
+        shape = self.num_attention_heads, self.num_buckets
+        table = jnp.asarray(self.param("rel_embedding", init, shape, self.dtype))
+        buckets = self._buckets(np.arange(1 - q_seqlen, k_seqlen + 1), bidirectional)
+        # In float32, since the gradient adds up whole diagonals.
+        by_distance = table.astype(jnp.float32)[:, buckets]
+        # Cutting copies of a row one entry short shifts each by one. A gather would do as well,
+        # but its gradient is a scatter in which whole diagonals collide.
+        width = len(buckets) - 1
+        rows = jnp.tile(by_distance, (1, q_seqlen))[:, : q_seqlen * width]
+        return rows.reshape(1, -1, q_seqlen, width)[..., q_seqlen - 1 :].astype(self.dtype)
+
+    @nn.nowrap
+    def _buckets(self, ahead: np.ndarray, bidirectional: bool) -> np.ndarray:
+        """`ahead` is the key's position less the query's."""
+        count = self.num_buckets // 2 if bidirectional else self.num_buckets
+        exact = count // 2
+        if not 0 < exact < self.max_distance:
+            raise ValueError(
+                f"RelativePositionBiases: num_buckets is {self.num_buckets} and max_distance is "
+                f"{self.max_distance}; give each direction from 2 to 2 * max_distance - 1 buckets."
+            )
+        distance = np.abs(ahead) if bidirectional else np.maximum(-ahead, 0)
+        # T5's rounding decides the buckets' edges, on which checkpoints depend.
+        ratio = distance.astype(np.float32) / exact + np.finfo(np.float32).eps
+        wide = exact + np.log(ratio) / np.log(self.max_distance / exact) * (count - exact)
+        bucket = np.where(distance < exact, distance, np.minimum(wide.astype(int), count - 1))
+        return bucket + count * (ahead > 0) if bidirectional else bucket
+
+
+def rotary(
+    heads: jax.Array, positions: jax.Array, windows: Sequence[float], group_method: str
+) -> jax.Array:
+    """`positions` broadcasts to the first two of the four axes of `heads`."""
+    op, method = "MultiHeadAttention", group_method.lower()
+    _arguments.check_choice(op, "rotary_pos_emb_group_method", method, ("consecutive", "alternate"))
+    if heads.shape[3] % 2:
+        raise ValueError(
+            f"{op}: head_dim is {heads.shape[3]}, but the rotary embedding turns pairs; make it "
+            "even."
+        )
+    shortest, longest = windows
+    if method == "alternate":
+        return rotated(heads, positions / shortest, longest / shortest)
+    halves = heads.reshape(*heads.shape[:3], -1, 2).mT.reshape(heads.shape)
+    halves = rotated(halves, positions / shortest, longest / shortest)
+    return halves.reshape(*heads.shape[:3], 2, -1).mT.reshape(heads.shape)
