@@ -41,6 +41,22 @@ def pytest_addoption(parser):
         metavar="PATH",
         help="the golden casts; by default ../shared/golden/quantize.npz, if it exists",
     )
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="run the mesh tests for every recipe, mode and strategy, on 4 and 8 devices",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    """Reads the marks of `sharding_support.sampled`."""
+    for mark in metafunc.definition.iter_markers("sampled"):
+        names, sample, every = mark.args
+        metafunc.parametrize(names, every if metafunc.config.option.exhaustive else sample, ids=str)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sampled: has more cases under --exhaustive")
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,11 @@
 """Meshes of CPU devices, and the comparison of a sharded run with that of one device."""
 
+import itertools
 import math
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType
 
 import narrowbit as nb
@@ -12,6 +14,12 @@ from support import RECIPES, assert_same_bits
 # Under jit, stochastic rounding too must give the bits of one device.
 STOCHASTIC_RECIPES = RECIPES | {"nvfp4": nb.NVFP4BlockScaling()}
 QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+MODES = ["auto", "explicit", "manual"]
+
+
+def sampled(sample, **choices):
+    """Parametrizes by `sample`, or under --exhaustive by every combination of the choices."""
+    return pytest.mark.sampled(list(choices), sample, list(itertools.product(*choices.values())))
 
 
 def mesh_of(mode="auto", **sizes):

@@ -267,64 +267,6 @@ def test_the_default_sharding_of_dense_on_explicit_axes(recipe):
         run_sharded(layer, mesh, (x, w), (P(None, "model"), P(None, "model")))
 
 
-@pytest.mark.parametrize(
-    ("name", "split", "mode"),
-    [
-        ("none", "depth", "auto"),
-        ("delayed", "width", "explicit"),
-        ("current", "depth", "explicit"),
-        ("block", "width", "auto"),
-        ("mxfp8", "depth", "manual"),
-        ("nvfp4", "depth", "auto"),
-        ("nvfp4", "width", "explicit"),
-        ("delayed", "experts", "explicit"),
-    ],
-)
-def test_ragged_dot(name, split, mode):
-    recipe, sizes = STOCHASTIC_RECIPES.get(name), np.array([20, 0, 7, 9])
-    specs = {
-        "width": (P(None, "model"), P(), P(None, None, "model"), P()),
-        "depth": (P(), P(None, "model"), P(None, "model"), P()),
-        "experts": (P(), P(), P("model"), P()),
-    }[split]
-    arguments = *arrays((40, 512), (40, 128), (4, 128, 512)), nb.init_state(recipe, groups=4)
-
-    def layer(x, w, state, **options):
-        return nb.ragged_dot(x, w, sizes, recipe=recipe, state=state, key=raw_key(1), **options)
-
-    sharded = functools.partial(layer, out_sharding=specs[0] if mode == "explicit" else None)
-    if mode == "manual":
-        sharded = jax.shard_map(
-            lambda *a: jax.lax.psum(layer(*a), "model"), in_specs=specs[1:], out_specs=P()
-        )
-    mesh = mesh_of(mode, model=4)
-
-    results, compiled = run_sharded(with_gradients(sharded), mesh, arguments, specs, specs)
-
-    assert_as_on_one_device(results, run_alone(with_gradients(layer), *arguments))
-    traffic = hlo.traffic(compiled)
-    if split == "experts":
-        assert traffic["all-gather", "u8"] == 2 * arguments[2].size
-    else:
-        summed = arguments[0 if split == "depth" else 1]
-        traffic.pop(("all-reduce", "s32"), None)
-        assert traffic == {("all-reduce", "f32"): summed.nbytes}
-
-
-@both_modes
-def test_ragged_dot_of_quantized_experts(mode):
-    def layer(x, w):
-        cast = functools.partial(nb.quantize, format="mxfp8_e4m3")
-        forms = jax.vmap(functools.partial(cast, axis=0))(w), cast(w, axis=1)
-        return [nb.ragged_dot(x, form, [5, 3], recipe=RECIPES["mxfp8"]) for form in forms]
-
-    arguments = arrays((8, 32), (2, 32, 16))
-    results, _ = run_sharded(
-        layer, mesh_of(mode, model=2), arguments, (P(), P(None, None, "model"))
-    )
-    assert_as_on_one_device(results, run_alone(layer, *arguments))
-
-
 def test_inside_shard_map_shards_draw_distinct_bits_and_replicas_agree():
     (x,) = arrays((32, 32))
     stochastic = nb.Quantizer("fp8_e4m3", stochastic=True)

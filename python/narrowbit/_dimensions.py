@@ -73,7 +73,7 @@ class Shard:
     axes: Mapping[str, MeshAxes]
     """The mesh axes that split each label."""
     sizes: Mapping[str, int]
-    """Of the mesh axes."""
+    """Of the mesh axes, in the mesh's order."""
 
     def count(self, label: str) -> int:
         """How many shards there are along a label."""
@@ -120,7 +120,8 @@ class Signature:
         def rank(offer: tuple[str, MeshAxes]) -> tuple[bool, bool, int, int]:
             label, axes = offer
             bearers = {array.name for array in self.operands if label in array.labels}
-            agreed = label not in kept and bearers == {array.name for array in offers[offer]}
+            offering = {array.name for array in offers[offer]}
+            agreed = label not in kept and len(bearers) > 1 and bearers == offering
             size = sum(math.prod(array.shape) for array in offers[offer])
             return agreed, offer in wishes, size, -len(axes)
 

@@ -1,13 +1,16 @@
 """What a trace shows of the mesh: which axes are automatic, explicit or manual."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh
 
-from narrowbit._dimensions import Spec
+from narrowbit._dimensions import MeshAxes, Spec
+
+NO_MESH = AbstractMesh((), ())
 
 
 def mesh_of(*trees: Any) -> AbstractMesh:
@@ -62,3 +65,16 @@ def with_automatic_axes(
 
     shardings = jax.tree.map(named, out_sharding(), is_leaf=lambda node: node is None)
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+
+def from_ahead(x: jax.Array, axes: MeshAxes, sizes: Mapping[str, int], hops: int) -> jax.Array:
+    """The `x` of the shard `hops` further along the manual `axes`, or zeros if there is none.
+
+    `sizes` has the mesh's order, the only one in which `ppermute` takes several axes.
+    """
+    ordered = tuple(axis for axis in sizes if axis in axes)
+    numbers = np.arange(math.prod(sizes[axis] for axis in axes))
+    shards = numbers.reshape([sizes[axis] for axis in ordered])
+    line = shards.transpose([ordered.index(axis) for axis in axes]).ravel().tolist()
+    pairs = [(line[i + hops], line[i]) for i in range(len(line)) if 0 <= i + hops < len(line)]
+    return cast(jax.Array, jax.lax.ppermute(x, ordered, pairs))

@@ -17,9 +17,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
 from narrowbit._dimensions import Labelled, Shard, Signature, Spec
-from narrowbit._mesh import sharding_of
-
-_NO_MESH = AbstractMesh((), ())
+from narrowbit._mesh import NO_MESH, sharding_of
 
 
 def _manual_mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh | None:
@@ -74,7 +72,7 @@ def lower(
     # JAX asks for the devices, but only their number matters to shardings that are not decoded.
     context = mlir.ShardingContext(count, (jax.local_devices()[0],) * count)
     module = ctx.module_context.replace(axis_context=context)
-    with jax.sharding.use_abstract_mesh(_NO_MESH):
+    with jax.sharding.use_abstract_mesh(NO_MESH):
         rule = mlir.lower_fun(identified_call)
         return rule(ctx.replace(module_context=module, avals_in=avals), *values)
 
@@ -144,7 +142,7 @@ def _partition(
     result_specs = list(map(functools.partial(_scattered, shard), signature.results, wishes))
 
     def run(*leaves: jax.Array) -> list[jax.Array]:
-        with jax.sharding.use_abstract_mesh(_NO_MESH):
+        with jax.sharding.use_abstract_mesh(NO_MESH):
             parts = run_shard(shard, *(leaves[:-1] if outer else leaves))
             return list(
                 map(functools.partial(_combined, shard), parts, signature.results, result_specs)
@@ -155,6 +153,7 @@ def _partition(
     if outer:
         operand_specs[-1] = specs[len(operands) - 1]
         mesh = _whole_mesh(outer, mesh, operand_specs[-1])
+        shard = dataclasses.replace(shard, sizes=mesh.shape)
     return mesh, run, list(map(sharding, result_specs)), tuple(map(sharding, operand_specs))
 
 

@@ -1,5 +1,6 @@
 """`ragged_dot`, and the checks of its arguments."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +15,11 @@ from narrowbit._casts import Operand
 from narrowbit._contraction import Options, Tensor, apply_layer, promoted_dtype
 from narrowbit._groups import Groups
 from narrowbit._matrices import Axes, spread_rank
+from narrowbit._mesh import is_partitioned, mesh_of, spec_of
 from narrowbit._packed import Packed
 from narrowbit._quantize import ScaledTensor
 from narrowbit._ragged.layer import RaggedLayer
+from narrowbit._ragged.split_layer import SplitLayer
 from narrowbit._recipe import Recipe
 from narrowbit._relayout import relayout
 from narrowbit._spread import spread
@@ -52,7 +55,7 @@ def ragged_dot(
         precision: One above the default turns fast accumulation off. All other sums are float32.
         preferred_element_type: The result's dtype; by default that of `lhs` and `rhs`, promoted.
         group_offset: Must be None.
-        out_sharding: The result's sharding on explicit mesh axes; by default it is replicated.
+        out_sharding: The result's sharding on explicit mesh axes; by default, that of the rows.
         recipe: How to quantize; None does not.
         state: `init_state(recipe, groups)`, for delayed scaling. Its gradient is the next state.
         key: A fresh PRNG key each step, for recipes that round stochastically.
@@ -77,19 +80,33 @@ def ragged_dot(
     lhs, rhs = _checked_operands(lhs, rhs)
     groups = _checked_groups(group_sizes, rhs.shape, len(lhs))
     common, rank = promoted_dtype(lhs, rhs), spread_rank((lhs, rhs))
+    if out_sharding is None and (rows := spec_of(lhs)[0]):
+        sharding = jax.NamedSharding(mesh_of(lhs), jax.P(rows))
+        options = dataclasses.replace(options, out_sharding=sharding)
+    out_spec = options.matrix_spec(rank, 0, 1, 1)
+    weights = _weights(rhs, rank)
     y = apply_layer(
-        RaggedLayer,
+        SplitLayer.of if _may_be_split(lhs, weights, out_spec) else RaggedLayer,
         options,
         lhs[None],
-        _weights(rhs, rank),
+        weights,
         depth_last=(True, False),
         rank=rank,
         dtype=common if preferred_element_type is None else preferred_element_type,
         unquantized_dtype=common,
-        out_spec=options.matrix_spec(rank, 0, 1, 1),
+        out_spec=out_spec,
         groups=groups,
     )
     return options.result(y.squeeze(0))
+
+
+def _may_be_split(lhs: jax.Array, weights: Operand, out_spec: Any) -> bool:
+    """Whether a mesh may split the rows or the experts. Only explicit axes show that in types."""
+    mesh = mesh_of(lhs, weights)
+    if not is_partitioned(mesh):
+        return False
+    shown = spec_of(lhs)[0], spec_of(jax.tree.leaves(weights)[0])[0], out_spec and out_spec[1]
+    return any(shown) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def _checked_operands(lhs: ArrayLike, rhs: ArrayLike | ScaledTensor) -> tuple[jax.Array, Tensor]:
