@@ -16,10 +16,13 @@ import hlo
 import narrowbit as nb
 from narrowbit._moe import exchange
 from sharding_support import (
+    MODES,
+    STOCHASTIC_RECIPES,
     assert_as_on_one_device,
     mesh_of,
     run_alone,
     run_sharded,
+    sampled,
     uneven,
 )
 from support import F32, RECIPES, assert_same_bits, normal, raw_key
@@ -96,18 +99,21 @@ def comparable(results):
     return *outputs, dx, variables.get(STATE), *jax.tree.leaves(variables["params"])
 
 
-def check_traffic(compiled, sizes, capacity_factor):
+def check_traffic(compiled, name, mode, sizes, capacity_factor):
     """Rows travel four times, and nothing else of any size but the kernels' gradients."""
-    shards, along_experts = math.prod(sizes.values()), sizes.get("expert", 1)
-    shards //= sizes.get("other", 1)
-    own = EXPERTS // along_experts
+    along_data, along_experts = sizes.get("data", 1), sizes.get("expert", 1)
+    shards, own = along_data * along_experts, EXPERTS // along_experts
     pair = MASK.size // shards * min(TOP_K, own)
     if capacity_factor:
         pair = min(pair, own * math.ceil(capacity_factor * MASK.size * TOP_K / EXPERTS))
     expected = {}
     if along_experts > 1:
         expected["all-to-all", "f32"] = 4 * along_experts * pair * WIDTH * 4
-    if along_experts > 1 or capacity_factor:
+    borrowed = {"block": 127, "mxfp8": 31, "nvfp4": 15}.get(name, 0)
+    if borrowed := borrowed * (along_data > 1 and mode != "manual"):
+        steps = 1 + math.ceil(math.log2(along_data - 1))
+        expected["collective-permute", "f32"] = 4 * steps * own * borrowed * WIDTH * 4
+    if along_experts > 1 or capacity_factor or borrowed:
         expected["all-gather", "s32"] = shards * EXPERTS * 4
     traffic = hlo.traffic(compiled)
     summed = sum(traffic.pop(("all-reduce", dtype), 0) for dtype in ("f32", "s32"))
@@ -116,20 +122,24 @@ def check_traffic(compiled, sizes, capacity_factor):
     assert 0 < summed - 4 * gradients < 512
 
 
-@pytest.mark.parametrize(
-    ("name", "mode", "sizes", "capacity_factor"),
+@sampled(
     [
         (None, "explicit", {"data": 2, "expert": 2, "other": 2}, 0.6),
         (None, "auto", {"data": 4}, 0.6),
         ("delayed", "explicit", {"data": 2, "expert": 4}, None),
         ("current", "manual", {"data": 2, "expert": 4}, 1.0),
         ("block", "manual", {"expert": 8}, None),
-        ("nvfp4", "explicit", {"expert": 4}, 0.5),
+        ("mxfp8", "auto", {"data": 8}, None),
+        ("nvfp4", "explicit", {"data": 4, "expert": 2}, 0.5),
     ],
-    ids=str,
+    name=[None, *RECIPES],
+    mode=MODES,
+    sizes=[{"data": 4}, {"expert": 4}, {"data": 2, "expert": 4}, {"data": 8}],
+    capacity_factor=[None, 0.6],
 )
 def test_a_step_is_that_of_one_device(name, mode, sizes, capacity_factor):
-    layer = block(RECIPES.get(name), capacity_factor=capacity_factor)
+    recipes = RECIPES if mode == "manual" else STOCHASTIC_RECIPES
+    layer = block(recipes.get(name), capacity_factor=capacity_factor)
 
     results, compiled = on_mesh(layer, mode, sizes)
 
@@ -137,8 +147,23 @@ def test_a_step_is_that_of_one_device(name, mode, sizes, capacity_factor):
     assert load[-1] == 0
     assert capacity_factor is None or load.max() > capacity_factor * MASK.size * TOP_K / EXPERTS
     assert np.any(y)
-    assert_as_on_one_device(comparable(results), expected)
-    check_traffic(compiled, sizes, capacity_factor)
+    results = comparable(results)
+    if mode == "manual" and "data" in sizes and name in ("block", "mxfp8", "nvfp4"):
+        # Blocks of tokens start anew in each shard, which changes the experts' gradients alone.
+        results, expected = ((*arrays[:-3], arrays[-1]) for arrays in (results, expected))
+    assert_as_on_one_device(results, expected)
+    check_traffic(compiled, name, mode, sizes, capacity_factor)
+
+
+def test_explicit_axes_that_split_the_batch_need_no_name():
+    noisy = nb.Quantizer("fp8_e4m3", stochastic=True)
+    layer, tokens = block(nb.Recipe(forward=(noisy, noisy))), P(("b", "a"))
+    arguments, specs = (variables_of(None), X, MASK, DY), (P(), tokens, tokens, tokens)
+
+    results, compiled = run_sharded(step_of(layer), mesh_of("explicit", a=2, b=2), arguments, specs)
+
+    assert_as_on_one_device(comparable(results), comparable(alone(layer)))
+    assert {kind for kind, dtype in hlo.traffic(compiled) if dtype == "f32"} == {"all-reduce"}
 
 
 def test_no_token_is_dropped_when_all_choose_one_shard():
@@ -152,12 +177,12 @@ def test_no_token_is_dropped_when_all_choose_one_shard():
     assert_as_on_one_device(comparable(results), comparable(expected))
 
 
-def test_stochastic_rounding_draws_distinct_bits_in_each_shard():
+def test_inside_shard_map_shards_draw_distinct_bits():
     x, dy, mask = (np.concatenate([array[:4]] * 2) for array in (X, DY, MASK))
     pair = nb.Quantizer("fp8_e4m3", stochastic=True), nb.Quantizer("fp8_e4m3")
     layer = block(nb.Recipe(input_grad=pair))
 
-    ((_, dx), (y, _, _)), _ = on_mesh(layer, "auto", {"data": 2, "expert": 2}, BIAS, x, dy, mask)
+    ((_, dx), (y, _, _)), _ = on_mesh(layer, "manual", {"data": 2, "expert": 2}, BIAS, x, dy, mask)
 
     y, dx = np.asarray(y), np.asarray(dx)
     assert_array_equal(y[:4], y[4:])

@@ -9,17 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from narrowbit._arguments import check_integer, float_array
 from narrowbit._mesh import resharded, spec_of
-from narrowbit._moe.exchange import Exchange, send, to_experts
-from narrowbit._moe.placement import MAX_COUNT, Placement, load_of, place, place_within, starts
+from narrowbit._moe.placement import MAX_COUNT
 from narrowbit._moe.routing import Score, checked_route, token_mask
-from narrowbit._moe.shards import Shards, in_shards
-from narrowbit._moe.transport import combine, dispatch
-from narrowbit._ragged.api import ragged_dot
+from narrowbit._moe.rows import plan_rows
+from narrowbit._moe.shards import Shards, in_shards, shown_by
 from narrowbit._recipe import Recipe
 from narrowbit._state import State, checked_state
 
@@ -91,6 +88,7 @@ def gated_experts(
     matmuls = [_Matmul(checked_state(OP, recipe, a["state"], groups), a["key"]) for a in each]
     is_real = token_mask(OP, mask, x.shape[:-1])[..., 0]
     bias = None if selection_bias is None else float_array(OP, "selection_bias", selection_bias)
+    shards = shards if shards.token_axes else shown_by(x, kernels)
     run = functools.partial(_on_shard, settings, shards, recipe)
     if shards.is_manual:
         return run(kernels, matmuls, x, is_real, bias)
@@ -121,46 +119,18 @@ def _on_shard(
     logits = jnp.dot(real_x, kernels.router, preferred_element_type=jnp.float32)
     options = settings.top_k, settings.score, settings.normalize, selection_bias, mask
     routing = checked_route(OP, logits, *options, shards.token_axes)
-    placement, exchange = _plan(settings, shards, routing.experts)
-    sizes = exchange.received_sizes if exchange else placement.group_sizes
-
-    def project(rows: jax.Array, kernel: jax.Array, matmul: _Matmul) -> jax.Array:
-        keywords = {"recipe": recipe, "amax_axes": shards.data_axes, **matmul._asdict()}
-        return ragged_dot(rows, kernel, sizes, **keywords)
+    choices = routing.experts.size * shards.count
+    capacity = _capacity(settings.capacity_factor, choices, settings.num_experts)
+    rows = plan_rows(shards, recipe, routing.experts, settings.num_experts, capacity)
+    project = functools.partial(rows.times, recipe=recipe, amax_axes=shards.data_axes)
 
     experts, width, _, expert_width = kernels.gate_up.shape
     gate_up_kernel = kernels.gate_up.reshape(experts, width, 2 * expert_width)
-    rows = dispatch(x, placement)
-    gate_up = project(send(rows, exchange) if exchange else rows, gate_up_kernel, matmuls[0])
+    gate_up = project(rows.of(x), gate_up_kernel, **matmuls[0]._asdict())
     # Recomputed in the backward pass, so that none of its float32 intermediates is stored.
     hidden = jax.checkpoint(functools.partial(gated, settings.activation))(gate_up)
-    rows = project(hidden, kernels.down, matmuls[1])
-    y = combine(send(rows, exchange.inverse) if exchange else rows, placement, routing.weights)
+    y = rows.combined(project(hidden, kernels.down, **matmuls[1]._asdict()), routing.weights)
     return Output(y, routing.balancing_loss, routing.load)
-
-
-def _plan(
-    settings: Settings, shards: Shards, choices: jax.Array
-) -> tuple[Placement, Exchange | None]:
-    """The rows of this shard's choices, and their way to the experts if those lie elsewhere."""
-    experts, all_choices = settings.num_experts, choices.size * shards.count
-    capacity = _capacity(settings.capacity_factor, all_choices, experts)
-    if shards.count == 1 or (capacity is None and shards.along_experts == 1):
-        return place(choices, experts, capacity=capacity), None
-
-    # Earlier shards have the earlier tokens, and so the first claim on an expert's capacity.
-    limit = capacity or all_choices
-    loads = lax.all_gather(load_of(choices, experts), shards.token_axes)
-    sizes = jnp.clip(limit - starts(loads.T).T, 0, loads)
-    shard, rows = lax.axis_index(shards.token_axes), min(choices.size, experts * limit)
-    placement = place_within(choices, experts, sizes[shard], rows)
-    if shards.expert_axis is None or shards.along_experts == 1:
-        return placement, None
-
-    peers = sizes.reshape(-1, shards.along_experts, experts)[shard // shards.along_experts]
-    # A token chooses an expert only once.
-    most = choices.size // settings.top_k * min(settings.top_k, experts // shards.along_experts)
-    return placement, to_experts(shards.expert_axis, peers, rows, limit, most)
 
 
 def _capacity(factor: float | None, choices: int, experts: int) -> int | None:

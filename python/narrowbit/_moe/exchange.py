@@ -39,11 +39,6 @@ class Exchange:
             sizes, origins, targets, self.axis, self.receiver_rows, self.sender_rows, self.pair_rows
         )
 
-    @property
-    def received_sizes(self) -> jax.Array:
-        """Of this shard's runs, each summed over the senders."""
-        return self.sizes[:, lax.axis_index(self.axis)].sum(axis=0, dtype=jnp.int32)
-
 
 def to_experts(axis: str, sizes: jax.Array, rows: int, rows_per_expert: int, most: int) -> Exchange:
     """From buffers that are sorted by expert to one that is too, and then by sender.

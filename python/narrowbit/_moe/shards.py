@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from narrowbit._mesh import mesh_of, resharded
+from narrowbit._mesh import explicit_spec, mesh_of, resharded
 from narrowbit._op import varying_axes
 
 
@@ -26,6 +26,10 @@ class Shards:
     @property
     def token_axes(self) -> tuple[str, ...]:
         return self.data_axes + (() if self.expert_axis is None else (self.expert_axis,))
+
+    @property
+    def along_data(self) -> int:
+        return self.count // self.along_experts
 
     def experts_at_hand(self, num_experts: int) -> int:
         """The length of the call's kernels and states."""
@@ -62,6 +66,18 @@ def find_shards(op: str, data_axes: Any, expert_axis: Any, experts: int, x: jax.
         cure = f"pass [tokens, ..., width], padded with a mask to a multiple of {count}"
         raise refuse(f"{count} shards cannot split the first axis of x, {x.shape}", cure)
     return Shards(data, expert_axis, count, along_experts, bool(manual))
+
+
+def shown_by(x: jax.Array, kernels: Sequence[jax.Array]) -> Shards:
+    """For a block that names no axis: the explicit ones that split its batch, as data axes.
+
+    There are none if another axis splits the kernels, since `in_shards` would gather those.
+    """
+    mesh, axes = mesh_of(x), explicit_spec(x)[0] if x.ndim > 1 else ()
+    of_kernels = {axis for kernel in kernels for part in explicit_spec(kernel) for axis in part}
+    if not axes or mesh.manual_axes or not of_kernels.issubset(axes):
+        return Shards()
+    return Shards(axes, count=math.prod(mesh.shape[axis] for axis in axes), is_manual=False)
 
 
 def in_shards(
