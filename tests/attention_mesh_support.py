@@ -13,7 +13,6 @@ from attention_support import DIFFERENTIABLE, out_grad_for
 from sharding_support import mesh_of
 from support import F32, normal
 
-MODES = ["auto", "explicit", "manual"]
 # How often all-gather fetches each key. On a CPU, older XLA keeps those of the forward pass.
 FETCHES = 2 if jax.__version_info__ >= (0, 11) else 1
 

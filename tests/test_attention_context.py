@@ -12,7 +12,7 @@ import narrowbit as nb
 from attention_mesh_support import FETCHES, assert_same_sums, run_on_mesh
 from attention_support import assert_close, inputs, out_grad_for, with_nan_padding
 from narrowbit._attention import context
-from sharding_support import mesh_of
+from sharding_support import MODES, mesh_of, sampled
 from support import BF16, F32, count_ops, normal, raw_key, with_gradients
 from test_attention_errors import explained_by
 
@@ -57,14 +57,16 @@ def in_natural_order():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(
-    ("order", "mode", "parts"),
+@sampled(
     [
         ("natural", "manual", 2),
         ("stripes of 1", "auto", 4),
         ("stripes of 8", "explicit", 8),
         ("zigzag", "manual", 8),
     ],
+    order=ORDERS,
+    mode=MODES,
+    parts=[4, 8],
 )
 def test_any_order_gives_the_results_of_the_natural_one(strategy, order, mode, parts):
     call, grads, expected = in_natural_order()
@@ -76,13 +78,16 @@ def test_any_order_gives_the_results_of_the_natural_one(strategy, order, mode, p
     assert_same_sums(results, reordered(expected, order, parts))
 
 
-@pytest.mark.parametrize(
-    ("strategy", "mode", "parts", "implementation"),
+@sampled(
     [
         ("ring", "explicit", 8, "cpu"),
         ("ring", "manual", 2, "reference"),
         ("all_gather", "manual", 4, "cpu"),
     ],
+    strategy=STRATEGIES,
+    mode=MODES,
+    parts=[4, 8],
+    implementation=["cpu"],
 )
 def test_dropout_draws_the_mask_of_one_device(strategy, mode, parts, implementation):
     call = reordered(packed() | DROPOUT, "zigzag", parts)

@@ -8,9 +8,9 @@ import pytest
 from jax import P
 
 import narrowbit as nb
-from attention_mesh_support import FETCHES, MODES, assert_same_sums, run_on_mesh
+from attention_mesh_support import FETCHES, assert_same_sums, run_on_mesh
 from attention_support import inputs
-from sharding_support import mesh_of
+from sharding_support import MODES, mesh_of
 from support import F32, normal, raw_key
 
 LENGTH = 32

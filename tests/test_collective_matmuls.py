@@ -10,7 +10,14 @@ from jax import P
 
 import hlo
 import narrowbit as nb
-from sharding_support import assert_as_on_one_device, mesh_of, run_alone, run_sharded, uneven
+from sharding_support import (
+    assert_as_on_one_device,
+    mesh_of,
+    run_alone,
+    run_sharded,
+    sampled,
+    uneven,
+)
 from support import F32, RECIPES, assert_accurate, normal, primed_state, raw_key, with_gradients
 
 # The specs of y, x, the kernel, the bias and the state.
@@ -52,17 +59,14 @@ def check(op, recipe, mesh, arguments, **options):
 
 
 @both_ops
-@pytest.mark.parametrize(
-    ("name", "shards", "tokens", "bytes_per_element"),
-    [
-        ("delayed", 4, 32, 1),
-        ("current", 3, 32, 1),
-        ("block", 2, 128, 1 + 4 / 128),
-        ("mxfp8", 2, 128, 1 + 1 / 32),
-        ("nvfp4", 2, 128, 1 / 2 + 1 / 16),
-    ],
+@sampled(
+    [("delayed", 4), ("current", 3), ("block", 2), ("mxfp8", 2), ("nvfp4", 2)],
+    name=RECIPES,
+    shards=[2, 4],
 )
-def test_codes_and_partial_sums_go_round_a_ring(op, name, shards, tokens, bytes_per_element):
+def test_codes_and_partial_sums_go_round_a_ring(op, name, shards):
+    bytes_per_element = {"block": 1 + 4 / 128, "mxfp8": 1 + 1 / 32, "nvfp4": 9 / 16}.get(name, 1)
+    tokens = 32 if bytes_per_element == 1 else 128
     recipe, side = RECIPES[name], shards * tokens
     mesh = mesh_of(data=2, model=shards)
 
@@ -88,10 +92,11 @@ def test_shards_that_cut_a_block_of_tokens_take_one_collective(op):
 
 
 @both_ops
-@pytest.mark.parametrize("mode", ["auto", "explicit"])
-def test_with_the_other_axes_left_to_the_partitioner(op, mode):
-    recipe, mesh = RECIPES["delayed"], mesh_of(mode, data=2, model=2)
-    compiled = check(op, recipe, mesh, arguments_of(recipe, 16, 16), manual=["model"])
+@sampled([("delayed", "auto"), ("delayed", "explicit")], name=RECIPES, mode=["auto", "explicit"])
+def test_with_the_other_axes_left_to_the_partitioner(op, name, mode):
+    recipe, mesh = RECIPES[name], mesh_of(mode, data=2, model=2)
+    side = 16 if name == "delayed" else 256
+    compiled = check(op, recipe, mesh, arguments_of(recipe, side, side), manual=["model"])
     assert ("collective-permute", "u8") in hlo.traffic(compiled)
     if mode == "auto":
         assert {kind for kind, _ in hlo.traffic(compiled)} == {"collective-permute", "all-reduce"}

@@ -4,13 +4,12 @@ import functools
 
 import jax
 import numpy as np
-import pytest
 from jax import P
 
 import hlo
 import narrowbit as nb
 from fused_support import SWIGLU, mlp_arguments, mlp_step
-from sharding_support import STOCHASTIC_RECIPES, mesh_of, run_alone, run_sharded, uneven
+from sharding_support import STOCHASTIC_RECIPES, mesh_of, run_alone, run_sharded, sampled, uneven
 from support import F32
 
 TOKENS = P("data")
@@ -27,6 +26,7 @@ TENSOR_PARALLEL = (
 )
 # A norm needs whole rows, and a gate both of its halves.
 UNDIVIDABLE = (P(None, None, "data"),) * 2 + (P("data"), P(), (P(None, "model"), P()), P(), P())
+SPECS = {"data": DATA_PARALLEL, "tensor": TENSOR_PARALLEL, "undividable": UNDIVIDABLE}
 
 
 def arguments_for(recipe):
@@ -40,24 +40,28 @@ def assert_close(actual, expected):
         assert np.linalg.norm(np.asarray(one) - np.asarray(other)) <= 2e-3 * np.linalg.norm(other)
 
 
-@pytest.mark.parametrize(
-    ("mode", "name", "specs"),
+@sampled(
     [
-        ("auto", "current", TENSOR_PARALLEL),
-        ("explicit", "nvfp4", TENSOR_PARALLEL),
-        ("explicit", None, TENSOR_PARALLEL),
-        ("auto", "delayed", UNDIVIDABLE),
+        ("auto", "current", "tensor", 4),
+        ("explicit", "nvfp4", "tensor", 4),
+        ("explicit", None, "tensor", 4),
+        ("auto", "delayed", "undividable", 4),
     ],
+    mode=["auto", "explicit"],
+    name=[None, *STOCHASTIC_RECIPES],
+    strategy=["data", "tensor"],
+    devices=[4, 8],
 )
-def test_a_sharded_mlp_equals_that_of_one_device(mode, name, specs):
-    recipe = STOCHASTIC_RECIPES.get(name)
+def test_a_sharded_mlp_equals_that_of_one_device(mode, name, strategy, devices):
+    recipe, specs = STOCHASTIC_RECIPES.get(name), SPECS[strategy]
     step = mlp_step(nb.layernorm_mlp, recipe=recipe, activation=SWIGLU)
     arguments = arguments_for(recipe)
+    mesh = mesh_of(mode, data=2, model=2, replica=devices // 4)
 
-    actual, program = run_sharded(step, mesh_of(mode, data=2, model=2), arguments, specs)
+    actual, program = run_sharded(step, mesh, arguments, specs)
 
     assert_close(actual, run_alone(step, *arguments))
-    if specs is TENSOR_PARALLEL:
+    if strategy != "undividable":
         assert {kind for kind, _ in hlo.traffic(program)} == {"all-reduce"}
 
 

@@ -7,18 +7,19 @@ import math
 from typing import NamedTuple
 
 import jax
-import pytest
 from jax import P, lax
 
 import hlo
 import narrowbit as nb
 from narrowbit._formats import FORMATS
 from sharding_support import (
+    MODES,
     STOCHASTIC_RECIPES,
     assert_as_on_one_device,
     mesh_of,
     run_alone,
     run_sharded,
+    sampled,
     uneven,
 )
 from support import F32, RECIPES, normal, primed_state, raw_key, with_gradients
@@ -42,27 +43,31 @@ class Strategy(NamedTuple):
     scattered: int = 0
 
 
-STRATEGIES = {
-    "data": Strategy(4, 1, P("data"), P(), P("data"), {}, W.size),
-    "fsdp": Strategy(2, 2, P("data"), P("data"), P("data"), {"w": W.size}, 0, W.size // 2),
-    "column": Strategy(1, 4, P(), P(None, "model"), P(None, None, "model"), {}, X.size),
-    "data_and_row": Strategy(
-        2, 2, P("data", None, "model"), P("model"), P("data"), {}, DY.size // 2 + W.size // 2
-    ),
-    "data_and_sequence_column": Strategy(
-        *(4, 2, P("data", "model"), P(None, "model"), P("data", None, "model")),
-        *({"x": X.size // 4}, W.size // 2, X.size // 8),
-    ),
-    "fsdp_and_sequence_row": Strategy(
-        *(4, 2, P("data", None, "model"), P("model", "data"), P("data", "model")),
-        *({"w": W.size // 2, "dy": DY.size // 4}, 0, DY.size // 8 + W.size // 8),
-    ),
-}
-MODES = ["auto", "explicit", "manual"]
+def strategies(devices):
+    """On 8 devices, a strategy of one axis has replicas along the other."""
+    n = devices // 2
+    return {
+        "data": Strategy(4, n // 2, P("data"), P(), P("data"), {}, W.size),
+        "fsdp": Strategy(2, n, P("data"), P("data"), P("data"), {"w": W.size}, 0, W.size // 2),
+        "column": Strategy(n // 2, 4, P(), P(None, "model"), P(None, None, "model"), {}, X.size),
+        "data_and_row": Strategy(
+            n, 2, P("data", None, "model"), P("model"), P("data"), {}, DY.size // n + W.size // 2
+        ),
+        "data_and_sequence_column": Strategy(
+            *(n, 2, P("data", "model"), P(None, "model"), P("data", None, "model")),
+            *({"x": X.size // n}, W.size // 2, X.size // devices),
+        ),
+        "fsdp_and_sequence_row": Strategy(
+            *(n, 2, P("data", None, "model"), P("model", "data"), P("data", "model")),
+            *({"w": W.size // 2, "dy": DY.size // n}, 0, (DY.size + W.size) // devices),
+        ),
+    }
+
+
 # Every pair of a strategy, a recipe and a mode occurs.
 CASES = [
-    (strategy, recipe, MODES[(i + j) % 3])
-    for (i, strategy), (j, recipe) in itertools.product(enumerate(STRATEGIES), enumerate(RECIPES))
+    (name, recipe, MODES[(i + j) % 3], 8 if "sequence" in name else 4)
+    for (i, name), (j, recipe) in itertools.product(enumerate(strategies(4)), enumerate(RECIPES))
 ]
 
 
@@ -102,7 +107,9 @@ def quantizers_of(recipe):
 def expected_traffic(strategy, recipe, mesh):
     bias_gradient = BIAS.size // math.prod(mesh.shape[axis] for axis in strategy.y[2:])
     traffic = collections.Counter()
-    traffic["all-reduce", "f32"] = 4 * (strategy.all_reduced + bias_gradient * (strategy.data > 1))
+    traffic["all-reduce", "f32"] = 4 * (
+        strategy.all_reduced + bias_gradient * ("data" in strategy.y)
+    )
     traffic["reduce-scatter", "f32"] = 4 * strategy.scattered
     for name, size in strategy.gathered.items():
         for format in (FORMATS[q.format] for q in quantizers_of(recipe)[name]):
@@ -124,9 +131,9 @@ def expected_amax_groups(strategy, recipe, mesh):
     return sorted(groups)
 
 
-@pytest.mark.parametrize(("strategy", "recipe", "mode"), CASES)
-def test_results_and_collectives(strategy, recipe, mode):
-    strategy = STRATEGIES[strategy]
+@sampled(CASES, strategy=strategies(4), recipe=RECIPES, mode=MODES, devices=[4, 8])
+def test_results_and_collectives(strategy, recipe, mode, devices):
+    strategy = strategies(devices)[strategy]
     recipe = (RECIPES if mode == "manual" else STOCHASTIC_RECIPES)[recipe]
     mesh = mesh_of(mode, data=strategy.data, model=strategy.model)
     specs = strategy.y, strategy.x, strategy.w, P(*strategy.y[2:]), P()
