@@ -75,7 +75,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if (found := getattr(self, "fp8_format", Format.E4M3)) not in (Format.E4M3, Format.HYBRID):
-            raise AssertionError(
+            raise ValueError(
                 f"{type(self).__name__}: fp8_format is {found}; use Format.E4M3 or Format.HYBRID."
             )
 

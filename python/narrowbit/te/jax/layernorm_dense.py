@@ -33,7 +33,7 @@ def layernorm_dense(
     Tokens are independent, so `transpose_batch_sequence` changes nothing.
     """
     norm = norm_arguments(norm_type, zero_centered_gamma, epsilon)
-    source = Input(constrained(x, layernorm_input_axes), gamma, beta, norm)
+    source = Input(x, gamma, beta, norm).entering(layernorm_input_axes)
     return projected(source, kernel, bias, dot_input_axes, kernel_axes, quantizer_set)
 
 
@@ -46,6 +46,7 @@ def projected(
     quantizer_set: QuantizerSet,
 ) -> jax.Array:
     arguments = native_arguments("layernorm_dense", quantizer_set)
-    source, kernel = source.constrained(input_axes), constrained(kernel, kernel_axes)
+    source = source.leaving(input_axes, is_cast=arguments["recipe"] is not None)
+    kernel = constrained(kernel, kernel_axes)
     y = narrowbit.layernorm_dense(**source.keywords(), kernel=kernel, bias=bias, **arguments)
     return labelled(y, arguments["recipe"])

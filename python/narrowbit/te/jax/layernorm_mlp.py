@@ -83,7 +83,7 @@ def layernorm_mlp(
             raise ValueError(f"{_OP}: {name} is {pair!r}; pass a pair, one for each matmul.")
     first, second = map(Matmul, *pairs.values())
     norm = norm_arguments(norm_type, zero_centered_gamma, epsilon)
-    source = Input(constrained(x, norm_input_axes), gamma, beta, norm)
+    source = Input(x, gamma, beta, norm).entering(norm_input_axes)
     return mlp(source, first, second, activation_type, activation_params, transpose_batch_sequence)
 
 
@@ -130,16 +130,17 @@ def _multiplied(source: Input, matmul: Matmul, transposed: bool) -> jax.Array:
 
 def _fused(source: Input, first: Matmul, second: Matmul, native: narrowbit.Activation) -> jax.Array:
     own, other = (native_arguments(_OP, matmul.quantizer_set) for matmul in (first, second))
-    recipe = dataclasses.replace(own["recipe"], _hidden_name=first.checkpoint_name)
+    own["recipe"] = dataclasses.replace(own["recipe"], _hidden_name=first.checkpoint_name)
+    own["state"] = own["state"], other["state"]
     up, down = (constrained(matmul.kernel, matmul.kernel_axes) for matmul in (first, second))
     bias = first.bias
     if not native.gated:
         up, bias = up.squeeze(1), bias if bias is None or bias.ndim < 2 else bias.squeeze(0)
     y = narrowbit.layernorm_mlp(
-        **source.constrained(first.input_axes).keywords(),
+        **source.leaving(first.input_axes, is_cast=True).keywords(),
         kernels=(up, down),
         biases=(bias, second.bias),
         activation=native,
-        **own | {"recipe": recipe, "state": (own["state"], other["state"])},
+        **own,
     )
-    return cast(jax.Array, checkpoint_name(labelled(y, recipe), second.checkpoint_name))
+    return cast(jax.Array, checkpoint_name(labelled(y, own["recipe"]), second.checkpoint_name))

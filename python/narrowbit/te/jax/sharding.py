@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import flax.linen as nn
 import jax
+from flax.linen import spmd
 from jax._src.mesh import thread_resources
 from jax.sharding import AbstractMesh, Mesh
 
@@ -71,7 +72,7 @@ def active_resource() -> MeshResource:
 def active_mesh() -> Mesh | AbstractMesh:
     """That of `jax.set_mesh` or `shard_map`, or else of `with mesh:`. It may be empty."""
     mesh = jax.sharding.get_abstract_mesh()
-    return cast(Mesh, thread_resources.env.physical_mesh) if mesh.empty else mesh
+    return thread_resources.env.physical_mesh if mesh.empty else mesh
 
 
 def is_mesh_available() -> bool:
@@ -150,7 +151,7 @@ def logical_spec(logical_axis_names: LogicalAxes) -> jax.P | None:
     if not logical_axis_names or not is_mesh_available():
         return None
     if nn.get_logical_axis_rules():
-        return nn.logical_to_mesh_axes(tuple(logical_axis_names))
+        return spmd.logical_to_mesh_axes(tuple(logical_axis_names))
     axes = list(map(get_sharding_map_logic_axis_to_mesh_axis().get, logical_axis_names))
     return jax.P(*axes) if any(axes) else None
 

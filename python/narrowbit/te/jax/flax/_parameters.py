@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from narrowbit.te.jax._input_norm import Input
 from narrowbit.te.jax.layernorm import norm_arguments
-from narrowbit.te.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
 Initializer = Callable[..., Any]
 Shape = tuple[int, ...]
@@ -48,8 +47,8 @@ def matmul_input(module: Any, x: jax.Array) -> tuple[Input, jax.Array | None]:
     """The input of a module's first matmul, and its values if the module returns them."""
     source = Input(x)
     if module.enable_layernorm:
-        x = constrained(x, module.layernorm_input_axes)
         source = with_norm(module, x, module.ln_bias_init, module.ln_bias_axes)
+        source = source.entering(module.layernorm_input_axes)
     if not module.return_layernorm_output:
         return source, None
     values = source.values()

@@ -2,13 +2,15 @@
 
 from narrowbit.te.jax.quantize import helper
 from narrowbit.te.jax.quantize._autocast import (
-    NVTE_FP8_COLLECTION_NAME,
     autocast,
     fp8_autocast,
     get_global_quantize_recipe,
     update_collections,
 )
-from narrowbit.te.jax.quantize._config import get_quantize_config_with_recipe
+from narrowbit.te.jax.quantize._config import (
+    NVTE_FP8_COLLECTION_NAME,
+    get_quantize_config_with_recipe,
+)
 from narrowbit.te.jax.quantize._factory import QuantizeMeta, QuantizeMetaSet, QuantizerFactory
 from narrowbit.te.jax.quantize._modes import (
     AmaxComputeAlgo,

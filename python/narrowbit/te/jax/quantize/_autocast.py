@@ -10,9 +10,8 @@ import jax
 from flax.core import FrozenDict
 
 from narrowbit.te.common.recipe import DelayedScaling, Recipe
+from narrowbit.te.jax.quantize._config import get_quantize_config_with_recipe
 from narrowbit.te.jax.sharding import MeshResource, global_shard_guard
-
-NVTE_FP8_COLLECTION_NAME = "fp8_metas"
 
 # Unlike a global variable, this is part of jit's cache key.
 _recipe = jax.make_user_context(None)
@@ -35,6 +34,7 @@ def autocast(
             "narrowbit.te.common.recipe, or None."
         )
     active = copy.copy(recipe or DelayedScaling()) if enabled else None
+    get_quantize_config_with_recipe(active)  # Refuses a bad recipe on entry.
     with global_shard_guard(mesh_resource), _recipe(active):
         yield
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from narrowbit._arguments import check_choice, check_integer, real
 from narrowbit.te.common import recipe as recipes
 from narrowbit.te.common.recipe import Format, Recipe
-from narrowbit.te.jax.quantize._autocast import NVTE_FP8_COLLECTION_NAME
 from narrowbit.te.jax.quantize._modes import AmaxComputeAlgo, ScalingMode, TensorSource
+
+NVTE_FP8_COLLECTION_NAME = "fp8_metas"
 
 # Fields whose default is all that the kernels implement.
 _FIXED = (

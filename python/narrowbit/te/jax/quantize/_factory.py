@@ -114,7 +114,11 @@ class QuantizerFactory:
             for role, meta in zip(roles, (metas.x, metas.kernel, metas.grad), strict=True):
                 role.update(meta.get_kwargs_dictionary())
         layout = QuantizeLayout.ROWWISE if is_2x2x is False else QuantizeLayout.ROWWISE_COLWISE
-        common = {"q_layout": layout, "n_groups": n_groups, "checkpoint_name": checkpoint_name}
+        common: dict[str, Any] = {
+            "q_layout": layout,
+            "n_groups": n_groups,
+            "checkpoint_name": checkpoint_name,
+        }
         sets = tuple(
             QuantizerSet(*(QuantizerFactory.create(**common | role | kwargs) for role in roles))
             for _ in range(n_quantizer_sets)

@@ -45,8 +45,8 @@ def native_recipe(op: str, quantizer_set: QuantizerSet) -> SetRecipe | None:
     members = _members(op, quantizer_set)
     if not (present := list(filter(None, members))):
         return None
-    x, w, dy = (q and native_quantizer(q) for q in members)
-    x_t, _, dy_t = (q and native_quantizer(q, colwise=True) for q in members)
+    x, w, dy = (native_quantizer(q) if q else None for q in members)
+    x_t, _, dy_t = (native_quantizer(q, colwise=True) if q else None for q in members)
     forward = getattr(present[0].recipe, "fp8_gemm_fprop", None)
     return SetRecipe(
         forward=(x, w),

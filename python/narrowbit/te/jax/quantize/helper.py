@@ -3,14 +3,16 @@
 import enum
 
 from narrowbit.te.jax.quantize._autocast import (
-    NVTE_FP8_COLLECTION_NAME,
     autocast,
     fp8_autocast,
     get_global_quantize_recipe,
     update_collections,
 )
+from narrowbit.te.jax.quantize._config import (
+    NVTE_FP8_COLLECTION_NAME,
+    get_quantize_config_with_recipe,
+)
 from narrowbit.te.jax.quantize._config import format_dtypes as _format2dtypes
-from narrowbit.te.jax.quantize._config import get_quantize_config_with_recipe
 from narrowbit.te.jax.quantize._modes import AmaxComputeAlgo, ScalingMode, TensorSource
 from narrowbit.te.jax.quantize._support import (
     get_quantization_recipe,
