@@ -60,7 +60,7 @@ def on_one_device(recipe):
 
 
 def expected_traffic(name, split, mesh):
-    """The bytes of each kind of collective, apart from the amaxes and tensor scales."""
+    """The bytes of each kind of collective, apart from those of a few numbers an expert."""
     y, x, w = (
         4 * math.prod(jax.NamedSharding(mesh, spec).shard_shape(array.shape))
         for spec, array in zip(SPLITS[split], arguments_of(None), strict=False)
@@ -109,7 +109,8 @@ def test_results_and_collectives(name, split, mode, devices):
 
     assert_as_on_one_device(results, on_one_device(recipe))
     assert results[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, specs[0]), 2)
-    large = [c for c in hlo.collectives(compiled) if c.bytes > 256]
+    state_bytes = len(SIZES) * 3 * 4 * RECIPES["delayed"].amax_history_len
+    large = [c for c in hlo.collectives(compiled) if c.bytes > state_bytes]
     expected = expected_traffic(name, split, mesh)
     found = {kind: sum(c.bytes for c in large if c.kind == kind) for kind in expected}
     assert {c.kind for c in large} <= set(expected)

@@ -14,10 +14,9 @@ from jax.typing import ArrayLike
 from narrowbit import _arguments
 from narrowbit._contraction import Options, Tensor, contract, matrix_product
 from narrowbit._dot import dense_operands, inherited_sharding
-from narrowbit._formats import FORMATS, RUN_LENGTH
 from narrowbit._matrices import Axes
 from narrowbit._quantize import ScaledTensor
-from narrowbit._recipe import Recipe
+from narrowbit._recipe import Recipe, token_block
 from narrowbit._ring_layers import GatheringLayer, ScatteringLayer
 
 
@@ -162,12 +161,7 @@ def _operands(
 
 def _cuts_blocks(recipe: Recipe | None, tokens: Sequence[int]) -> bool:
     """Whether casting these runs of tokens apart would change the codes of x or of dy."""
-    recipe = recipe or Recipe()
-    across = [pair[0] for pair in (recipe.forward, recipe.input_grad) if pair]
-    lengths = [(FORMATS[q.format].block or (1, 1))[0] for q in across if q]
-    for q in filter(None, recipe.weight_grad or ()):
-        lengths += [(FORMATS[q.format].block or (1, 1))[1], RUN_LENGTH if q.hadamard else 1]
-    return math.prod(tokens) % math.lcm(*lengths) != 0
+    return math.prod(tokens) % token_block(recipe) != 0
 
 
 def _dense(options: Options, x: jax.Array, kernel: Tensor, bias: jax.Array | None) -> jax.Array:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from narrowbit._arguments import check_choice, check_flag, check_integer
-from narrowbit._formats import FORMATS, Scaling
+from narrowbit._formats import FORMATS, RUN_LENGTH, Scaling
 
 _MATMULS = ("forward", "input_grad", "weight_grad")
 
@@ -235,3 +236,15 @@ class NVFP4BlockScaling(_Preset):
         dy = Quantizer("nvfp4", stochastic=not self.disable_stochastic_rounding)
         x_t, dy_t = (dataclasses.replace(q, hadamard=not self.disable_rht) for q in (x, dy))
         self._fill((x, w), (dy, w), (x_t, dy_t))
+
+
+def token_block(recipe: Recipe | None) -> int:
+    """How many consecutive tokens any cast of x or dy joins."""
+    recipe, lengths = recipe or Recipe(), []
+    for pair in (recipe.forward, recipe.input_grad):
+        if pair and (q := pair[0]):
+            lengths.append((FORMATS[q.format].block or (1, 1))[0])
+    for q in filter(None, recipe.weight_grad or ()):
+        lengths.append((FORMATS[q.format].block or (1, 1))[1])
+        lengths.append(RUN_LENGTH if q.hadamard or q.stochastic else 1)
+    return math.lcm(*lengths)

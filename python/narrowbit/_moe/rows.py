@@ -16,8 +16,8 @@ from narrowbit._moe.shards import Shards
 from narrowbit._moe.transport import combine, dispatch
 from narrowbit._ragged.anchored import anchored_dot
 from narrowbit._ragged.api import ragged_dot
-from narrowbit._ragged.pieces import Pieces, token_block
-from narrowbit._recipe import Recipe, is_stochastic
+from narrowbit._ragged.pieces import Pieces
+from narrowbit._recipe import Recipe, is_stochastic, token_block
 
 
 @dataclasses.dataclass(frozen=True)

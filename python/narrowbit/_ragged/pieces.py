@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._cast_ops import Copy, CopyInputs
-from narrowbit._formats import FORMATS, RUN_LENGTH
+from narrowbit._formats import RUN_LENGTH
 from narrowbit._groups import BAND, Groups
-from narrowbit._recipe import Recipe
 
 
 def block_of(copy: Copy | None) -> tuple[int, int]:
@@ -18,18 +17,6 @@ def block_of(copy: Copy | None) -> tuple[int, int]:
         return 1, 1
     height, width = copy.format.block or (1, 1)
     return height, math.lcm(width, RUN_LENGTH if copy.hadamard or copy.stream is not None else 1)
-
-
-def token_block(recipe: Recipe | None) -> int:
-    """How many consecutive rows of a group any cast of x or dy joins."""
-    recipe, lengths = recipe or Recipe(), []
-    for pair in (recipe.forward, recipe.input_grad):
-        if pair and (q := pair[0]):
-            lengths.append((FORMATS[q.format].block or (1, 1))[0])
-    for q in filter(None, recipe.weight_grad or ()):
-        lengths.append((FORMATS[q.format].block or (1, 1))[1])
-        lengths.append(RUN_LENGTH if q.hadamard or q.stochastic else 1)
-    return math.lcm(*lengths)
 
 
 def at_block_start(offsets: jax.Array, sizes: jax.Array, block: int) -> jax.Array:

@@ -79,5 +79,10 @@ class SplitLayer(RaggedLayer):
             return side._replace(shard_axes=frozenset(), spec=None)
 
         caster = Caster(self.caster.caller, self.caster.implementation)
-        changes = {"caster": caster, "x": plain(self.x), "w": plain(self.w), "out_spec": None}
+        changes: Named = {
+            "caster": caster,
+            "x": plain(self.x),
+            "w": plain(self.w),
+            "out_spec": None,
+        }
         return RaggedLayer(**vars(self) | changes)
