@@ -18,7 +18,7 @@ from narrowbit.te.jax.dense import dense
 from narrowbit.te.jax.flax.module import LayerNormMLP
 from narrowbit.te.jax.layernorm_mlp import layernorm_mlp
 from narrowbit.te.jax.quantize import QuantizerFactory
-from support import F32, normal, raw_key
+from support import BF16, F32, normal, raw_key
 from te_support import RECIPES, assert_close, both_passes
 
 RESOURCE = te.MeshResource("data", tpsp_resource="model")
@@ -41,6 +41,8 @@ def test_logical_axes():
             f"nvte_{name}" for name in ("seqlen_tp", "head", "hidden_tp", "w_tp")
         }
         assert spec(*SPLIT) == P("data", "model")
+        one_row = axes.with_sharding_constraint_by_logical_axes(X[:1], SPLIT)
+        assert one_row.sharding.shard_shape(one_row.shape) == (1, 8, 32)
         with nn.logical_axis_rules([("embed", ("data", "model"))]):
             assert spec(axes.BATCH_AXES, None, "embed") == P(None, None, ("data", "model"))
         with axes.global_shard_guard(te.MeshResource("model", fsdp_resource="data")):
@@ -132,6 +134,7 @@ def test_collective_matmuls_go_round_a_ring(name):
 
     shapes = (32,), (32, 1, 48), (48, 32), (1, 48), (32,)
     scale, *weights = (normal(*shape, dtype=F32, scale=0.3) for shape in shapes)
+    weights[-1] = weights[-1].astype(BF16)
     quantizers = QuantizerFactory.create_set(2, fp8_recipe=RECIPES.get(name))
     arguments = X, scale, weights[:2], weights[2:], quantizers
     expected = jax.device_get(step(*arguments))

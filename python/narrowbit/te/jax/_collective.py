@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import narrowbit
+from narrowbit._collective import _cuts_blocks
 from narrowbit.te.jax.cpp_extensions.gemm import CollectiveOp
 from narrowbit.te.jax.sharding import (
     LogicalAxes,
@@ -35,13 +37,19 @@ def collective_dense(
     kernel_axes: LogicalAxes,
     arguments: dict[str, Any],
 ) -> jax.Array | None:
-    """`narrowbit.dense`, overlapped; or None if the arrays cannot be split evenly for that."""
+    """`narrowbit.dense`, overlapped; or None if the arrays do not split into whole blocks."""
     if (axis := ring_axis(collective)) is None or min(x.ndim, kernel.ndim) < 2:
         return None
     split = _output_axis(kernel, kernel_axes, axis) if collective.is_all_gather else 0
     shards = get_mesh_axis_size(axis)
     if x.shape[sequence] % shards or kernel.shape[split] % shards:
         return None
+    if _cuts_blocks(
+        arguments["recipe"], (x.shape[sequence] // shards, *x.shape[sequence + 1 : -1])
+    ):
+        return None
+    # On a CPU, XLA aborts on a bfloat16 psum in a partly manual shard_map, such as this gradient's.
+    bias = None if bias is None else bias.astype(jnp.float32)
 
     def along(index: int) -> jax.P:
         return jax.P(*[None] * index, axis)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -91,7 +92,7 @@ def get_mesh_axis_size(axis: str | None, mesh: Mesh | AbstractMesh | None = None
     if axis not in mesh.shape:
         raise ValueError(
             f"get_mesh_axis_size: axis is {axis!r}, but the mesh has {mesh.axis_names}; name one "
-            "of those in the MeshResource, or None."
+            "of those in the MeshResource or the logical rules, or None."
         )
     return int(mesh.shape[axis])
 
@@ -123,26 +124,40 @@ def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, str | None]:
 
 
 def with_sharding_constraint(x: jax.Array, pspec: jax.P | None) -> jax.Array:
-    """Constrains automatic axes, reshards explicit ones and skips manual ones."""
+    """Constrains automatic axes, reshards explicit ones and skips manual ones.
+
+    A dimension that its axes do not divide, as in `init` on one row, stays whole where JAX has no
+    uneven split.
+    """
     mesh = active_mesh()
     if pspec is None or mesh.empty:
         return x
     types = mesh.abstract_mesh
 
-    def along(kept: Sequence[str]) -> jax.NamedSharding:
-        def entry(axes: Any) -> Any:
+    if len(pspec) > x.ndim:
+        raise ValueError(
+            f"with_sharding_constraint: the axes are {pspec}, for an array of shape {x.shape}; "
+            "name at most one for each dimension."
+        )
+
+    def along(kept: Sequence[str], may_pad: bool) -> jax.NamedSharding:
+        def entry(axes: Any, extent: int) -> Any:
             if axes is None or axes is jax.P.UNCONSTRAINED:
                 return axes
             named = (axes,) if isinstance(axes, str) else axes
-            # JAX has the error for an axis that the mesh lacks.
-            return tuple(a for a in named if a in kept or a not in mesh.shape) or None
+            sizes = {axis: get_mesh_axis_size(axis) for axis in named}
+            own = tuple(axis for axis in named if axis in kept)
+            is_even = extent % math.prod(sizes[axis] for axis in own) == 0
+            return own if own and (is_even or may_pad) else None
 
-        return jax.NamedSharding(mesh, jax.P(*map(entry, pspec)))
+        return jax.NamedSharding(mesh, jax.P(*map(entry, pspec, x.shape)))
 
     if types.explicit_axes:
-        x = jax.sharding.reshard(x, along(types.explicit_axes))
+        x = jax.sharding.reshard(x, along(types.explicit_axes, may_pad=False))
     if types.auto_axes:
-        x = jax.lax.with_sharding_constraint(x, along(types.auto_axes))
+        x = jax.lax.with_sharding_constraint(
+            x, along(types.auto_axes, isinstance(x, jax.core.Tracer))
+        )
     return x
 
 
