@@ -155,15 +155,18 @@ def test_a_step_is_that_of_one_device(name, mode, sizes, capacity_factor):
     check_traffic(compiled, name, mode, sizes, capacity_factor)
 
 
-def test_explicit_axes_that_split_the_batch_need_no_name():
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_a_block_that_names_no_axis_splits_its_work(mode):
     noisy = nb.Quantizer("fp8_e4m3", stochastic=True)
     layer, tokens = block(nb.Recipe(forward=(noisy, noisy))), P(("b", "a"))
     arguments, specs = (variables_of(None), X, MASK, DY), (P(), tokens, tokens, tokens)
 
-    results, compiled = run_sharded(step_of(layer), mesh_of("explicit", a=2, b=2), arguments, specs)
+    results, compiled = run_sharded(step_of(layer), mesh_of(mode, a=2, b=2), arguments, specs)
 
     assert_as_on_one_device(comparable(results), comparable(alone(layer)))
-    assert {kind for kind, dtype in hlo.traffic(compiled) if dtype == "f32"} == {"all-reduce"}
+    floats = [c for c in hlo.collectives(compiled) if c.dtype == "f32"]
+    assert ("all-reduce", "f32", PARAMS["down_kernel"].nbytes, 4) in floats
+    assert mode == "auto" or {c.kind for c in floats} == {"all-reduce"}
 
 
 def test_no_token_is_dropped_when_all_choose_one_shard():

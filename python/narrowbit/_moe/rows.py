@@ -9,11 +9,13 @@ from jax import lax
 
 from narrowbit._contraction import Options
 from narrowbit._groups import BAND, Groups
+from narrowbit._mesh import is_partitioned, mesh_of
 from narrowbit._moe.alignment import Alignment, align, restore
 from narrowbit._moe.exchange import Exchange, send, to_experts
 from narrowbit._moe.placement import Placement, load_of, place, place_within, starts
 from narrowbit._moe.shards import Shards
 from narrowbit._moe.transport import combine, dispatch
+from narrowbit._packed import ceil_div
 from narrowbit._ragged.anchored import anchored_dot
 from narrowbit._ragged.api import ragged_dot
 from narrowbit._ragged.pieces import Pieces
@@ -32,7 +34,7 @@ class Rows:
     first_expert: Any = 0
 
     def of(self, x: jax.Array) -> jax.Array:
-        rows = dispatch(x, self.placement)
+        rows = _split_like(x, dispatch(x, self.placement))
         rows = send(rows, self.exchange) if self.exchange else rows
         return align(rows, self.alignment) if self.alignment else rows
 
@@ -47,6 +49,17 @@ class Rows:
         rows = restore(rows, self.alignment) if self.alignment else rows
         rows = send(rows, self.exchange.inverse) if self.exchange else rows
         return combine(rows, self.placement, weights)
+
+
+def _split_like(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """Automatic axes that split the tokens then split the rows. XLA would replicate them."""
+    mesh = mesh_of(x)
+    if not (mesh.are_all_axes_auto and is_partitioned(mesh) and rows.size):
+        return rows
+    tokens = lax.stop_gradient(x).reshape(-1, x.shape[-1])
+    like = tokens.repeat(ceil_div(len(rows), len(tokens)), axis=0)[: len(rows)]
+    # XLA passes the sharding on before it drops the operand that is never chosen.
+    return jnp.where(jnp.ones(rows.shape, bool), rows, like)
 
 
 def plan_rows(
