@@ -17,6 +17,7 @@ import dense
 import fused
 import grouped
 import moe
+import te
 from measure import Result
 
 _GPU_WORKLOADS = (
@@ -29,8 +30,9 @@ _GPU_WORKLOADS = (
     "moe-block",
     *attention.GPU_WORKLOADS,
     "attn-context",
+    "te",
 )
-_CPU_WORKLOADS = ("dense-cpu", "residuals", "block", *attention.CPU_WORKLOADS, "attn-context")
+_CPU_WORKLOADS = ("dense-cpu", "residuals", "block", *attention.CPU_WORKLOADS, "attn-context", "te")
 
 
 def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
@@ -46,6 +48,8 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         raise SystemExit(f"--forward is for attention alone, not for {workload!r}.")
     if workload == "attn-context":
         return context.run(workload, rounds)
+    if workload == "te":
+        return te.run(workload, rounds)
     if on_gpu and workload in grouped.GPU_SHAPES:
         return grouped.run(workload, rounds)
     if kind == "moe" and len(shape) == 4 and all(shape):

@@ -18,6 +18,7 @@ PAGES = [
     "docs/recipes.md",
     "docs/sharding.md",
     "docs/state.md",
+    "docs/transformer-engine.md",
 ]
 
 

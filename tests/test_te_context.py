@@ -16,6 +16,8 @@ from support import F32, normal
 from te_attention_support import BOUNDS, assert_near, packed
 from test_te_attention import SCALE, by_ids, by_lengths, by_offsets, fused, heads
 
+pytestmark = pytest.mark.filterwarnings("ignore:`with mesh:DeprecationWarning")
+
 SWAP, STRIPED = te.ReorderStrategy
 ROWS, SEGMENTS = packed([[11], [16]], 16), packed([[3, 1, 8], [9, 4]], 16, gap=1)
 
@@ -84,8 +86,11 @@ def test_a_split_sequence_gives_the_results_of_plain_jax(case):
         mesh if mode == "with mesh" else jax.set_mesh(mesh),
         autocast(mesh_resource=MeshResource(dp_resource="data", cp_resource="cp")),
     ):
-        arguments = jax.device_put(arguments, shardings)
-        step = jax.jit(functools.partial(gradients, attend), in_shardings=shardings)
+        step = jax.jit(functools.partial(gradients, attend))
+        # Under `with mesh:` the arrays stay on the host, so the call must find the devices.
+        if mode != "with mesh":
+            arguments = jax.device_put(arguments, shardings)
+            step = jax.jit(step, in_shardings=shardings)
         compiled = step.lower(*arguments).compile()
         actual = jax.device_get(compiled(*arguments))
 
@@ -102,6 +107,11 @@ def test_mistakes_are_explained():
     with pytest.raises(ValueError, match="stripe_size is 2, but DualChunkSwap has no stripes"):
         te.reorder_causal_load_balancing(qkv[0], SWAP, 2, 1, 2)
     attend = functools.partial(fused, context_parallel_axis="cp")
+    if jax.device_count() > 1:
+        with pytest.warns(UserWarning, match="no mesh is set, so the tokens count as not"):
+            jax.eval_shape(
+                functools.partial(attend, context_parallel_causal_load_balanced=True), qkv
+            )
     with jax.set_mesh(mesh_of("auto", data=2)), pytest.raises(ValueError, match="axis is 'cp'"):
         jax.eval_shape(attend, qkv)
     with jax.set_mesh(mesh_of("auto", cp=2)), pytest.raises(ValueError, match="a shard_map has"):

@@ -1,17 +1,18 @@
 """Context parallelism: its mesh axis, and the orders of tokens that balance it."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+import warnings
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
+from narrowbit._attention.api import dot_product_attention
 from narrowbit._mesh import mesh_of
 from narrowbit._token_orders import stripe, unstripe, unzigzag, zigzag
-from narrowbit.te.jax.attention._kinds import ReorderStrategy, named
+from narrowbit.te.jax.attention._kinds import CPStrategy, ReorderStrategy, named
 from narrowbit.te.jax.sharding import active_mesh, active_resource, get_mesh_axis_size
 
 
@@ -65,16 +66,33 @@ class Split(NamedTuple):
         parts = self.mesh.shape[self.axis]
         return reorder_causal_load_balancing(jnp.arange(length)[None], order, parts, 1, stripe_size)
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        """Shows the mesh of `with mesh:` to the native op, which knows only `jax.set_mesh`."""
+    def attend(self, query: jax.Array, *args: Any, strategy: CPStrategy, **options: Any) -> Any:
+        """The native op, which by itself sees neither the axes nor the devices of `with mesh:`."""
+        if isinstance(self.mesh, Mesh):
+            query = _placed(query, self)
+        name = "ring" if strategy is CPStrategy.RING else "all_gather"
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            yield
+            return dot_product_attention(
+                query, *args, context_axis=self.axis, context_strategy=name, **options
+            )
 
 
-def find_split(context_parallel_axis: str, query: jax.Array) -> Split | None:
+@functools.partial(jax.jit, static_argnums=1)
+def _placed(query: jax.Array, split: Split) -> jax.Array:
+    free = jax.P.UNCONSTRAINED
+    sharding = jax.NamedSharding(split.mesh, jax.P(free, split.axis, free, free))
+    return query if split.mesh.explicit_axes else jax.lax.with_sharding_constraint(query, sharding)
+
+
+def find_split(context_parallel_axis: str, query: jax.Array, is_balanced: bool) -> Split | None:
     axis = context_parallel_axis or active_resource().cp_resource
     mesh = mesh_of(query) if active_mesh().empty else active_mesh()
+    if axis is not None and is_balanced and mesh.empty and jax.device_count() > 1:
+        warnings.warn(
+            f"fused_attn: the context-parallel axis is {axis!r}, but no mesh is set, so the tokens "
+            "count as not reordered; if they are, enclose the call in jax.set_mesh.",
+            stacklevel=3,
+        )
     if axis is None or mesh.size <= 1 or get_mesh_axis_size(axis, mesh) == 1:
         return None
     if axis in mesh.abstract_mesh.manual_axes:

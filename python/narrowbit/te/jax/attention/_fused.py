@@ -93,7 +93,7 @@ def fused_attn(
         "implementation": _implementation(query.dtype, key.shape[3], value.shape[3]),
     }
 
-    split = find_split(context_parallel_axis, query)
+    split = find_split(context_parallel_axis, query, context_parallel_causal_load_balanced)
     indices = [
         split.indices(x.shape[1], layout.is_thd(), stripe_size)
         if split and context_parallel_causal_load_balanced
@@ -105,15 +105,11 @@ def fused_attn(
     may_be_reordered = split or (context_parallel_causal_load_balanced and layout.is_thd())
     if window != (None, None) and (may_be_reordered or not seen.follows_indices):
         options["positions"] = seen.positions
-    attend = functools.partial(dot_product_attention, query, key, value, **options)
 
-    if split:
-        name = "ring" if strategy is CPStrategy.RING else "all_gather"
-        attend = functools.partial(attend, context_axis=split.axis, context_strategy=name)
-        with split.entered():
-            return jnp.asarray(attend(segment_ids=seen.segment_ids, mask=seen.mask))
-    if options["bias"] is None and not rate and _is_large_and_whole(seen):
-        return _by_segments_if_enough(attend, seen, window)
+    native = functools.partial(split.attend, strategy=strategy) if split else dot_product_attention
+    attend = functools.partial(native, query, key, value, **options)
+    if not split and bias is None and not rate and _is_large_and_whole(seen):
+        return jnp.asarray(_by_segments_if_enough(attend, seen, window))
     return jnp.asarray(attend(segment_ids=seen.segment_ids, mask=seen.mask))
 
 

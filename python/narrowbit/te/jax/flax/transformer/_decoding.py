@@ -27,19 +27,25 @@ def through_cache(
     index = module.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)
     if first is None:
         return key, value
-    capacity, end = keys.value.shape[axis], first + key.shape[axis]
-    if key.shape[axis] > capacity or key.shape[1 - axis] != keys.value.shape[1 - axis]:
+    if (
+        key.shape[axis] > keys.value.shape[axis]
+        or key.shape[1 - axis] != keys.value.shape[1 - axis]
+    ):
         raise ValueError(
             f"{_OP}: the step's keys have shape {key.shape}, but the cache has "
             f"{keys.value.shape}; initialize it with the same batch, at the full length."
         )
-    # A write past the end would replace the last token unnoticed.
-    value = jnp.where(end <= capacity, value, jnp.nan)
     for cache, new in (keys, key), (values, value):
         new = new.astype(cache.value.dtype)
         cache.value = jax.lax.dynamic_update_slice_in_dim(cache.value, new, first, axis)
-    index.value = end
+    index.value = first + key.shape[axis]
     return keys.value.astype(key.dtype), values.value.astype(value.dtype)
+
+
+def nan_if_overfull(module: nn.Module, result: jax.Array, axis: int) -> jax.Array:
+    """A write past the cache's end would otherwise replace its last token unnoticed."""
+    capacity = module.get_variable("cache", "cached_key").shape[axis]
+    return jnp.where(cached_tokens(module) <= capacity, result, jnp.nan)
 
 
 def rows_of_step(pairs: jax.Array, first: jax.Array, count: int) -> jax.Array:

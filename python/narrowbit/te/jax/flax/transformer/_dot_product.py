@@ -92,7 +92,9 @@ class DotProductAttention(nn.Module):
         qkv = [self._transposed(x) for x in (query, key, value)[:count]]
         descriptor = sequence_descriptor if mask is None else mask
         # Callers initialize with one row of dummy arrays, beside a whole batch's descriptor.
-        if self.is_initializing() and any(len(x) > len(qkv[0]) for x in jax.tree.leaves(descriptor)):
+        if self.is_initializing() and any(
+            len(x) > len(qkv[0]) for x in jax.tree.leaves(descriptor)
+        ):
             descriptor = None
 
         mask_type = canonicalize_attn_mask_type(self.attn_mask_type)

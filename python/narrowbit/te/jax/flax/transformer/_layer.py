@@ -236,7 +236,11 @@ class TransformerLayer(nn.Module):
         """A block's result. The dropouts' order sets their names, and so their random bits."""
 
         def dropped(x: jax.Array, rate: float, shared_axes: Sequence[int]) -> jax.Array:
-            return nn.Dropout(rate, shared_axes, deterministic, self.dropout_rng_name)(x)
+            dropout = nn.Dropout(rate, shared_axes, deterministic, self.dropout_rng_name)
+            if deterministic or rate == 0:
+                return x
+            # Flax's dropout refuses an input that explicit axes split.
+            return (x * dropout(jnp.ones(x.shape, jnp.float32))).astype(x.dtype)
 
         branch = dropped(self._constrained(branch), self.hidden_dropout, self.hidden_dropout_dims)
         if drop_path > 0:

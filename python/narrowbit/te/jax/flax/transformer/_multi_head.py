@@ -153,6 +153,8 @@ class MultiHeadAttention(nn.Module):
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
         )
+        if decode:
+            attended = _decoding.nan_if_overfull(self, attended, axis)
         out = DenseGeneral(
             inputs_q.shape[-1],
             kernel_init=self.kernel_init or _NORMAL,
