@@ -243,21 +243,26 @@ def test_positions_counted_within_a_shard_are_refused():
         jax.eval_shape(attend, small()["query"])
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_the_kernels_of_each_back_end(any_native, strategy, monkeypatch):
-    """On one device, where `vmap` lanes play the ranks."""
+@pytest.mark.parametrize(
+    ("strategy", "order"),
+    [("all_gather", "stripes of 1"), ("ring", "stripes of 1"), ("ring", "natural")],
+)
+def test_the_kernels_of_each_back_end(any_native, strategy, order, monkeypatch):
+    """On one device, where `vmap` lanes play the ranks. The natural order skips steps."""
     parts, length = 4, 256 if any_native == "cpu" else 4096
-    index = np.asarray(nb.stripe(np.arange(length, dtype=np.int32)[None], parts))
+    index = np.asarray(ORDERS[order](np.arange(length, dtype=np.int32)[None], parts))
     arrays = inputs(length, heads=(4, 1), widths=(128, 128))
     arrays = out_grad_for(arrays), *arrays.values(), index, index // (length // 2 - 9) ^ 2
     options = {"is_causal": True, "local_window_size": (length // 4, 0)}
     options |= {"implementation": any_native}
     options |= {} if any_native == "hopper" else DROPOUT
+    if order == "natural" and any_native != "hopper":
+        arrays += (normal(1, length, length, dtype=F32),)
 
-    def both_passes(out_grad, query, key, value, positions, ids):
+    def both_passes(out_grad, query, key, value, positions, ids, *bias):
         tokens = {"positions": positions, "segment_ids": ids}
         attend = functools.partial(nb.dot_product_attention, **tokens, **options)
-        return with_gradients(attend)(out_grad, query, key, value)
+        return with_gradients(attend)(out_grad, query, key, value, *bias)
 
     expected = jax.jit(both_passes)(*arrays)
     monkeypatch.setattr(

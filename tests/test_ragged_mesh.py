@@ -10,6 +10,10 @@ from jax import P
 
 import hlo
 import narrowbit as nb
+from narrowbit._contraction import Options
+from narrowbit._groups import Groups
+from narrowbit._ragged.anchored import anchored_dot
+from narrowbit._ragged.pieces import Pieces
 from sharding_support import (
     MODES,
     STOCHASTIC_RECIPES,
@@ -20,7 +24,7 @@ from sharding_support import (
     sampled,
     uneven,
 )
-from support import F32, RECIPES, normal, raw_key, with_gradients
+from support import F32, RECIPES, assert_accurate, normal, raw_key, with_gradients
 
 both_modes = pytest.mark.parametrize("mode", ["auto", "explicit"])
 RECIPES_AND_NONE = STOCHASTIC_RECIPES | {"none": None}
@@ -152,6 +156,21 @@ def test_a_custom_recipe_under_vmap_beside_a_manual_axis():
     results, _ = run_sharded(steps[0], mesh_of(a=2, manual=2, b=2), arguments, specs, specs)
 
     assert_as_on_one_device(results, run_alone(steps[1], *arguments))
+
+
+def test_pieces_of_groups_draw_the_bits_of_the_whole(native):
+    """On one device, so that a single GPU can run it."""
+    noisy = nb.Quantizer("mxfp8_e4m3", stochastic=True)
+    options = {"recipe": nb.Recipe((noisy, noisy)), "key": raw_key(1), "implementation": native}
+    x, w = arrays((300, 64), (3, 64, 32))
+    rows = np.r_[15:160, 290:300]
+    pieces = Pieces(Groups(np.int32([145, 10]), len(rows)), np.int32([128 + 5, 384 + 130]))
+
+    checked = Options(op="test", state=None, amax_axes=None, **options)
+    y = jax.jit(lambda x, w, pieces: anchored_dot(checked, x, w, pieces, 1))(x[rows], w[1:], pieces)
+
+    whole = jax.jit(functools.partial(nb.ragged_dot, **options))(x, w, np.int32([10, 150, 140]))
+    assert_accurate(y, np.asarray(whole)[rows])
 
 
 def test_explain_names_the_matmuls_kernel():

@@ -5,7 +5,6 @@ such copy passes between ops: each product casts its own rows.
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, Quantize
+from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, CopyInputs, Quantize
 from narrowbit._device import Device
 from narrowbit._dimensions import Shard
 from narrowbit._formats import RUN_LENGTH
@@ -136,30 +135,32 @@ class SplitProduct(MatrixOp):
         by_depth = self.gradient_of == W
         block = math.lcm(*(block_of(copy)[1] for copy in self.copies)) if by_depth else 1
         window = _Window.of(part, operands["groups"], block)
-        sides = zip(("lhs", "rhs"), self.copies, operands["casts"], "mn", strict=True)
-
-        def rows(name: str, copy: Copy | None, inputs: Any, role: str) -> Any:
-            x = window.read(operands[name])
-            if copy is None:
-                return x
-            direction, columns = DIRECTIONS[by_depth], part.indices(role if by_depth else "depth")
-            settings: Named = dict.fromkeys(DIRECTIONS) | {direction: copy}
-            op = Quantize(**self._common, **settings, amax=False, column_sums=False)
-            inputs = inputs._replace(amax=_of_own_experts(part, inputs.amax))
-            inputs = window.pieces.anchored(inputs, direction, columns)
-            return op(x=x, groups=window.pieces.groups, **{direction: inputs})[direction]
-
-        lhs, rhs = rows(*next(sides)), rows(*next(sides)) if by_depth else operands["rhs"]
-        if not by_depth and isinstance(rhs, Packed):
+        lhs = self._cast(window, 0, operands["lhs"], operands["casts"][0])
+        rhs = operands["rhs"]
+        if by_depth:
+            rhs = self._cast(window, 1, rhs, operands["casts"][1])
+        elif isinstance(rhs, Packed):
             rhs = dataclasses.replace(rhs, tensor_scale=_of_own_experts(part, rhs.tensor_scale))
         out = self.layer._multiply(self.gradient_of, lhs, rhs, window.pieces.groups, self.dtype)
         if not by_depth and part.is_split("experts"):
             out = jnp.roll(out, window.offset, axis=1)
         return {"out": out}
 
-    @functools.cached_property
-    def _common(self) -> Named:
-        return {"caller": self.caller, "implementation": self.implementation}
+    def _cast(self, window: _Window, side: int, x: jax.Array, inputs: CopyInputs) -> Any:
+        x, copy = window.read(x), self.copies[side]
+        if copy is None:
+            return x
+        name, role = ("columnwise", "mn"[side]) if self.gradient_of == W else ("rowwise", "depth")
+        op = Quantize(
+            caller=self.caller,
+            implementation=self.implementation,
+            **dict.fromkeys(DIRECTIONS) | {name: copy},
+            amax=False,
+            column_sums=False,
+        )
+        inputs = inputs._replace(amax=_of_own_experts(window.part, inputs.amax))
+        inputs = window.pieces.anchored(inputs, name, window.part.indices(role))
+        return op(x=x, groups=window.pieces.groups, **{name: inputs})[name]
 
     def _extents(self, operands: Named) -> dict[str, tuple[int, ...]]:
         return {
