@@ -3,6 +3,7 @@
 #   make train     trains the example; ARGS="--help" lists its flags
 #   make test      runs the C++ and Python tests; ARGS go to pytest
 #   make bench     times each workload beside its peer
+#   make page      rewrites the performance page; ARGS name new results to merge in
 #   make lint      checks formatting, lints and types
 #   make format    rewrites the sources in the project's style
 #   make build     only builds and installs the package
@@ -47,7 +48,7 @@ CLANG_CUDA_FLAGS = -xcuda -std=c++20 --cuda-host-only --cuda-path=$(CUDA_ROOT) \
 CPP_FILES = $(filter %.h %.cc %.cu %.cuh,$(shell find include src tests -type f))
 
 .DEFAULT_GOAL := build
-.PHONY: train test bench lint format build configure
+.PHONY: train test bench page lint format build configure
 # Two pips must not write to one environment. The build and the tests are parallel within.
 .NOTPARALLEL:
 
@@ -61,6 +62,9 @@ test: $(call extras,test) build
 
 bench: $(call extras,examples) build
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+page: $(call extras,examples)
+	$(BIN)/python benchmarks/page.py $(ARGS)
 
 lint: $(call extras,examples lint) configure
 	$(BIN)/ruff check

@@ -28,6 +28,11 @@ class Workload(NamedTuple):
     implementation: str | None = None
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The extents, and the window if there is one."""
+        return self[:6] if self.window is None else (*self[:6], self.window)
+
+    @property
     def slot_length(self) -> int:
         return self.length // self.slots
 
@@ -151,7 +156,10 @@ def _check_sampled_rows(name: str, workload: Workload, arrays: Arrays, results: 
         check_close(f"The sampled {part} of {name}", ours, exact, BOUNDS[ours.dtype.name])
 
 
-def run(name: str, rounds: int, workload: Workload, with_backward: bool) -> Iterator[Result]:
+def checked_passes(
+    name: str, workload: Workload, with_backward: bool = True
+) -> dict[str, functools.partial[Arrays]]:
+    """Ours, and then the peer's."""
     on_gpu, is_packed = jax.default_backend() == "gpu", workload.slots > 1
     sequences = draw_sequences(workload, jnp.bfloat16 if on_gpu else jnp.float32)
     arrays = tuple(pack(workload, x) for x in sequences) if is_packed else sequences
@@ -175,10 +183,19 @@ def run(name: str, rounds: int, workload: Workload, with_backward: bool) -> Iter
             check_close(f"The {part} of {name}", actual, expected, BOUNDS[actual.dtype.name])
 
     check(ours(arrays, ids))
-    calls = {"ours": lambda: ours(arrays, ids), "peer": lambda: peer(sequences)}
-    times = median_milliseconds(calls, min(rounds, _PACKED_ROUNDS) if is_packed else rounds)
-    back_end = nb.explain(ours, arrays, ids).split(" -> ")[1].split()[0]
+    return {
+        "ours": functools.partial(ours, arrays, ids),
+        "cuDNN" if on_gpu else "XLA float32": functools.partial(peer, sequences),
+    }
+
+
+def run(name: str, rounds: int, workload: Workload, with_backward: bool) -> Iterator[Result]:
+    calls = checked_passes(name, workload, with_backward)
+    times = median_milliseconds(
+        calls, min(rounds, _PACKED_ROUNDS) if workload.slots > 1 else rounds
+    )
+    peer, peer_time = times.popitem()
+    back_end = nb.explain(calls["ours"].func, *calls["ours"].args).split(" -> ")[1].split()[0]
     variant = f"{back_end}, {'both passes' if with_backward else 'forward alone'}"
     targets = (workload.must, workload.goal) if with_backward else (None, None)
-    peer_name = "cuDNN" if on_gpu else "XLA float32"
-    yield Result(name, variant, peer_name, "ms", times["ours"], times["peer"], *targets)
+    yield Result(name, variant, peer, "ms", times["ours"], peer_time, *targets, workload.shape)

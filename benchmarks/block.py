@@ -1,7 +1,7 @@
 """A Llama block from our layers, against plain Flax in bfloat16 and with Flax's FP8."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax.linen.fp8_ops import Fp8DirectDotGeneralOp
 
 import narrowbit as nb
-from measure import Result, check_close, median_milliseconds, normal
+from measure import WITHOUT_TRITON, Result, check_close, median_milliseconds, normal
 
 
 class Shape(NamedTuple):
@@ -148,7 +148,9 @@ def _halves(layer: Any) -> Any:
     return [{"kernel": half} for half in jnp.split(layer["kernel"], 2, axis=-1)]
 
 
-def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
+def compiled_passes(
+    shape: Shape, only: Collection[str] | None = None
+) -> dict[str, functools.partial[Any]]:
     """Each returns y and all gradients, from a state that has seen this data."""
     dy, x, params, flax_state = jax.jit(_inputs, static_argnums=0)(shape)
 
@@ -168,8 +170,10 @@ def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
         blocks[type(recipe).__name__] = block, our_params, jax.tree.map(jnp.zeros_like, shapes)
     passes = {}
     for name, (block, own, state) in blocks.items():
-        # No target is against bfloat16, for which XLA would take long to try Triton's matmuls.
-        options: Any = {"xla_gpu_enable_triton_gemm": False} if name == BF16 else {}
+        if only is not None and name not in only:
+            continue
+        # No target is against bfloat16.
+        options = WITHOUT_TRITON if name == BF16 else {}
         step = (
             jax.jit(functools.partial(_both_passes, block))
             .lower(dy, x, own, state)
@@ -182,19 +186,26 @@ def compiled_passes(shape: Shape) -> dict[str, functools.partial[Any]]:
     return passes
 
 
-def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
-    on_gpu = jax.default_backend() == "gpu"
-    chosen = shape or (GPU_SHAPE if on_gpu else CPU_SHAPE)
-    passes = compiled_passes(chosen)
+def checked_passes(
+    shape: Shape, only: Collection[str] | None = None
+) -> dict[str, functools.partial[Any]]:
+    """`only` must include `BF16`, against which the others are checked."""
+    passes = compiled_passes(shape, only)
     y, dx, gradients, _ = passes[BF16]()
     of_peers = {BF16: gradients, FP8: gradients, FP8_APART: _gate_apart(gradients, _halves)}
-    ours = jax.jit(_as_ours, static_argnums=0)(chosen, gradients)
+    ours = jax.jit(_as_ours, static_argnums=0)(shape, gradients)
     for name, call in passes.items():
         expected = y, dx, of_peers.get(name, ours)
         pairs = zip(jax.tree.leaves_with_path(call()[:-1]), jax.tree.leaves(expected), strict=True)
         for (path, actual), exact in pairs:
             check_close(f"{name}{jax.tree_util.keystr(path)}", actual, exact, _ERROR_BOUND)
+    return passes
 
+
+def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
+    on_gpu = jax.default_backend() == "gpu"
+    chosen = shape or (GPU_SHAPE if on_gpu else CPU_SHAPE)
+    passes = checked_passes(chosen)
     times = median_milliseconds(passes, rounds)
     memory = {
         name: call.func.memory_analysis().temp_size_in_bytes / 2**20  # type: ignore[attr-defined]
@@ -207,6 +218,6 @@ def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Resu
     for recipe, targets in TARGETS.items():
         name = type(recipe).__name__
         must, goal = targets if has_targets else (None, None)
-        yield Result(workload, name, FP8, "ms", times[name], peer_time, must, goal)
+        yield Result(workload, name, FP8, "ms", times[name], peer_time, must, goal, chosen)
         must = 1.0 if has_targets else None
         yield Result(workload, f"{name}, memory", FP8, "MiB", memory[name], peer_memory, must)

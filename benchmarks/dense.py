@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax.linen.fp8_ops import Fp8DirectDotGeneralOp
 
 import narrowbit as nb
-from measure import Result, check_close, median_milliseconds, normal
+from measure import WITHOUT_TRITON, Calls, Result, check_close, median_milliseconds, normal
 
 Shape = tuple[int, int, int]
 
@@ -59,14 +59,14 @@ def xla_layer(key: jax.Array, x: jax.Array, w: jax.Array, state: Any) -> jax.Arr
 
 
 def training_pass(
-    layer: Callable[..., Any], state: Any, arrays: list[jax.Array]
+    layer: Callable[..., Any], state: Any, arrays: list[jax.Array], with_triton: bool = True
 ) -> Callable[[], Any]:
     """Returns y, dx, dw and the next state, from a state that has seen this data.
 
     `arrays` are x, w, dy, and any further arguments of the layer.
     """
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=None if with_triton else WITHOUT_TRITON)
     def run(key: jax.Array, arrays: list[jax.Array], state: Any) -> Any:
         x, w, dy, *others = arrays
         y, backward = jax.vjp(lambda *inputs: layer(key, *inputs, *others), x, w, state)
@@ -76,10 +76,13 @@ def training_pass(
     return functools.partial(run, key, arrays, run(key, arrays, state)[-1])
 
 
-def _time(shape: Shape, dtype: Any, with_flax: bool, rounds: int) -> dict[str, float]:
+def checked_passes(
+    shape: Shape, dtype: Any, *, with_flax: bool = False, with_triton: bool = True
+) -> Calls:
+    """The peers' passes and each recipe's."""
     m, k, n = shape
     arrays = [normal(seed, s, dtype) for seed, s in enumerate([(m, k), (k, n), (m, n)])]
-    passes = {XLA: training_pass(xla_layer, None, arrays)}
+    passes = {XLA: training_pass(xla_layer, None, arrays, with_triton)}
     if with_flax:
         tiny = jnp.ones((16, 16), dtype)
         state = jax.jit(lambda: Fp8DirectDotGeneralOp().init({}, tiny, tiny, _DIMENSIONS))()
@@ -91,12 +94,13 @@ def _time(shape: Shape, dtype: Any, with_flax: bool, rounds: int) -> dict[str, f
         passes[name] = training_pass(layer, nb.init_state(target.recipe), arrays)
         for part, ours, exact in zip(("y", "dx", "dw"), passes[name](), expected, strict=False):
             check_close(f"{part} of {name} at {shape}", ours, exact, target.error)
-    return median_milliseconds(passes, rounds)
+    return passes
 
 
 def on_gpu(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
     """One of `GPU_SHAPES`, with its targets; or `shape`, which has none."""
-    times = _time(shape or GPU_SHAPES[workload], jnp.bfloat16, with_flax=True, rounds=rounds)
+    chosen = shape or GPU_SHAPES[workload]
+    times = median_milliseconds(checked_passes(chosen, jnp.bfloat16, with_flax=True), rounds)
     on_h100 = "H100" in jax.devices()[0].device_kind
     for target in TARGETS:
         name, must, goal = type(target.recipe).__name__, None, None
@@ -105,14 +109,18 @@ def on_gpu(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[R
             must = target.musts[index] * (0.9 if on_h100 and target.peer == XLA else 1)
             goal = target.goals[index]
         peer = f"{XLA} bf16" if target.peer == XLA else target.peer
-        yield Result(workload, name, peer, "ms", times[name], times[target.peer], must, goal)
+        yield Result(
+            workload, name, peer, "ms", times[name], times[target.peer], must, goal, chosen
+        )
 
 
 def on_cpu(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
-    times = _time(shape or CPU_SHAPE, jnp.float32, with_flax=False, rounds=rounds)
+    chosen = shape or CPU_SHAPE
+    times = median_milliseconds(checked_passes(chosen, jnp.float32), rounds)
     for name in (type(target.recipe).__name__ for target in TARGETS):
         must = None if shape else CPU_MUST
-        yield Result(workload, name, f"{XLA} float32", "ms", times[name], times[XLA], must)
+        peer = f"{XLA} float32"
+        yield Result(workload, name, peer, "ms", times[name], times[XLA], must, shape=chosen)
 
 
 def residuals(workload: str) -> Iterator[Result]:

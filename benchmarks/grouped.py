@@ -12,7 +12,7 @@ import numpy as np
 
 import dense
 import narrowbit as nb
-from measure import Result, check_close, median_milliseconds, normal
+from measure import WITHOUT_TRITON, Calls, Result, check_close, median_milliseconds, normal
 
 Shape = tuple[int, int, int, int]
 
@@ -47,7 +47,7 @@ def _ours(
     return nb.ragged_dot(x, w, sizes, recipe=recipe, state=state, key=key)
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=WITHOUT_TRITON)
 def _expected(x: jax.Array, w: jax.Array, dy: jax.Array, sizes: jax.Array) -> tuple[Any, ...]:
     """y, dx and dw from XLA's dense dots, each expert's over all the rows."""
     rows = jnp.arange(len(x))[:, None]
@@ -91,8 +91,8 @@ def _torch_pass(torch: Any, shape: Shape, sizes: np.ndarray) -> Callable[[], Any
     return run
 
 
-def _time(shape: Shape, rounds: int) -> dict[str, float]:
-    """The peer's time comes last."""
+def checked_passes(shape: Shape, *, with_triton: bool = True) -> Calls:
+    """The peer's comes last."""
     experts, m, k, n = shape
     on_gpu = jax.default_backend() == "gpu"
     rng = np.random.default_rng(0)
@@ -114,17 +114,18 @@ def _time(shape: Shape, rounds: int) -> dict[str, float]:
     if torch := on_gpu and _torch_with_cuda():
         passes[TORCH] = _torch_pass(torch, shape, sizes)
     else:
-        passes[DENSE] = dense.training_pass(dense.xla_layer, None, [x, w[0], dy])
-    return median_milliseconds(passes, rounds)
+        passes[DENSE] = dense.training_pass(dense.xla_layer, None, [x, w[0], dy], with_triton)
+    return passes
 
 
 def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
     """One of `GPU_SHAPES`, with its targets if PyTorch is there; or `shape`, which has none."""
-    times = _time(shape or GPU_SHAPES[workload], rounds)
+    chosen = shape or GPU_SHAPES[workload]
+    times = median_milliseconds(checked_passes(chosen), rounds)
     peer, peer_time = times.popitem()
     for name, time in times.items():
         must = goal = None
         if shape is None and peer == TORCH and name in TARGETS:
             must, goal = TARGETS[name][list(GPU_SHAPES).index(workload)]
             must *= 0.9 if "H100" in jax.devices()[0].device_kind else 1
-        yield Result(workload, name, peer, "ms", time, peer_time, must, goal)
+        yield Result(workload, name, peer, "ms", time, peer_time, must, goal, chosen)

@@ -9,6 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+Calls = dict[str, Callable[[], Any]]
+
+# Leaves XLA's matmuls to cuBLAS. Trying Triton's as well takes seconds for each shape.
+WITHOUT_TRITON: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -22,6 +27,7 @@ class Result:
     peer_value: float
     must: float | None = None
     goal: float | None = None
+    shape: tuple[int, ...] = ()
 
     @property
     def ratio(self) -> float:
@@ -70,7 +76,7 @@ def check_close(name: str, actual: jax.Array, expected: jax.Array, bound: float)
     """A wrong kernel has no speed."""
     error = float(_relative_error(actual, expected))
     if not error <= bound:
-        raise SystemExit(f"{name} is wrong: its relative error is {error:.3g}, above {bound}.")
+        raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}, above {bound}.")
 
 
 def normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:

@@ -1,8 +1,10 @@
-"""Times narrowbit beside its peers, and prints the ratios as a table and as JSON."""
+"""Times narrowbit beside its peers, and prints the ratios, and merges them into a JSON file."""
 
 import argparse
 import dataclasses
-import json
+import sys
+import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ import dense
 import fused
 import grouped
 import moe
+import records
+import sweeps
 import te
 from measure import Result
 
@@ -31,6 +35,7 @@ _GPU_WORKLOADS = (
     *attention.GPU_WORKLOADS,
     "attn-context",
     "te",
+    *sweeps.WORKLOADS,
 )
 _CPU_WORKLOADS = ("dense-cpu", "residuals", "block", *attention.CPU_WORKLOADS, "attn-context", "te")
 
@@ -48,6 +53,8 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         raise SystemExit(f"--forward is for attention alone, not for {workload!r}.")
     if workload == "attn-context":
         return context.run(workload, rounds)
+    if workload in sweeps.WORKLOADS:
+        return sweeps.run(workload, rounds)
     if workload == "te":
         return te.run(workload, rounds)
     if on_gpu and workload in grouped.GPU_SHAPES:
@@ -74,8 +81,12 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
 def _row(result: Result) -> str:
     must, goal = (f"{bound:.2f}" if bound else "" for bound in (result.must, result.goal))
     verdict = "below its must" if result.must and result.ratio < result.must else ""
+    is_sweep = result.workload in sweeps.WORKLOADS
+    variant = (
+        f"{result.variant}, {'x'.join(map(str, result.shape))}" if is_sweep else result.variant
+    )
     return (
-        f"{result.workload:<14} {result.variant:<32} {result.ours_value:>8.3f} "
+        f"{result.workload:<14} {variant:<40} {result.ours_value:>8.3f} "
         f"{result.peer_value:>8.3f} {result.unit:<4} {result.peer:<12} {result.ratio:>5.2f} "
         f"{must:>5} {goal:>5}  {verdict}"
     ).rstrip()
@@ -96,22 +107,36 @@ def main() -> None:
     parser.add_argument("--forward", action="store_true", help="time attention's forward alone")
     parser.add_argument("--rounds", type=int, default=15, help="timed rounds (default: 15)")
     parser.add_argument(
-        "--json", type=Path, default=Path("benchmarks.json"), help="default: %(default)s"
+        "--json",
+        type=Path,
+        default=Path("benchmarks.json"),
+        help="keeps its records of other workloads (default: %(default)s)",
     )
     args = parser.parse_args()
 
     device = jax.devices()[0].device_kind
     print(f"{device}, JAX {jax.__version__}; ratio = peer / ours")
-    print(f"{'workload':<14} {'variant':<32} {'ours':>8} {'peer':>8} {'':<17} ratio  must  goal")
-    records: list[dict[str, Any]] = []
+    print(f"{'workload':<14} {'variant':<40} {'ours':>8} {'peer':>8} {'':<17} ratio  must  goal")
+    origin = {"platform": jax.default_backend(), "device": device, "jax": jax.__version__}
+    failed = []
     defaults = _GPU_WORKLOADS if jax.default_backend() == "gpu" else _CPU_WORKLOADS
     for workload in args.workloads or defaults:
-        for result in _run(workload, args.rounds, not args.forward):
-            print(_row(result), flush=True)
-            records.append(dataclasses.asdict(result) | {"ratio": result.ratio})
-        report = {"device": device, "jax": jax.__version__, "results": records}
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
-    print(f"Wrote {args.json}")
+        results, start, new = _run(workload, args.rounds, not args.forward), time.monotonic(), []
+        # A forward pass must not replace the record of both.
+        name = {"workload": f"{workload}, forward" if args.forward else workload}
+        try:
+            for result in results:
+                print(_row(result), flush=True)
+                fields: dict[str, Any] = dataclasses.asdict(result) | name | origin
+                new.append(records.Record(**fields))
+        except Exception:
+            traceback.print_exc()
+            failed.append(workload)
+        else:
+            records.merge_into(args.json, new)
+            print(f"Merged {workload} into {args.json} after {time.monotonic() - start:.0f} s")
+    if failed:
+        sys.exit(f"These failed, and have no new records: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,179 @@
+"""Records as Markdown."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from records import Record
+
+Key = TypeVar("Key", bound=Hashable)
+
+# The most that an unaligned neighbour may take, relative to its listed shape.
+_NEIGHBOUR_LIMIT = 1.15
+
+
+def group_by(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+    groups: dict[Key, list[Record]] = {}
+    for record in records:
+        groups.setdefault(key(record), []).append(record)
+    return groups
+
+
+def dense_series(records: Sequence[Record]) -> list[tuple[str, int, list[Record]]]:
+    """The two series of dense-sweep: what varies, its index in a shape, and the records."""
+    tokens, width, _ = max(tuple(r.shape) for r in records)
+    return [
+        (f"Tokens, at width {width}", 0, [r for r in records if r.shape[1] == width]),
+        (f"Width, at {tokens} tokens", 1, [r for r in records if r.shape[0] == tokens]),
+    ]
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Leaves out the columns that are empty throughout."""
+    columns = list(dict.fromkeys(name for row in rows for name, cell in row.items() if cell))
+    order = list(dict.fromkeys(name for row in rows for name in row))
+    columns.sort(key=order.index)
+    body = (_row(row.get(name, "") for name in columns) for row in rows)
+    return "\n".join([_row(columns), "|" + "---|" * len(columns), *body])
+
+
+def _amount(value: float, unit: str) -> str:
+    """With three significant digits, or all those before the point."""
+    decimals = max(0, 2 - math.floor(math.log10(value))) if value else 0
+    return f"{value:.{decimals}f} {unit}"
+
+
+def _shape(record: Record) -> str:
+    return " \N{MULTIPLICATION SIGN} ".join(map(str, record.shape))
+
+
+def _flagged(text: str, record: Record) -> str:
+    return f"**{text}, a miss**" if record.must and record.ratio < record.must else text
+
+
+def _ratio(record: Record) -> dict[str, str]:
+    return {
+        "Variant": "" if record.variant == "ours" else record.variant,
+        "Ours": _amount(record.ours_value, record.unit),
+        "Peer": f"{record.peer}: {_amount(record.peer_value, record.unit)}",
+        "Ratio": _flagged(f"{record.ratio:.2f}", record),
+    }
+
+
+def origin(records: Sequence[Record]) -> str:
+    runs = group_by(records, lambda r: f"{r.device}, JAX {r.jax}")
+    if len(runs) == 1:
+        return f"*{next(iter(runs))}.*"
+    parts = (f"{run}: {', '.join(group_by(of, lambda r: r.workload))}" for run, of in runs.items())
+    return f"*{'. '.join(parts)}.*"
+
+
+def against_targets(records: Sequence[Record]) -> str:
+    workloads = group_by(records, lambda r: r.workload)
+    rows = []
+    for workload, own in workloads.items():
+        for index, record in enumerate(own):
+            is_named = index == 0 and len(workloads) > 1
+            name = {"Workload": f"`{workload}`", "Shape": _shape(record)}
+            bounds = {"Must": record.must, "Goal": record.goal}
+            rows.append(
+                {column: cell * is_named for column, cell in name.items()}
+                | _ratio(record)
+                | {column: f"{bound:.2f}" if bound else "" for column, bound in bounds.items()}
+            )
+    return _table(rows)
+
+
+def neighbours(records: Sequence[Record]) -> str:
+    """The first workload's shapes. The other workloads give the listed shapes to compare with."""
+    own, *others = group_by(records, lambda r: r.workload).values()
+
+    def is_near(a: Record, b: Record) -> bool:
+        return (
+            (a.device, a.unit, len(a.shape)) == (b.device, b.unit, len(b.shape))
+            and a.variant in ("ours", b.variant)
+            and all(math.isclose(x, y, rel_tol=0.01) for x, y in zip(a.shape, b.shape, strict=True))
+        )
+
+    def cost(record: Record) -> str:
+        for listed in (other for group in others for other in group if is_near(record, other)):
+            share = record.ours_value / listed.ours_value
+            text = f"{share:.2f} of `{listed.workload}`"
+            return f"**{text}, a miss**" if share > _NEIGHBOUR_LIMIT else text
+        return ""
+
+    return _table(
+        [
+            {"Shape": shape * (index == 0)} | _ratio(record) | {"Our time": cost(record)}
+            for shape, variants in group_by(own, _shape).items()
+            for index, record in enumerate(variants)
+        ]
+    )
+
+
+def _shares(records: Sequence[Record], title: str, place: Callable[[str], Sequence[str]]) -> str:
+    """Percentages, each in the row and the column that `place` finds for its variant."""
+    rows: dict[str, dict[str, str]] = {}
+    for record in records:
+        row, column = place(record.variant)
+        rows.setdefault(row, {title: row})[column] = _flagged(f"{record.ratio:.0%}", record)
+    return _table(list(rows.values()))
+
+
+def casts(records: Sequence[Record]) -> str:
+    def place(variant: str) -> tuple[str, str]:
+        name, _, copy = variant.rpartition(", ")
+        return (name, copy.capitalize()) if copy.endswith("alone") else (variant, "Both copies")
+
+    usual, lowest = (pick(r.must or 0 for r in records) for pick in (max, min))
+    return (
+        f"{_shares(records, 'Format', place)}\n\nThe must is {usual:.0%}, or {lowest:.0%} with the "
+        f"Hadamard transform, and the goal {records[0].goal:.0%}."
+    )
+
+
+def fused_casts(records: Sequence[Record]) -> str:
+    return _shares(records, "Source", lambda variant: variant.split(", "))
+
+
+def _first_winning(points: Sequence[Record], index: int) -> str:
+    """The size from which every measured point is faster than its peer."""
+    sizes = sorted(r.shape[index] for r in points)
+    last_loss = max((r.shape[index] for r in points if r.ratio <= 1), default=0)
+    if last_loss == sizes[-1]:
+        return f"Not up to {last_loss}"
+    first = min(size for size in sizes if size > last_loss)
+    return f"From {first}" if last_loss else f"From {first}, the smallest measured"
+
+
+def dense_sweep(records: Sequence[Record]) -> str:
+    rows = [
+        {"Beats bf16": f"`{recipe}`"}
+        | {title: _first_winning(points, index) for title, index, points in dense_series(own)}
+        for recipe, own in group_by(records, lambda r: r.variant).items()
+    ]
+    return f"![Each recipe's ratio over size](charts/dense-sweep.svg)\n\n{_table(rows)}"
+
+
+def attention_mask(record: Record) -> str:
+    return f"Window ({record.shape[6]}, 0)" if record.shape[6:] else "Causal"
+
+
+def attention_sweep(records: Sequence[Record]) -> str:
+    rows = [
+        {"Length": str(length)}
+        | {attention_mask(r): f"{_amount(r.ours_value, r.unit)} ({r.ratio:.2f})" for r in own}
+        for length, own in group_by(records, lambda r: r.shape[1]).items()
+    ]
+    return f"![Attention's ratio over length](charts/attn-sweep.svg)\n\n{_table(rows)}"
+
+
+def headline(title: str, records: Sequence[Record]) -> str:
+    ends = (f"{pick(r.ratio for r in records):.2f}" for pick in (min, max))
+    peers = group_by(records, lambda r: r.peer)
+    cards = group_by(records, lambda r: r.device.removeprefix("NVIDIA "))
+    return _row([title, ", ".join(peers), " to ".join(dict.fromkeys(ends)), ", ".join(cards)])
