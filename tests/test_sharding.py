@@ -149,10 +149,14 @@ def test_a_call_with_nothing_to_split(mode, tokens):
 
 
 def test_the_older_partitioner():
+    def layers(x, w):
+        """It gives a constant, such as the group sizes, no sharding at first."""
+        return dense_of(RECIPES["current"])(x, w) + nb.ragged_dot(x, np.ones((2, 16, 16)), [9, 20])
+
     arguments, specs = arrays((32, 16), (32, 16), (16, 16)), (P("data"),) * 3
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
-        compiled = check_step(dense_of(RECIPES["current"]), mesh_of(data=4), arguments, specs)
+        compiled = check_step(layers, mesh_of(data=4), arguments, specs)
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
     assert gathered_types(compiled) == {"u8"}

@@ -218,6 +218,8 @@ def _factorizations(number: int) -> Iterator[tuple[int, ...]]:
 
 def _tiling(array: Any) -> Sequence[np.ndarray]:
     """For each dimension, which part of it each device holds. Empty if none is split."""
+    if array.sharding is None:  # GSPMD has yet to choose one.
+        return ()
     sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
     if not sharding.is_tiled():
         return ()
