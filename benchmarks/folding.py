@@ -31,10 +31,10 @@ def _record(name: str, size: int, redone: jax.Array) -> None:
     _shares[name].append(min(redone.item() * _VALUES_PER_PAIR / size, 1))
 
 
-def _counted(handler: str, results: Any, operands: Any, attributes: Any, **options: Any) -> Any:
-    outputs = _call(handler, results, operands, attributes, **options)
+def _counted(handler: str, results: Any, operands: Any, attributes: Any, *options: Any) -> Any:
+    outputs = _call(handler, results, operands, attributes, *options)
     if handler.startswith("hopper") and attributes.get("rhs_scaling") == Scaling.MX:
-        out, workspace = outputs
+        out, workspace, *_ = outputs
         extents = "x".join(str(extent) for extent in out.shape if extent > 1)
         name = f"{handler.removeprefix('hopper_')} {extents}, depth {attributes['lhs_columns']}"
         record = functools.partial(_record, name, out.size)

@@ -163,6 +163,24 @@ def test_any_problem(any_native, name, sizes, extents, dtype):
     check_layer(RECIPES_AND_NONE[name], any_native, *arrays, sizes)
 
 
+def test_a_pullback_serves_twice_though_its_matmul_overwrites_the_weights(any_native):
+    recipe, (x, w, dy) = RECIPES["mxfp8"], grouped_operands()
+    w[:, ::7, ::5] *= 2.0**-12
+
+    def layer(x):
+        return nb.ragged_dot(x, w, SIZES, recipe=recipe, implementation=any_native)
+
+    def twice(pullback):
+        return pullback(dy)[0], -pullback(-dy)[0]
+
+    first, second = twice(jax.vjp(layer, x)[1])
+    compiled = jax.jit(lambda x: twice(jax.vjp(layer, x)[1]))(x)
+
+    assert_accurate(first, expected_layer(recipe, x, w, dy, SIZES)[1])
+    for again in (second, *compiled):
+        np.testing.assert_array_equal(again, first)
+
+
 def test_it_agrees_with_jax():
     (x, w, dy), sizes = grouped_operands(dtype=F32, unused=1), np.array(SIZES, np.int32)
     y, pullback = jax.vjp(lambda x, w: jax.lax.ragged_dot(x, w, sizes), x, w)

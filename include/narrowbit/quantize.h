@@ -26,6 +26,9 @@ struct Cast {
   /// there of each matrix of the batch, then of every 16th row of `out`, then of every 16th column.
   /// Null for a whole array.
   const uint32_t* origins = nullptr;
+  /// Lets a block of Scaling::kMx take the largest scale of its 128x128 tile wherever that changes
+  /// no value. Few blocks then keep their own, which Hopper's matmul has to fold.
+  bool shares_scales = false;
 };
 
 /// Everything that is wanted of the input, from one pass over it. Each result is optional.

@@ -48,14 +48,18 @@ struct RaggedMatmulArgs {
   /// Lets FP8 tensor cores keep the whole sum of per-tensor operands in their truncating
   /// accumulator.
   bool fast_accumulation = false;
+  /// Lets the kernel leave anything in the codes of rhs. That is faster for MXFP8 weights that were
+  /// cast with `shares_scales`, and slower for others.
+  bool may_overwrite_rhs = false;
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
 };
 
 /// How a back end multiplies. Planning reads no pointer.
 struct RaggedMatmulPlan {
-  bool widen;  ///< Quantized operands become bfloat16 first, exactly.
-  int64_t workspace_bytes;
+  bool widen = false;  ///< Quantized operands become bfloat16 first, exactly.
+  bool overwrites_rhs = false;
+  int64_t workspace_bytes = 0;
 };
 
 namespace cuda {

@@ -134,6 +134,7 @@ class Copy:
     margin: int
     stream: int | None
     """Which of its seed's random streams a stochastic cast draws from."""
+    shares_scales: bool = False
 
     def __str__(self) -> str:
         return (
@@ -182,9 +183,8 @@ class Quantize(CastOp):
         results: Named = {}
         for name, copy in self.copies.items():
             extents = (rows, columns) if name == "rowwise" else (columns, rows)
-            results[name] = Layout(copy.format, copy.hadamard, *extents).abstract(
-                batch, amaxes.shape
-            )
+            layout = Layout(copy.format, copy.hadamard, *extents, copy.shares_scales)
+            results[name] = layout.abstract(batch, amaxes.shape)
         if self.amax:
             results["amax"] = amaxes
         if self.column_sums:
@@ -236,6 +236,8 @@ class Quantize(CastOp):
             inputs += [amax, seed]
             attributes |= _native.format_attributes(name, results[name].layout)
             attributes[f"{name}_margin"] = copy.margin
+            if copy.shares_scales:
+                attributes[f"{name}_shares_scales"] = True
             if copy.stream is not None:
                 attributes[f"{name}_stream"] = copy.stream
             if origins is not None:

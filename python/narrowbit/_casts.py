@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, CopyInputs, Dequantize, Quantize
-from narrowbit._formats import FORMATS
+from narrowbit._formats import FORMATS, Scaling
 from narrowbit._groups import Groups
 from narrowbit._matrix_op import MatrixOp
 from narrowbit._op import Op, varying_axes
@@ -53,6 +53,8 @@ class Caster:
     amax_axes: tuple[str, ...] = ()
     rank: int | None = None
     """That of the spread form, on a mesh. None for flat matrices."""
+    shares_scales: bool = False
+    """Whether MXFP8 blocks that are rounded to nearest may take their tile's scale."""
 
     def placed(self, op: MatrixOp) -> Op:
         """The form of `op` that takes this call's matrices."""
@@ -77,11 +79,15 @@ class Caster:
             return Casts(x, as_columns, None, sums)
 
         amaxes = self._current_amaxes(x, quantizers, groups)
+        plain = not any(q.hadamard or q.stochastic for q in quantizers.values())
         copies, operands = {}, {}
         for name, q in quantizers.items():
             delayed = q.scaling == "delayed"
             stream = cells[name].stream if q.stochastic else None
-            copies[name] = Copy(FORMATS[q.format], q.hadamard, self.margin * delayed, stream)
+            shares = self.shares_scales and plain and FORMATS[q.format].scaling == Scaling.MX
+            copies[name] = Copy(
+                FORMATS[q.format], q.hadamard, self.margin * delayed, stream, shares
+            )
             amax = delayed_amax if delayed else amaxes.get(name)
             operands[name] = CopyInputs(amax, seed if q.stochastic else None)
         op = Quantize(

@@ -75,11 +75,11 @@ def call(
     results: Any,
     operands: Sequence[Any],
     attributes: Mapping[str, Any],
-    updates_last: bool = False,
+    updated: int | None = None,
 ) -> Any:
     """Calls a handler on the leaves of `operands`, and returns arrays shaped like `results`.
 
-    With `updates_last`, the last result is the last operand's buffer.
+    The last result takes the buffer of the leaf whose index is `updated`.
     """
     leaves, tree = jax.tree.flatten(results)
     typed = {
@@ -87,7 +87,7 @@ def call(
         for k, v in attributes.items()
     }
     arrays = jax.tree.leaves(operands)
-    aliases = {len(arrays) - 1: len(leaves) - 1} if updates_last else {}
+    aliases = {} if updated is None else {updated % len(arrays): len(leaves) - 1}
     run = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves, input_output_aliases=aliases)
     return jax.tree.unflatten(tree, run(*arrays, **typed))
 

@@ -39,6 +39,8 @@ class Layout:
     hadamard: bool
     rows: int
     columns: int
+    shares_scales: bool = False
+    """As in `Cast` of include/narrowbit/quantize.h."""
 
     @property
     def padded(self) -> tuple[int, int]:

@@ -36,6 +36,14 @@ bool is_worth_folding(const ScaledOperands& operands, const Shape& out) {
   return out.rows * out.columns > break_even * (out.rows + out.columns);
 }
 
+/// Folding in place spares a pass over the weights, but leaves a scale for each tile to the main
+/// loop. That pays unless a matrix of weights meets many rows.
+bool is_worth_folding_in_place(const RaggedMatmulArgs& args, const ScaledView& rhs) {
+  constexpr int64_t kMostRows = 4096;
+  return args.may_overwrite_rhs && args.ragged == Ragged::kRows &&
+         rhs.format.scaling == Scaling::kMx && args.groups.rows <= kMostRows * args.groups.count;
+}
+
 /// Planning comes before the checks, and the sizes that they refuse may overflow.
 bool is_sized(const RaggedMatmulArgs& args) {
   const auto fits = [](const Shape& shape) { return check("", shape).ok(); };
@@ -58,6 +66,12 @@ MatmulLayout::MatmulLayout(const RaggedMatmulArgs& args)
   if (args.ragged == Ragged::kRows) typical.rows /= count;
   if (codes != nullptr && is_worth_folding(*codes, typical)) {
     take_folded(*codes, args.ragged == Ragged::kDepth ? count : 1);
+  }
+  folds_rhs_in_place = folds && is_worth_folding_in_place(args, codes->rhs);
+  if (folds_rhs_in_place) {
+    const ScaledLayout weights = codes->rhs.layout();
+    part_factors = take(count * ceil_div(weights.rows, kTileColumns) *
+                        ceil_div(weights.columns, 128) * int64_t{sizeof(PartFactors)});
   }
 }
 
@@ -112,9 +126,13 @@ bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs) {
 }
 
 RaggedMatmulPlan plan_ragged_matmul(const RaggedMatmulArgs& args) {
-  return {
-      .widen = std::holds_alternative<ScaledOperands>(args.operands) && codes_of(args) == nullptr,
-      .workspace_bytes = is_sized(args) ? MatmulLayout(args).end : 0};
+  RaggedMatmulPlan plan{.widen = std::holds_alternative<ScaledOperands>(args.operands) &&
+                                 codes_of(args) == nullptr};
+  if (!is_sized(args)) return plan;
+  const MatmulLayout layout(args);
+  plan.overwrites_rhs = layout.folds_rhs_in_place;
+  plan.workspace_bytes = layout.end;
+  return plan;
 }
 
 }  // namespace narrowbit::hopper

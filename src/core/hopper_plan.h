@@ -21,10 +21,17 @@ inline constexpr int kClusters = 66;
 bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs);
 
 /// A row of codes whose block scales have been folded into them.
-struct FoldedRow {
+struct alignas(16) FoldedRow {
   float scale;
-  float norm;   ///< Of the row, in units of `scale`.
-  float error;  ///< The norm of what folding lost, likewise.
+  float norm;       ///< Of the row, in units of `scale`, or a bound on it.
+  float error;      ///< A bound on the norm of what folding lost, likewise.
+  float error_sum;  ///< The sum of its magnitudes. Only that of lhs is read.
+};
+
+/// For an operand that is folded in place: the scales of the two 128x128 parts that a tile reads in
+/// one step, over those of their rows. The TMA copies no fewer bytes.
+struct alignas(16) PartFactors {
+  float of_part[2];
 };
 
 /// Counters, which start at zero.
@@ -41,16 +48,18 @@ struct MatmulLayout {
   MatmulLayout(const ScaledView& lhs, const ScaledView& rhs);
 
   struct Folded {
-    int64_t codes = 0;
+    int64_t codes = 0;  ///< If it is folded in place, the blocks that this overwrites.
     int64_t rows = 0;
   };
 
   int64_t pairs = 0;  ///< Of tiles, whatever the groups' sizes.
   bool folds = false;
+  bool folds_rhs_in_place = false;
   int64_t tally = 0;
   int64_t doubtful = 0;
   Folded lhs;
   Folded rhs;
+  int64_t part_factors = 0;
   int64_t end = 0;
 
  private:

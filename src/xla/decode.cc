@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "core/checks.h"
 #include "core/random.h"
@@ -44,6 +45,7 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
   if (!call.has(name + "_element")) return std::nullopt;
   Cast cast{call.scaled(kResult, name, shape, groups)};
   cast.margin = call.integer(name + "_margin");
+  cast.shares_scales = call.has(name + "_shares_scales");
   if (has_tensor_scale(cast.out.format.scaling)) {
     cast.amax = call.floats(kOperand, name + " amax", tensor_count(shape, groups));
   }
@@ -170,6 +172,15 @@ RaggedMatmulArgs decode_ragged_matmul(Call& call) {
   args.out = call.view(kResult, "out");
   args.fast_accumulation = call.flag("fast_accumulation");
   take_workspace(call, args);
+  args.may_overwrite_rhs = call.flag("overwrites_rhs");
+  if (args.may_overwrite_rhs) {
+    const auto* const codes = std::get_if<ScaledOperands>(&args.operands);
+    const void* const result = call.bytes("rhs codes").data();
+    if (codes == nullptr || result != codes->rhs.codes) {
+      call.accept(Status::invalid_argument(
+          "ragged_matmul: overwrites_rhs is set; make the last result an alias of rhs's codes"));
+    }
+  }
   return args;
 }
 

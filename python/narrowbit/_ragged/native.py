@@ -27,7 +27,11 @@ class Ragged(enum.IntEnum):
 class Plan(ctypes.Structure):
     """RaggedMatmulPlan."""
 
-    _fields_ = (("widen", ctypes.c_bool), ("workspace_bytes", ctypes.c_int64))
+    _fields_ = (
+        ("widen", ctypes.c_bool),
+        ("overwrites_rhs", ctypes.c_bool),
+        ("workspace_bytes", ctypes.c_int64),
+    )
 
 
 def _rank4(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -71,19 +75,22 @@ class Product:
             (ctypes.c_int64 * len(arrays))(*arrays),
             ctypes.c_bool(self.rhs_depth_last),
             ctypes.c_bool(self.fast_accumulation),
+            ctypes.c_bool(isinstance(rhs, Packed) and rhs.layout.shares_scales),
             ctypes.byref(plan),
         )
         return plan
 
     def run(self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups) -> jax.Array:
-        results = (
+        plan = self.plan(lhs, rhs, groups)
+        results = [
             jax.ShapeDtypeStruct(_rank4(self.out.shape), self.out.dtype),
-            jax.ShapeDtypeStruct((self.plan(lhs, rhs, groups).workspace_bytes,), jnp.uint8),
-        )
+            jax.ShapeDtypeStruct((plan.workspace_bytes,), jnp.uint8),
+        ]
         attributes: dict[str, int] = {
             "ragged": self.ragged,
             "rhs_depth_last": self.rhs_depth_last,
             "fast_accumulation": self.fast_accumulation,
+            "overwrites_rhs": plan.overwrites_rhs,
             **_native.group_attributes(groups),
         }
         operands: list[FlatOperand] = []
@@ -97,5 +104,10 @@ class Product:
                 operands.append(pad_to(x, *shape[-2:]).reshape(shape))
         handler = f"{self.back_end}_ragged_matmul"
         _native.register("cuda", handler)
-        out: jax.Array = _native.call(handler, results, [groups, *operands], attributes)[0]
+        updated = None
+        if plan.overwrites_rhs:
+            # XLA hands the kernel a copy if anything else reads the codes.
+            updated = -2
+            results.append(jax.ShapeDtypeStruct(packed.codes.shape, jnp.uint8))
+        out: jax.Array = _native.call(handler, results, [groups, *operands], attributes, updated)[0]
         return out.reshape(self.out.shape)

@@ -41,8 +41,9 @@ __device__ __forceinline__ void cast_both(const Bfloat16Tile& tile, const CastPa
   Caster<Direction::kRowwise, kElement, kScaling, kPlain> rowwise(casts.rowwise, place, rows);
   Caster<Direction::kColumnwise, kElement, kScaling, kPlain> columnwise(casts.columnwise, place,
                                                                         rows);
-  rowwise.cast(tile);
-  columnwise.cast(tile);
+  TileAmax tile_amax;
+  rowwise.cast(tile, tile_amax);
+  columnwise.cast(tile, tile_amax);
 }
 
 __device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile, const Params& params,

@@ -17,4 +17,10 @@ __device__ __forceinline__ float reciprocal(float value) {
   return inverse;
 }
 
+/// Good to a unit in the last place.
+__device__ __forceinline__ float square_root(float value) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 }  // namespace narrowbit::cuda::ptx

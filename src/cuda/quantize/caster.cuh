@@ -52,6 +52,21 @@ __device__ __forceinline__ void store_tensor_scale(const Cast& cast, int64_t ten
                                        : per_tensor_scale(amax, format.element, cast.margin).stored;
 }
 
+/// The amax of a whole tile, which is measured once, by the whole thread block, for both copies.
+class TileAmax {
+ public:
+  template <DType kDType>
+  __device__ __forceinline__ float of(const Tile<kDType>& tile) {
+    if (!is_known_) amax_ = block_amax(thread_amax<Direction::kRowwise>(tile, false));
+    is_known_ = true;
+    return amax_;
+  }
+
+ private:
+  bool is_known_ = false;
+  float amax_ = 0.0F;
+};
+
 /// Casts a thread's share of a tile in one direction. `kPlain` promises that there is no Hadamard
 /// transform and no stochastic rounding, which leaves the loop without branches.
 template <Direction kDirection, Element kElement, Scaling kScaling, bool kPlain>
@@ -79,9 +94,9 @@ class Caster {
   }
 
   template <DType kDType>
-  __device__ __forceinline__ void cast(const Tile<kDType>& tile) {
+  __device__ __forceinline__ void cast(const Tile<kDType>& tile, TileAmax& tile_amax) {
     if (!copy_.wanted) return;
-    derive_shared_scales(tile);
+    derive_shared_scales(tile, tile_amax);
     const ScaledLayout& layout = copy_.layout;
     const uint32_t column = first_column_ + tile.run_start();
     const auto row_bytes = static_cast<uint32_t>(layout.columns) / codes_per_byte(kElement);
@@ -101,7 +116,7 @@ class Caster {
     }
 
     const auto cast_run = [&](int line, const Run& run, float amax) {
-      const Scale<Stored> scale = scale_of(amax);
+      const Scale<Stored> scale = scale_of(run, amax);
       const auto packed = stochastic()
                               ? encode_run<kElement>(run, scale.multiplier,
                                                      noise_.run(noise_row_ + line, noise_column_))
@@ -131,19 +146,30 @@ class Caster {
     return !kPlain && copy_.cast.seed != nullptr;
   }
 
+  /// Casts that are not plain keep their own scales.
+  __device__ __forceinline__ bool shares_scales() const {
+    return kPlain && copy_.cast.shares_scales;
+  }
+
   __device__ __forceinline__ Stored* scales() const {
     return static_cast<Stored*>(copy_.cast.out.scales) + place_.matrix * copy_.scale_count;
   }
 
   /// Derives the scales that all of this thread's runs have in common.
   template <DType kDType>
-  __device__ __forceinline__ void derive_shared_scales(const Tile<kDType>& tile) {
+  __device__ __forceinline__ void derive_shared_scales(const Tile<kDType>& tile,
+                                                       TileAmax& tile_amax) {
     if constexpr (kScaling == Scaling::kTensor) {
       shared_.multiplier = per_tensor_scale(amax_, kElement, copy_.cast.margin).multiplier;
     } else if constexpr (kScaling == Scaling::kBlock128x128) {
-      const float amax = block_amax(thread_amax<kDirection>(tile, hadamard()));
+      const float amax =
+          hadamard() ? block_amax(thread_amax<kDirection>(tile, true)) : tile_amax.of(tile);
       shared_ = block128_scale(amax, kElement);
       store_tile_scale();
+    } else if constexpr (kScaling == Scaling::kMx) {
+      if (!shares_scales()) return;
+      amax_ = tile_amax.of(tile);
+      shared_ = mx_scale<kElement>(amax_);
     } else if constexpr (is_nv(kScaling)) {
       nv_ = nv_tensor_scale(amax_);
       if constexpr (kScaling == Scaling::kNv2d) {
@@ -153,16 +179,27 @@ class Caster {
   }
 
   /// The scale of the block that holds a run with this amax.
-  __device__ __forceinline__ Scale<Stored> scale_of(float amax) const {
+  __device__ __forceinline__ Scale<Stored> scale_of(const Run& run, float amax) const {
     if constexpr (kScaling == Scaling::kBlock1x128) {
       return block128_scale(lanes_amax<kRunLanes>(amax), kElement);
     } else if constexpr (kScaling == Scaling::kMx) {
-      return mx_scale<kElement>(lanes_amax<1>(amax));
+      amax = lanes_amax<1>(amax);
+      return mx_scale<kElement>(shares_scales() && fits_shared_scale(run) ? amax_ : amax);
     } else if constexpr (kScaling == Scaling::kNv) {
       return nv_block_scale(amax);
     } else {
       return shared_;
     }
+  }
+
+  /// Whether every code of the run's block is normal at the tile's scale, and so rounds as it does
+  /// at its own.
+  __device__ __forceinline__ bool fits_shared_scale(const Run& run) const {
+    float least = fabsf(run[0]);
+#pragma unroll
+    for (int i = 1; i < kRunLength; ++i) least = fminf(least, fabsf(run[i]));
+    least = fminf(least, __shfl_xor_sync(kAllLanes, least, 1));
+    return multiply(least, shared_.multiplier) >= float_of(ElementTraits<kElement>::kMinNormal);
   }
 
   /// `NvTensorScale::block`, with the hardware's conversions.
@@ -186,7 +223,7 @@ class Caster {
   const TilePlace& place_;
   uint32_t first_row_;  ///< Of the tile, in the copy's orientation.
   uint32_t first_column_;
-  float amax_ = 0.0F;
+  float amax_ = 0.0F;  ///< Of the tensor, or of a tile that shares its scale.
   RoundingNoise noise_{};
   uint32_t noise_row_ = 0;  ///< Of line 0, as this thread's random bits count it.
   uint32_t noise_column_ = 0;

@@ -34,8 +34,9 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
   if (params.amax != nullptr) {
     publish_amax(thread_amax<Direction::kRowwise>(tile, false), params.amax + source.tensor);
   }
-  rowwise.cast(tile);
-  columnwise.cast(tile);
+  TileAmax tile_amax;
+  rowwise.cast(tile, tile_amax);
+  columnwise.cast(tile, tile_amax);
   if (params.column_sums != nullptr) sum_columns(tile, params, place);
 }
 

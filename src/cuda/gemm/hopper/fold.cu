@@ -1,26 +1,18 @@
 // Folds block scales into their codes, which leaves one scale for each row: its largest.
-//
-// Scales are powers of two, so a code only changes its exponent, and is exact unless it drops among
-// the subnormals. The pass measures what is lost there, for the matmul's guard.
-#include <cuda_fp16.h>
-
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/gemm/hopper/fold_in_place.cuh"
+#include "cuda/gemm/hopper/folder.cuh"
 #include "cuda/gemm/hopper/problem.h"
 #include "cuda/group_scan.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/half_codes.cuh"
 
 namespace narrowbit::hopper {
 namespace {
 
-using cuda::kAllLanes;
 using cuda::kChunkBytes;
-using cuda::kThreads;
 
-/// The codes that one word of scales covers.
-constexpr int kPanelBytes = 128;
 constexpr int kChunksPerPanel = kPanelBytes / kChunkBytes;
 
 struct Job {
@@ -28,6 +20,8 @@ struct Job {
   uint8_t* codes;
   FoldedRow* rows;
   int32_t lane_shift;  ///< 2^lane_shift lanes share a row.
+  int32_t rounds;      ///< The rows that they fold, one after the other.
+  uint32_t sets;
   uint32_t blocks_per_set;
   uint32_t blocks;
   bool has_ragged_rows;
@@ -36,85 +30,14 @@ struct Job {
 /// A *set* of rows is a matrix, or one group's part of the depth.
 struct Params {
   Job jobs[2];
+  /// If rhs is folded in place, this is it, and its job has a block for each band and no rounds.
+  Operand in_place;
   Groups groups;
   bool has_ragged_depth;
   bool has_float_scales;
   Tally* tally;
   uint8_t* doubtful;
   int32_t pairs;
-};
-
-/// Zero if all the codes are.
-__device__ __forceinline__ uint32_t magnitudes(uint4 codes) {
-  return (codes.x | codes.y | codes.z | codes.w) & 0x7F7F7F7F;
-}
-
-__device__ __forceinline__ uint32_t largest_byte(uint32_t word) {
-  const uint32_t pair = __vmaxu2(word & 0x00FF00FF, word >> 8 & 0x00FF00FF);
-  return max(pair & 0xFF, pair >> 16);
-}
-
-/// Folds chunks of 16 codes in float16, and sums the squares of their values and their errors.
-template <Element kElement>
-class Folder {
- public:
-  __device__ __forceinline__ uint4 fold(uint4 codes, uint32_t shift) {
-    // Beyond this every code becomes zero, so the error is only overstated.
-    shift = min(shift, kIsE4M3 ? 19U : 33U);
-    factors_[0] = power_of_half(kIsE4M3 ? shift : shift / 2);
-    factors_[1] = power_of_half(shift - shift / 2);
-    norms_ = errors_ = __float2half2_rn(0.0F);
-    const uint4 folded{word(codes.x), word(codes.y), word(codes.z), word(codes.w)};
-    norm_ += __half2float(__low2half(norms_) + __high2half(norms_));
-    error_ += __half2float(__low2half(errors_) + __high2half(errors_));
-    // Here float16 itself may have lost up to 2^-25 of each value.
-    if (shift > (kIsE4M3 ? 15 : 8) && magnitudes(codes) != 0)
-      error_ += 16 * 0x1p-48F * kErrorUnit * kErrorUnit;
-    return folded;
-  }
-
-  __device__ __forceinline__ FoldedRow total(uint32_t largest, int lanes) {
-    for (int bit = 1; bit < lanes; bit *= 2) {
-      norm_ += __shfl_xor_sync(kAllLanes, norm_, bit);
-      error_ += __shfl_xor_sync(kAllLanes, error_, bit);
-    }
-    return {decode_e8m0(largest), sqrtf(norm_) / kNormUnit, sqrtf(error_) / kErrorUnit};
-  }
-
- private:
-  static constexpr bool kIsE4M3 = kElement == Element::kE4M3;
-  /// These keep a chunk's squares within float16's range.
-  static constexpr float kNormUnit = kIsE4M3 ? 0x1p-3F : 0x1p-10F;
-  static constexpr float kErrorUnit = 0x1p15F;
-
-  static __device__ __forceinline__ __half2 power_of_half(uint32_t exponent) {
-    return __float2half2_rn(float_of((127 - exponent) << 23));
-  }
-
-  __device__ __forceinline__ uint32_t word(uint32_t codes) {
-    auto values = cuda::ptx::codes_to_halves<kElement>(codes);
-#pragma unroll
-    for (__half2& pair : values.pairs) {
-      pair = __hmul2_rn(pair, factors_[0]);
-      if constexpr (!kIsE4M3) pair = __hmul2_rn(pair, factors_[1]);
-    }
-    const uint32_t folded = cuda::ptx::halves_to_codes<kElement>(values);
-    const auto kept = cuda::ptx::codes_to_halves<kElement>(folded);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const __half2 norm = kept.pairs[i] * __float2half2_rn(kNormUnit);
-      const __half2 error = (values.pairs[i] - kept.pairs[i]) * __float2half2_rn(kErrorUnit);
-      norms_ = __hfma2(norm, norm, norms_);
-      errors_ = __hfma2(error, error, errors_);
-    }
-    return folded;
-  }
-
-  __half2 factors_[2];
-  __half2 norms_;
-  __half2 errors_;
-  float norm_ = 0.0F;
-  float error_ = 0.0F;
 };
 
 /// The part of a row that a team of lanes folds.
@@ -148,7 +71,9 @@ struct Stretch {
       if (has_float_scales && word == bits_of(1.0F) && is_zero_panel(chunk)) continue;
       largest = max(largest, has_float_scales ? word >> 23 : largest_byte(word));
     }
-    for (int bit = 1; bit < lanes; bit *= 2) {
+#pragma unroll
+    for (int bit = 1; bit < kWarpSize; bit *= 2) {
+      if (bit >= lanes) break;
       largest = max(largest, __shfl_xor_sync(kAllLanes, largest, bit));
     }
     return largest;
@@ -186,26 +111,17 @@ __device__ __forceinline__ FoldedRow fold_stretch(const Stretch& stretch, int la
   return folder.total(largest, lanes);
 }
 
-__global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant__ Params params) {
-  const uint32_t thread = blockIdx.x * kThreads + threadIdx.x;
-  if (thread == 0) *params.tally = {};
-  for (int64_t pair = thread; pair < params.pairs; pair += int64_t{gridDim.x} * kThreads) {
-    params.doubtful[pair] = 0;
-  }
-
-  // Backwards: the cast left its last rows in the L2 cache, and the matmul wants the first.
-  uint32_t block = gridDim.x - 1 - blockIdx.x;
-  const bool is_rhs = block >= params.jobs[0].blocks;
-  if (is_rhs) block -= params.jobs[0].blocks;
-  const Job& job = params.jobs[is_rhs ? 1 : 0];
-  if (block >= job.blocks) return;
+template <Element kElement>
+__device__ __forceinline__ void fold_rows(const Params& params, const Job& job, uint32_t block) {
   const Operand& source = job.source;
-  const uint32_t set = block / job.blocks_per_set;
-  const uint32_t row = (block % job.blocks_per_set * kThreads + threadIdx.x) >> job.lane_shift;
-  // Rows come in eights, so whole warps leave.
-  if (row >= source.rows) return;
+  // Blocks that run together read adjacent memory: the next rows, or the same rows of the next
+  // group.
+  const uint32_t set = params.has_ragged_depth ? block % job.sets : block / job.blocks_per_set;
+  const uint32_t within = params.has_ragged_depth ? block / job.sets : block % job.blocks_per_set;
+  const uint32_t rows_per_round = kThreads >> job.lane_shift;
+  const uint32_t first_row = within * job.rounds * rows_per_round;
   if (job.has_ragged_rows) {
-    const cuda::Band band = cuda::find_band(params.groups, row / kBandRows);
+    const cuda::Band band = cuda::find_band(params.groups, first_row / kBandRows);
     if (band.rows == 0 || band.group == params.groups.count) return;
   }
 
@@ -219,21 +135,60 @@ __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant
     first_panel = span.first_band;
     chunks = span.bands() * kChunksPerPanel;
   }
-  const int64_t offset = (matrix * source.rows + row) * source.columns + first_panel * kPanelBytes;
   const auto& scales = source.block_scales;
-  const Stretch stretch{
-      reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(source.data) + offset),
-      reinterpret_cast<uint4*>(job.codes + offset),
-      scales.words + matrix * scales.matrix_stride + first_panel * scales.depth_stride +
-          int64_t{row >> scales.row_shift} * scales.row_stride,
-      static_cast<uint32_t>(scales.depth_stride),
-      chunks,
-      params.has_float_scales};
   const int lanes = 1 << job.lane_shift;
-  const FoldedRow folded = source.element == Element::kE4M3
-                               ? fold_stretch<Element::kE4M3>(stretch, lanes)
-                               : fold_stretch<Element::kE5M2>(stretch, lanes);
-  if ((threadIdx.x & (lanes - 1)) == 0) job.rows[int64_t{set} * source.rows + row] = folded;
+  // Rows come in eights, so whole warps leave.
+  const uint32_t end = min(first_row + job.rounds * rows_per_round, source.rows);
+#pragma unroll 1
+  for (uint32_t row = first_row + (threadIdx.x >> job.lane_shift); row < end;
+       row += rows_per_round) {
+    const int64_t offset =
+        (matrix * source.rows + row) * source.columns + first_panel * kPanelBytes;
+    const Stretch stretch{
+        reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(source.data) + offset),
+        reinterpret_cast<uint4*>(job.codes + offset),
+        scales.words + matrix * scales.matrix_stride + first_panel * scales.depth_stride +
+            int64_t{row >> scales.row_shift} * scales.row_stride,
+        static_cast<uint32_t>(scales.depth_stride),
+        chunks,
+        params.has_float_scales};
+    const FoldedRow folded = fold_stretch<kElement>(stretch, lanes);
+    if ((threadIdx.x & (lanes - 1)) == 0) job.rows[int64_t{set} * source.rows + row] = folded;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant__ Params params) {
+  const uint32_t thread = blockIdx.x * kThreads + threadIdx.x;
+  if (thread == 0) *params.tally = {};
+  for (int64_t pair = thread; pair < params.pairs; pair += int64_t{gridDim.x} * kThreads) {
+    params.doubtful[pair] = 0;
+  }
+
+  // Backwards: the cast left its last rows in the L2 cache, and the matmul wants the first.
+  uint32_t block = gridDim.x - 1 - blockIdx.x;
+  const bool is_rhs = block >= params.jobs[0].blocks;
+  if (is_rhs) block -= params.jobs[0].blocks;
+  const Job& job = params.jobs[is_rhs ? 1 : 0];
+  if (block >= job.blocks) return;
+  const bool is_e4m3 = job.source.element == Element::kE4M3;
+  if (job.rounds > 0) {
+    is_e4m3 ? fold_rows<Element::kE4M3>(params, job, block)
+            : fold_rows<Element::kE5M2>(params, job, block);
+  } else if (is_e4m3) {
+    fold_in_place<Element::kE4M3>(params.in_place, block, job.codes);
+  } else {
+    fold_in_place<Element::kE5M2>(params.in_place, block, job.codes);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    restore_kernel(const __grid_constant__ Operand operand, const uint8_t* saved,
+                   const Tally* tally) {
+  if (tally->any_doubtful != 0) unfold_in_place(operand, blockIdx.x, saved);
+}
+
+uint32_t bands_of(const Operand& operand) {
+  return WeightBand::per_matrix(operand) * operand.matrices;
 }
 
 Job job_of(const Problem& problem, const Operand& source, const Operand& target) {
@@ -241,11 +196,16 @@ Job job_of(const Problem& problem, const Operand& source, const Operand& target)
   const int64_t sets = ragged_depth ? problem.groups.count : source.matrices;
   const int64_t length = ragged_depth ? problem.groups.rows / sets : source.columns;
   const int lane_shift = length > 2048 ? 5 : 3;
-  const int64_t blocks_per_set = ceil_div(int64_t{source.rows} << lane_shift, kThreads);
+  // Short rows would not repay the search for their group.
+  const int rounds = length > 1024 ? 1 : 4;
+  const int64_t blocks_per_set =
+      ceil_div(int64_t{source.rows} << lane_shift, int64_t{rounds} * kThreads);
   return {source,
           static_cast<uint8_t*>(const_cast<void*>(target.data)),
           target.folded,
           lane_shift,
+          rounds,
+          static_cast<uint32_t>(sets),
           static_cast<uint32_t>(blocks_per_set),
           static_cast<uint32_t>(blocks_per_set * sets),
           problem.grouping == Grouping::kRows && &source == &problem.lhs};
@@ -253,8 +213,12 @@ Job job_of(const Problem& problem, const Operand& source, const Operand& target)
 
 }  // namespace
 
-Status fold(const Problem& exact, const Problem& folded, cuda::Stream stream) {
-  const Params params{{job_of(exact, exact.lhs, folded.lhs), job_of(exact, exact.rhs, folded.rhs)},
+Status fold(const Problem& exact, const Problem& folded, uint8_t* saved, cuda::Stream stream) {
+  const Job rhs = folded.rhs.part_factors == nullptr
+                      ? job_of(exact, exact.rhs, folded.rhs)
+                      : Job{.source = exact.rhs, .codes = saved, .blocks = bands_of(exact.rhs)};
+  const Params params{{job_of(exact, exact.lhs, folded.lhs), rhs},
+                      folded.rhs,
                       exact.groups,
                       exact.grouping == Grouping::kDepth,
                       exact.loop != MainLoop::kMxScales,
@@ -265,6 +229,13 @@ Status fold(const Problem& exact, const Problem& folded, cuda::Stream stream) {
       std::max<int64_t>(int64_t{params.jobs[0].blocks} + params.jobs[1].blocks, 1);
   return cuda::launch_grid(kMatmulOp, blocks, 1, 1, [&](dim3 grid, cuda::GridOrigin) {
     fold_kernel<<<grid, kThreads, 0, stream>>>(params);
+  });
+}
+
+Status restore(const Operand& operand, const uint8_t* saved, const Tally* tally,
+               cuda::Stream stream) {
+  return cuda::launch_grid(kMatmulOp, bands_of(operand), 1, 1, [&](dim3 grid, cuda::GridOrigin) {
+    restore_kernel<<<grid, kThreads, 0, stream>>>(operand, saved, tally);
   });
 }
 

@@ -1,7 +1,8 @@
 // The warp that looks up the scales of folded operands, and bounds the error of each row of a tile.
 //
 // Folding turned rows a and b into a' = a + e and b' = b + f, so by Cauchy and Schwarz their
-// product is off by at most |e| |b'| + (|a'| + |e|) |f|.
+// product is off by at most |e| |b'| + (|a'| + |e|) |f|. The first term is also at most the sum of
+// e's magnitudes times the largest code, which is less if few codes lost anything.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +36,7 @@ struct FoldedRows {
 /// Columns are weighed against the largest, whose scale goes to the rows, so that no square
 /// overflows.
 __device__ __forceinline__ void bound_errors(const FoldedRows& rows, const FoldedRows& columns,
-                                             Finish& finish) {
+                                             float largest_code, Finish& finish) {
   float largest = 0x1p-126F;
 #pragma unroll
   for (int first = 0; first < kTileColumns; first += kWarpSize)
@@ -45,6 +46,7 @@ __device__ __forceinline__ void bound_errors(const FoldedRows& rows, const Folde
 
   float norm = 0.0F;
   float error = 0.0F;
+  float peak = 0.0F;
 #pragma unroll
   for (int first = 0; first < kTileColumns; first += kWarpSize) {
     const FoldedRow column = columns.own(first);
@@ -52,6 +54,7 @@ __device__ __forceinline__ void bound_errors(const FoldedRows& rows, const Folde
     finish.column_factors[first + lane()] = weight;
     norm += weight * column.norm * weight * column.norm;
     error += weight * column.error * weight * column.error;
+    peak += weight * weight;
     if (weight < 0x1p-100F && column.norm > 0.0F) error = quiet_nan();  // It would underflow.
   }
   FoldedRow own[kTileRows / kWarpSize];
@@ -61,14 +64,16 @@ __device__ __forceinline__ void bound_errors(const FoldedRows& rows, const Folde
   for (int bit = 1; bit < kWarpSize; bit *= 2) {
     norm += __shfl_xor_sync(kAllLanes, norm, bit);
     error += __shfl_xor_sync(kAllLanes, error, bit);
+    peak += __shfl_xor_sync(kAllLanes, peak, bit);
   }
   norm = sqrtf(norm);
   error = sqrtf(error);
+  peak = largest_code * sqrtf(peak);
 #pragma unroll
   for (int i = 0; i < kTileRows / kWarpSize; ++i) {
     finish.row_factors[i * kWarpSize + lane()] = own[i].scale * largest;
     finish.error_bounds[i * kWarpSize + lane()] =
-        own[i].error * norm + (own[i].norm + own[i].error) * error;
+        fminf(own[i].error * norm, own[i].error_sum * peak) + (own[i].norm + own[i].error) * error;
   }
 }
 
@@ -80,7 +85,7 @@ __device__ __forceinline__ void look_up_folds(const Problem& problem, Shared& sh
     if (work.steps > 0) {
       bound_errors({problem, problem.lhs, work.group, work.lhs, work.rows},
                    {problem, problem.rhs, work.group, work.rhs, work.columns},
-                   shared.finish[slot.stage]);
+                   max_value(problem.rhs.element), shared.finish[slot.stage]);
     }
     shared.folds_found[slot.stage].arrive();
     shared.tiles.release(slot);

@@ -122,6 +122,9 @@ Status launch(const Problem& problem, cuda::Stream stream) {
   }
   switch (problem.loop) {
     case MainLoop::kPromoted:
+      if (problem.rhs.part_factors != nullptr) {
+        return launch_with<PromotingLoop<PartScales>, true>(params, stream);
+      }
       return problem.lhs.folded != nullptr
                  ? launch_with<PromotingLoop<NoScales>, true>(params, stream)
                  : launch_with<PromotingLoop<NoScales>>(params, stream);

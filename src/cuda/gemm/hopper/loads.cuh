@@ -4,6 +4,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/codes.h"
 #include "cuda/gemm/hopper/shared.cuh"
@@ -40,9 +41,34 @@ __device__ __forceinline__ void load_boxes(const CUtensorMap& map, const Operand
   }
 }
 
+/// What is left of the scales of weights that were folded in place. It arrives with the operands,
+/// so it takes no warp of its own.
+struct alignas(sizeof(PartFactors)) PartScales {
+  static constexpr bool kLoaded = false;
+
+  float rhs[2];
+
+  /// Those of a tile's first step. A tile past the operand's end takes the last one's.
+  static __device__ __forceinline__ const PartFactors* first(const Operand& rhs, const Work& work) {
+    const int32_t tiles = (rhs.rows + kTileColumns - 1) / kTileColumns;
+    const int32_t tile = min(work.rhs.row / kTileColumns, tiles - 1);
+    return rhs.part_factors + (int64_t{work.rhs.matrix} * tiles + tile) *
+                                  ((rhs.columns + kPanelRowBytes - 1) / kPanelRowBytes);
+  }
+
+  __device__ __forceinline__ void load(const PartFactors* source, Barrier& full) {
+    namespace toolkit = ::cuda::ptx;
+    toolkit::cp_async_bulk(toolkit::space_cluster, toolkit::space_global, this, source,
+                           sizeof(PartFactors), &full.state);
+  }
+};
+
 /// By one thread.
-template <typename Shared>
-__device__ __forceinline__ void load_operands(const Params& params, Shared& shared) {
+template <typename Scales, bool kFolded>
+__device__ __forceinline__ void load_operands(const Params& params,
+                                              SharedState<Scales, kFolded>& shared) {
+  using Shared = SharedState<Scales, kFolded>;
+  constexpr bool kWithScales = std::is_same_v<Scales, PartScales>;
   const Problem& problem = params.problem;
   const int32_t step_depth =
       problem.loop == MainLoop::kValues ? kPanelRowBytes / 2 : kPanelRowBytes;
@@ -53,6 +79,7 @@ __device__ __forceinline__ void load_operands(const Params& params, Shared& shar
     // A half that lies outside the result keeps what it held, which reaches nothing.
     const int lhs_boxes = (work.rows + kBoxRows - 1) / kBoxRows;
     const int rhs_boxes = work.columns > kTileColumns / 2 ? kRhsBoxes : kRhsBoxes / 2;
+    const PartFactors* factors = kWithScales ? PartScales::first(problem.rhs, work) : nullptr;
 #pragma unroll 1
     for (int32_t done = 0; done < work.depth; done += step_depth, at.advance()) {
       const int32_t depth = work.first_depth + done;
@@ -61,11 +88,12 @@ __device__ __forceinline__ void load_operands(const Params& params, Shared& shar
       Barrier& full = shared.steps.full[at.stage];
       if (done == (work.steps - kClaimAheadSteps - 1) * step_depth) shared.nearly_loaded.arrive();
       shared.steps.wait_empty(at);
-      full.expect((lhs_boxes + rhs_boxes) * kBoxBytes);
+      full.expect((lhs_boxes + rhs_boxes) * kBoxBytes + (kWithScales ? sizeof(Scales) : 0));
       load_boxes<kRhsBoxes>(params.rhs, problem.rhs, work.rhs, depth, window, rhs_boxes,
                             !work.shares_lhs, stage.rhs, full);
       load_boxes<kLhsBoxes>(params.lhs, problem.lhs, work.lhs, depth, window, lhs_boxes,
                             work.shares_lhs, stage.lhs, full);
+      if constexpr (kWithScales) shared.scales[at.stage].load(factors++, full);
     }
   });
 }

@@ -201,19 +201,22 @@ struct PromotingLoop {
   template <Element kLhs, Element kRhs, typename Steps>
   static __device__ __forceinline__ void sum(Steps& steps, int32_t count, int32_t columns,
                                              Sums& sums) {
-    float next[4] = {};
+    constexpr bool kScalesParts = !std::is_same_v<Scales, NoScales>;
+    float next[4] = {1.0F, 1.0F};
     const auto look_ahead = [&] {
       steps.wait();
+      const Scales& scales = steps.scales();
       if constexpr (Scales::kLoaded) {
-        const Scales& scales = steps.scales();
         for (int half = 0; half < 2; ++half) next[half] = scales.lhs[first_row() + 8 * half];
+      }
+      if constexpr (kScalesParts) {
         for (int part = 0; part < 2; ++part) next[2 + part] = scales.rhs[part];
       }
     };
     float factors[2][2] = {};
     const auto add = [&](int part, Partial& partial) {
       add_to_part(sums, part, [&](int i) {
-        return Scales::kLoaded ? partial[i] * factors[part][Partial::half(i)] : partial[i];
+        return kScalesParts ? partial[i] * factors[part][Partial::half(i)] : partial[i];
       });
     };
     const auto take_factors = [&] {

@@ -83,10 +83,18 @@ Status fold_and_multiply(Problem exact, const MatmulLayout& layout, void* worksp
   folded.loop = MainLoop::kPromoted;
   folded.lhs.data = part<uint8_t>(workspace, layout.lhs.codes);
   folded.lhs.folded = part<FoldedRow>(workspace, layout.lhs.rows);
-  folded.rhs.data = part<uint8_t>(workspace, layout.rhs.codes);
   folded.rhs.folded = part<FoldedRow>(workspace, layout.rhs.rows);
-  NARROWBIT_RETURN_IF_ERROR(fold(exact, folded, stream));
+  auto* const rhs_codes = part<uint8_t>(workspace, layout.rhs.codes);
+  if (layout.folds_rhs_in_place) {
+    folded.rhs.part_factors = part<PartFactors>(workspace, layout.part_factors);
+  } else {
+    folded.rhs.data = rhs_codes;
+  }
+  NARROWBIT_RETURN_IF_ERROR(fold(exact, folded, rhs_codes, stream));
   NARROWBIT_RETURN_IF_ERROR(launch(folded, stream));
+  if (layout.folds_rhs_in_place) {
+    NARROWBIT_RETURN_IF_ERROR(restore(exact.rhs, rhs_codes, exact.tally, stream));
+  }
   exact.redoes = true;
   return launch(exact, stream);
 }

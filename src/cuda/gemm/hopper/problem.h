@@ -54,6 +54,8 @@ struct Operand {
 
   /// For each row of each matrix, or of each group of the depth.
   FoldedRow* folded = nullptr;
+  /// If it is folded in place: for each matrix, each 256 rows and each 128 of the depth.
+  PartFactors* part_factors = nullptr;
 };
 
 struct Problem {
@@ -84,7 +86,12 @@ struct Problem {
 Status launch(const Problem& problem, cuda::Stream stream);
 
 /// Enqueues a pass that folds the block-scaled operands of `exact` into the buffers that `folded`
-/// names, and zeroes the tally and the flags.
-Status fold(const Problem& exact, const Problem& folded, cuda::Stream stream);
+/// names, and zeroes the tally and the flags. If rhs has `part_factors`, it is folded in place,
+/// and what that overwrites goes to `saved`.
+Status fold(const Problem& exact, const Problem& folded, uint8_t* saved, cuda::Stream stream);
+
+/// Enqueues a pass that undoes a fold in place, if any tile is doubtful.
+Status restore(const Operand& operand, const uint8_t* saved, const Tally* tally,
+               cuda::Stream stream);
 
 }  // namespace narrowbit::hopper

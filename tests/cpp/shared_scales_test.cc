@@ -1,0 +1,184 @@
+// MXFP8 weights whose blocks share their tile's scale: the cast, and the matmul that folds the
+// rest.
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+
+#include "core/checks.h"
+#include "core/hopper_plan.h"
+#include "support/cuda_backend.h"
+#include "support/formats.h"
+
+namespace narrowbit::test {
+namespace {
+
+/// From a normal value, and its row and column, to an element.
+using Shaping = std::function<float(float, int64_t, int64_t)>;
+
+Array shaped(const Shape& shape, const Shaping& shaping) {
+  Array array = Array::normal(DType::kFloat32, shape);
+  for (int64_t i = 0; i < shape.size(); ++i) {
+    array.values[i] = shaping(array.values[i], i / shape.columns % shape.rows, i % shape.columns);
+  }
+  return array;
+}
+
+float unchanged(float value, int64_t /*row*/, int64_t /*column*/) { return value; }
+
+class HopperSharedScalesTest : public testing::TestWithParam<Format> {
+ protected:
+  void SetUp() override {
+    if (CudaBackend::capability() != 90) GTEST_SKIP() << "This machine has no Hopper GPU";
+  }
+
+  /// The rowwise and the columnwise copy.
+  std::pair<Quantized, Quantized> cast(const Array& input) {
+    const QuantizeArgs args{gpu_.upload(input), sharing(input.shape),
+                            sharing(input.shape.transposed())};
+    EXPECT_TRUE(succeeded(gpu_.quantize(args)));
+    return {download(args.rowwise->out), download(args.columnwise->out)};
+  }
+
+  void expect_own_values(const Array& input) {
+    SCOPED_TRACE(testing::Message() << input.dtype << ' ' << input.shape);
+    const auto values = [](const Quantized& copy) { return oracle::dequantize(copy).values; };
+    const auto [rowwise, columnwise] = cast(input);
+    EXPECT_TRUE(identical(values(rowwise), values(oracle::quantize(input, {GetParam()}))));
+    EXPECT_TRUE(
+        identical(values(columnwise), values(oracle::quantize(input.transposed(), {GetParam()}))));
+  }
+
+  /// Checks the product of two groups of 128 rows, and returns the share of it that was redone.
+  double multiply(const Shaping& lhs_shaping, const Shaping& rhs_shaping, int64_t columns = 640,
+                  int64_t depth = 1184) {
+    const Groups groups = gpu_.upload(Division{{kBandRows, kBandRows}, 2 * kBandRows});
+    const Quantized lhs =
+        oracle::quantize(shaped({1, 1, groups.banded_rows(), depth}, lhs_shaping), {GetParam()});
+    const Quantized rhs = cast(shaped({2, 1, columns, depth}, rhs_shaping)).first;
+    RaggedMatmulArgs args{.groups = groups,
+                          .operands = ScaledOperands{gpu_.upload(lhs), gpu_.upload(rhs)},
+                          .out = gpu_.poisoned(DType::kFloat32, {1, 1, groups.rows, columns}),
+                          .may_overwrite_rhs = true};
+    const hopper::MatmulLayout layout(args);
+    EXPECT_TRUE(hopper::plan_ragged_matmul(args).overwrites_rhs);
+    auto* const workspace = gpu_.upload(Bytes(layout.end, 0xFF));
+    args.workspace = workspace;
+    args.workspace_bytes = layout.end;
+    EXPECT_TRUE(succeeded(hopper::ragged_matmul(args, nullptr)));
+    EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+    expect_product(gpu_.download(args.out), oracle::dequantize(lhs), oracle::dequantize(rhs));
+    const auto pairs = static_cast<double>(2 * ceil_div(columns, 512));
+    return gpu_.download<hopper::Tally>(workspace + layout.tally, 1)[0].redone / pairs;
+  }
+
+ private:
+  Cast sharing(const Shape& shape) {
+    const ScaledLayout layout(GetParam(), shape);
+    return {.out = {GetParam(), false, shape,
+                    gpu_.poisoned<uint8_t>(shape.matrices() * layout.code_bytes()),
+                    gpu_.poisoned<uint8_t>(shape.matrices() * layout.scale_bytes())},
+            .shares_scales = true};
+  }
+
+  Quantized download(const ScaledView& view) {
+    const int64_t matrices = view.shape.matrices();
+    return {view.format, false, view.shape,
+            gpu_.download<uint8_t>(view.codes, matrices * view.layout().code_bytes()),
+            gpu_.download<uint8_t>(view.scales, matrices * view.layout().scale_bytes())};
+  }
+
+  static void expect_product(const Array& out, const Array& lhs, const Array& rhs) {
+    constexpr double kMaxRowError = 3.5e-3;
+    for (int64_t row = 5; row < out.shape.rows; row += 41) {
+      double squared_error = 0;
+      double squared_norm = 0;
+      for (int64_t column = 0; column < out.shape.columns; ++column) {
+        double sum = 0;
+        for (int64_t k = 0; k < lhs.shape.columns; ++k) {
+          sum += double{lhs.at(0, row, k)} * rhs.at(row / kBandRows, column, k);
+        }
+        ASSERT_EQ(std::isfinite(out.at(0, row, column)), std::isfinite(sum)) << column;
+        if (!std::isfinite(sum)) continue;
+        squared_error += std::pow(out.at(0, row, column) - sum, 2);
+        squared_norm += sum * sum;
+      }
+      ASSERT_LE(std::sqrt(squared_error), kMaxRowError * std::sqrt(squared_norm)) << row;
+    }
+  }
+
+  CudaBackend gpu_;
+};
+
+TEST_P(HopperSharedScalesTest, CastKeepsEveryValue) {
+  for (const DType dtype : kDTypes) {
+    for (const Shape& shape : kAwkwardShapes) expect_own_values(Array::varied(dtype, shape));
+    expect_own_values(Array::normal(dtype, {1, 2, 256, 384}));
+    expect_own_values(Array::normal(dtype, {1, 1, 128, 128}, subnormal_scale(dtype)));
+  }
+  expect_own_values(shaped({1, 1, 256, 256}, [](float value, int64_t row, int64_t column) {
+    if (row == 3 && column == 200) return std::numeric_limits<float>::infinity();
+    return std::ldexp(value, static_cast<int>(row + column / 32) % 36);
+  }));
+}
+
+TEST_P(HopperSharedScalesTest, CastLeavesFewBlocksTheirOwnScale) {
+  const auto [rowwise, columnwise] = cast(Array::normal(DType::kBfloat16, {1, 1, 128, 128}));
+  for (const Bytes& scales : {rowwise.scales, columnwise.scales}) {
+    EXPECT_GT(std::ranges::count(scales, std::ranges::max(scales)), 0.97 * 512);
+  }
+}
+
+TEST_P(HopperSharedScalesTest, KeepsOrdinaryWeightsOnTheFastPath) {
+  const Shaping uneven_tiles = [](float value, int64_t row, int64_t column) {
+    return std::ldexp(value, static_cast<int>(row / 128 + column / 128 + row % 2) % 5);
+  };
+  const Shaping zero_padded = [](float value, int64_t row, int64_t column) {
+    return row < 384 && column < 1000 ? value : 0.0F;
+  };
+  const Shaping outlier_channels = [](float value, int64_t, int64_t column) {
+    return column % 97 == 0 ? 30 * value : value;
+  };
+  EXPECT_EQ(multiply(unchanged, uneven_tiles), 0);
+  EXPECT_EQ(multiply(unchanged, zero_padded), 0);
+  EXPECT_EQ(multiply(outlier_channels, outlier_channels), 0);
+  EXPECT_EQ(multiply(unchanged, unchanged, 133, 45), 0);
+}
+
+TEST_P(HopperSharedScalesTest, RestoresTheWeightsWhereFoldingLostTooMuch) {
+  // The first block of each tile meets zeros, and is far larger than those that count.
+  const Shaping skips_first_blocks = [](float value, int64_t, int64_t column) {
+    return column % 128 < 32 ? 0.0F : value;
+  };
+  const auto large_first_blocks = [](int exponent) -> Shaping {
+    return [=](float value, int64_t, int64_t column) {
+      return std::ldexp(value, column % 128 < 32 ? exponent : 0);
+    };
+  };
+  for (const int exponent : {6, 10, 14, 24})
+    multiply(skips_first_blocks, large_first_blocks(exponent));
+  EXPECT_EQ(multiply(skips_first_blocks, large_first_blocks(40)), 1);
+}
+
+TEST_P(HopperSharedScalesTest, IsAccurateHoweverFarTheTilesRunInOppositeDirections) {
+  const auto ramp = [](int step) -> Shaping {
+    return [=](float value, int64_t, int64_t column) {
+      return std::ldexp(value, static_cast<int>(column / 128 - 4) * step);
+    };
+  };
+  for (const int step : {1, 2, 4, 12}) multiply(ramp(step), ramp(-step));
+}
+
+TEST_P(HopperSharedScalesTest, KeepsInfinityToItsColumn) {
+  const Shaping one_infinity = [](float value, int64_t row, int64_t column) {
+    return row == 7 && column == 300 ? std::numeric_limits<float>::infinity() : value;
+  };
+  EXPECT_GT(multiply(unchanged, one_infinity), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Formats, HopperSharedScalesTest, testing::Values(kMxfp8, kMxfp8Wide));
+
+}  // namespace
+}  // namespace narrowbit::test
