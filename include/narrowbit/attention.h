@@ -110,10 +110,10 @@ struct AttentionArgs {
   float* log_sum_exp = nullptr;
 };
 
-/// The keys may be one block of several, if `out` and `log_sum_exp` are those over all the blocks.
 struct AttentionBackwardArgs {
   AttentionInputs inputs;
-  /// Null stands for zeros, and spares reading it: then pass -delta as `log_sum_exp_grad`.
+  /// Null if the keys are one block of several. Then `log_sum_exp` is that over all the blocks, and
+  /// `log_sum_exp_grad` is their -delta.
   const void* out = nullptr;
   const float* log_sum_exp = nullptr;
   const void* out_grad = nullptr;

@@ -254,6 +254,26 @@ TEST_P(AttentionTest, Windows) {
   check(all);
 }
 
+/// Hopper slides along these, in chunks of 128 tokens or more, and takes four heads at a time.
+TEST_P(AttentionTest, NarrowBands) {
+  Cases cases;
+  for (const int64_t group : {3, 4, 5, 8, 12}) {
+    for (const Pair& widths : {Pair{128, 128}, {64, 64}, {128, 64}}) {
+      constexpr Pair kWindows[] = {kNarrow, {50, 78}, {0, 0}, {127, 0}, {0, 128}, {3, 9}, kNarrow};
+      constexpr Pair kLengths[] = {{403, 403}, {256, 256}, {290, 131}, {21, 21}};
+      const size_t i = cases.size();
+      const int64_t key_heads = group < 5 ? 2 : 1;
+      AttentionCase description =
+          make_case(group == 5 ? 2 : 1, kLengths[i % std::size(kLengths)],
+                    {group * key_heads, key_heads}, kWindows[i % std::size(kWindows)]);
+      description.sinks = description.log_sum_exp_grad = i % 2 == 1;
+      description.spec.deterministic = true;
+      cases.push_back(with_widths(description, widths));
+    }
+  }
+  check(cases);
+}
+
 /// With this many keys to a query, both GPU back ends sum the query gradient with atomics.
 TEST_P(AttentionTest, LongRows) {
   Cases cases;

@@ -36,6 +36,14 @@ __device__ __forceinline__ void store_matrices(uint32_t address, uint4 words) {
                : "memory");
 }
 
+/// Likewise, but the addresses are those of the matrices' columns.
+__device__ __forceinline__ void store_matrices_transposed(uint32_t address, uint4 words) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+      : "memory");
+}
+
 /// Adds four floats to global memory, atomically each, without waiting.
 __device__ __forceinline__ void add_to_global(float4* target, const float* values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values[0]),

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/attention_checks.h"
+#include "core/band_plan.h"
 #include "cuda/attention/fusion.h"
 #include "cuda/attention/hopper/backward.cuh"
 
@@ -39,8 +40,17 @@ KeyGradsPlan plan_key_grads(const AttentionSpec& spec) {
   return {fuses, splits};
 }
 
+Status any_forward(const AttentionArgs& args, Launch& launch) {
+  return is_narrow_band(args.inputs.spec) ? band_forward(args, launch) : forward(args, launch);
+}
+
 Status backward(const AttentionBackwardArgs& args, Launch& launch) {
   const AttentionSpec& spec = args.inputs.spec;
+  // A workspace is sized without the buffers, so it has room for either way.
+  if (is_narrow_band(spec) && (args.out != nullptr || launch.measures_only)) {
+    NARROWBIT_RETURN_IF_ERROR(band_grads(args, launch));
+    if (!launch.measures_only) return {};
+  }
   const KeyGradsPlan plan = plan_key_grads(spec);
   const int32_t shift = pack_shift_of(spec.group() / plan.splits);
   const RowStats stats(spec, shift, query_step_rows(spec.key_width) >> shift, launch.workspace);
@@ -105,13 +115,13 @@ int64_t attention_workspace_bytes(const AttentionSpec& spec, Pass pass) {
   if (!check_attention(spec).ok()) return 0;
   Launch launch{};
   // Measuring cannot fail.
-  static_cast<void>(pass == Pass::kForward ? forward({{spec}}, launch)
+  static_cast<void>(pass == Pass::kForward ? any_forward({{spec}}, launch)
                                            : backward({{spec}}, launch));
   return launch.workspace.bytes();
 }
 
 Status attention(const AttentionArgs& args, cuda::Stream stream) {
-  return run(forward, args, Pass::kForward, stream);
+  return run(any_forward, args, Pass::kForward, stream);
 }
 
 Status attention_backward(const AttentionBackwardArgs& args, cuda::Stream stream) {

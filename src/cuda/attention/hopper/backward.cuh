@@ -28,4 +28,7 @@ Status key_grads(const AttentionBackwardArgs& args, const RowStats& stats, KeyGr
 
 Status query_grad(const AttentionBackwardArgs& args, const RowStats& stats, Launch& launch);
 
+/// All three gradients and `args.delta`, if `is_narrow_band` and the call has all the keys.
+Status band_grads(const AttentionBackwardArgs& args, Launch& launch);
+
 }  // namespace narrowbit::hopper

@@ -49,6 +49,9 @@ struct TensorMaps {
   /// `out_grad_data` may be null.
   Status encode(const AttentionInputs& inputs, const void* out_grad_data, int pack_shift,
                 int query_rows, int key_rows);
+
+  /// `key` and `value` alone.
+  Status encode_keys(const AttentionInputs& inputs, int rows);
 };
 
 /// One kernel's part in a call. Without a stream to run on, it only takes its workspace.
@@ -59,15 +62,18 @@ struct Launch {
   int processors = 1;
 
   template <typename Params>
-  Status run(void (*kernel)(Params), const Params& params, uint32_t blocks,
-             int shared_bytes) const {
+  Status run(void (*kernel)(Params), const Params& params, uint32_t blocks, int shared_bytes,
+             int threads = kBlockThreads) const {
     NARROWBIT_RETURN_IF_ERROR(cuda::allow_shared_memory(kOp, kernel, shared_bytes));
     return cuda::launch_grid(kOp, blocks, 1, 1, [&](dim3 grid, cuda::GridOrigin) {
-      kernel<<<grid, kBlockThreads, shared_bytes, stream>>>(params);
+      kernel<<<grid, threads, shared_bytes, stream>>>(params);
     });
   }
 };
 
 Status forward(const AttentionArgs& args, Launch& launch);
+
+/// For a spec that `is_narrow_band`.
+Status band_forward(const AttentionArgs& args, Launch& launch);
 
 }  // namespace narrowbit::hopper

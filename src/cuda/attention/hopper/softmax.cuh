@@ -21,6 +21,13 @@ struct Logits {
 
   [[nodiscard]] __device__ __forceinline__ bool is_capped() const { return squash_rate != 0.0F; }
 
+  /// Tells the compiler that there is no soft cap.
+  [[nodiscard]] __device__ __forceinline__ Logits uncapped() const {
+    Logits logits = *this;
+    logits.squash_rate = 0.0F;
+    return logits;
+  }
+
   /// tanh, by an exponential: the hardware's own has 11 bits, an error that the cap multiplies.
   [[nodiscard]] __device__ __forceinline__ float squash(float score) const {
     return 1.0F - __fdividef(2.0F, ptx::exp2(score * squash_rate) + 1.0F);

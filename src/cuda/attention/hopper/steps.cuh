@@ -117,6 +117,17 @@ class Mask {
     }
   }
 
+  /// For columns that wrap around: `visible(half)` counts them from `start`, a multiple of 8.
+  template <typename Visible>
+  __device__ __forceinline__ Mask(int start, const Visible& visible) : is_partial_(true) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Range range = visible(half);
+      const Bits bits = bits_before(max(range.end, 0)) & ~bits_before(range.begin);
+      bits_[half] = bits << start / 4 | bits >> (kColumns - start) / 4;
+    }
+  }
+
   /// Sets the hidden scores to minus infinity.
   __device__ __forceinline__ void apply(Fragment<kColumns>& scores) const {
     if (!is_partial_) return;

@@ -23,11 +23,16 @@ Status TensorMaps::encode(const AttentionInputs& inputs, const void* out_grad_da
     return encode_heads(map, data, {spec.batch, spec.queries, spec.query_heads, width}, query_rows,
                         pack_shift);
   };
-  const auto of_keys = [&](CUtensorMap& map, const void* data, int64_t width) {
-    return encode_heads(map, data, {spec.batch, spec.keys, spec.key_heads, width}, key_rows, 0);
-  };
   NARROWBIT_RETURN_IF_ERROR(of_queries(query, inputs.query, spec.key_width));
   NARROWBIT_RETURN_IF_ERROR(of_queries(out_grad, out_grad_data, spec.value_width));
+  return encode_keys(inputs, key_rows);
+}
+
+Status TensorMaps::encode_keys(const AttentionInputs& inputs, int rows) {
+  const AttentionSpec& spec = inputs.spec;
+  const auto of_keys = [&](CUtensorMap& map, const void* data, int64_t width) {
+    return encode_heads(map, data, {spec.batch, spec.keys, spec.key_heads, width}, rows, 0);
+  };
   NARROWBIT_RETURN_IF_ERROR(of_keys(key, inputs.key, spec.key_width));
   return of_keys(value, inputs.value, spec.value_width);
 }

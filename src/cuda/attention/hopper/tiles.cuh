@@ -63,14 +63,15 @@ struct alignas(1024) SharedTile {
 
   char bytes[kBytes];
 
-  /// By one thread. Rows past the array's end arrive as zeros.
-  __device__ __forceinline__ void load(const CUtensorMap& map, TileOrigin origin,
-                                       Barrier& barrier) {
+  /// By one thread. It fills the map's box of rows, with zeros for those outside the array.
+  __device__ __forceinline__ void load(const CUtensorMap& map, TileOrigin origin, Barrier& barrier,
+                                       int first_row = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int32_t corner[] = {panel * kPanelWidth, origin.head, origin.token, origin.batch_index};
       ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_cluster, ::cuda::ptx::space_global,
-                                        bytes + panel * kPanelBytes, &map, corner, &barrier.state);
+                                        bytes + panel * kPanelBytes + first_row * kPanelRowBytes,
+                                        &map, corner, &barrier.state);
     }
   }
 

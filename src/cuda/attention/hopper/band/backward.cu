@@ -1,0 +1,85 @@
+// The whole backward pass of a narrow window, in one pass over the queries and their gradient.
+//
+// The gradients of the live keys and values stay in registers. With a step's scores that makes 216
+// sums a thread, which leaves no registers for a producer warp.
+#include "cuda/attention/hopper/backward.cuh"
+#include "cuda/attention/hopper/band/key_side.cuh"
+#include "cuda/attention/hopper/band/value_side.cuh"
+
+namespace narrowbit::hopper {
+namespace band {
+namespace {
+
+template <DType kDType, int kKeyWidth, int kValueWidth>
+__global__ void __launch_bounds__(kConsumerThreads, 1)
+    band_backward_kernel(const __grid_constant__ Params params) {
+  auto& shared = shared_memory<Shared<kKeyWidth, kValueWidth>>();
+  const Chunk chunk(params.plan, blockIdx.x);
+  if (threadIdx.x == 0) shared.start(params, chunk);
+  if (const int row = static_cast<int>(threadIdx.x) - kWarpgroupRows;
+      row >= 0 && row < kWarpgroupRows) {
+    shared.log_sums[row] = in_base_two(load_log_sum(params, chunk, {}, row));
+  }
+  __syncthreads();
+  if (uniform(threadIdx.x / ptx::kWarpgroupThreads) == 0) {
+    ValueSide<kDType, kKeyWidth, kValueWidth>(params, shared, chunk).run();
+  } else {
+    KeySide<kDType, kKeyWidth, kValueWidth>(params, shared, chunk).run();
+  }
+}
+
+template <DType kDType, int kKeyWidth, int kValueWidth>
+__global__ void __launch_bounds__(ptx::kWarpgroupThreads)
+    seam_kernel(BandPlan plan, Gradient key, Gradient value) {
+  key.join<kDType, kKeyWidth>(plan, blockIdx.x, blockIdx.y);
+  value.join<kDType, kValueWidth>(plan, blockIdx.x, blockIdx.y);
+}
+
+Status encode_maps(const AttentionBackwardArgs& args, Params& params) {
+  const AttentionSpec& spec = args.inputs.spec;
+  NARROWBIT_RETURN_IF_ERROR(params.maps.encode_keys(args.inputs, kStretchTokens));
+  NARROWBIT_RETURN_IF_ERROR(
+      encode_rows(params.maps.query, spec, args.inputs.query, spec.key_width, kWarpgroupRows));
+  NARROWBIT_RETURN_IF_ERROR(
+      encode_rows(params.maps.out_grad, spec, args.out_grad, spec.value_width, kWarpgroupRows));
+  return encode_rows(params.query_grad, spec, args.query_grad, spec.key_width, kWarpRows);
+}
+
+template <DType kDType, int kKeyWidth, int kValueWidth>
+Status run(const Params& params, const Launch& launch) {
+  const BandPlan& plan = params.plan;
+  NARROWBIT_RETURN_IF_ERROR(launch.run(band_backward_kernel<kDType, kKeyWidth, kValueWidth>, params,
+                                       plan.blocks(), sizeof(Shared<kKeyWidth, kValueWidth>),
+                                       kConsumerThreads));
+  return cuda::launch_grid(kOp, plan.seams(), kSeamRuns, 1, [&](dim3 grid, cuda::GridOrigin) {
+    seam_kernel<kDType, kKeyWidth, kValueWidth>
+        <<<grid, ptx::kWarpgroupThreads, 0, launch.stream>>>(plan, params.key, params.value);
+  });
+}
+
+}  // namespace
+}  // namespace band
+
+Status band_grads(const AttentionBackwardArgs& args, Launch& launch) {
+  const AttentionSpec& spec = args.inputs.spec;
+  const BandPlan plan(spec, 1);
+  const auto gradient = [&](void* result, float factor, int64_t width) {
+    return band::Gradient{
+        static_cast<uint16_t*>(result), factor,
+        launch.workspace.take<float4>(plan.seams() * band::Gradient::seam_vectors(width))};
+  };
+  band::Params params{.plan = plan,
+                      .scale = spec.scale,
+                      .log_sum_exp = args.log_sum_exp,
+                      .log_sum_exp_grad = args.log_sum_exp_grad,
+                      .delta = args.delta,
+                      .key = gradient(args.key_grad, spec.scale, spec.key_width),
+                      .value = gradient(args.value_grad, 1.0F, spec.value_width)};
+  if (launch.measures_only) return {};
+  NARROWBIT_RETURN_IF_ERROR(band::encode_maps(args, params));
+  return band::dispatch(spec, [&]<DType kDType, int kKeyWidth, int kValueWidth>() {
+    return band::run<kDType, kKeyWidth, kValueWidth>(params, launch);
+  });
+}
+
+}  // namespace narrowbit::hopper
