@@ -67,14 +67,14 @@ def median_milliseconds(
 
 
 @jax.jit
-def _relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
+def relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
     return jnp.sqrt(jnp.square(actual - expected).sum() / jnp.square(expected).sum())
 
 
 def check_close(name: str, actual: jax.Array, expected: jax.Array, bound: float) -> None:
     """A wrong kernel has no speed."""
-    error = float(_relative_error(actual, expected))
+    error = float(relative_error(actual, expected))
     if not error <= bound:
         raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}, above {bound}.")
 

@@ -44,7 +44,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive",
         action="store_true",
-        help="run the mesh tests for every recipe, mode and strategy, on 4 and 8 devices",
+        help="run the mesh tests for every recipe, mode and strategy, on 4 and 8 devices; and "
+        "the tutorials at full size on a GPU",
     )
 
 
