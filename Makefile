@@ -4,6 +4,7 @@
 #   make test      runs the C++ and Python tests; ARGS go to pytest
 #   make bench     times each workload beside its peer
 #   make page      rewrites the performance page; ARGS name new results to merge in
+#   make docs      builds the manual into build/site
 #   make lint      checks formatting, lints and types
 #   make format    rewrites the sources in the project's style
 #   make build     only builds and installs the package
@@ -48,7 +49,7 @@ CLANG_CUDA_FLAGS = -xcuda -std=c++20 --cuda-host-only --cuda-path=$(CUDA_ROOT) \
 CPP_FILES = $(filter %.h %.cc %.cu %.cuh,$(shell find include src tests -type f))
 
 .DEFAULT_GOAL := build
-.PHONY: train test bench page lint format build configure
+.PHONY: train test bench page docs lint format build configure
 # Two pips must not write to one environment. The build and the tests are parallel within.
 .NOTPARALLEL:
 
@@ -65,6 +66,9 @@ bench: $(call extras,examples) build
 
 page: $(call extras,examples)
 	$(BIN)/python benchmarks/page.py $(ARGS)
+
+docs: $(call extras,docs)
+	$(BIN)/zensical build --strict --clean
 
 lint: $(call extras,examples lint) configure
 	$(BIN)/ruff check

@@ -34,3 +34,14 @@ def test_the_examples_run_and_print_what_the_page_shows(page, capsys):
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(source, ROOT / page, "exec"), variables)
         assert capsys.readouterr().out in text[block.end() :]
+
+
+def test_every_page_can_be_reached():
+    """Links among the pages are checked by `make docs`."""
+    pages = {str(path.relative_to(ROOT / "docs")) for path in (ROOT / "docs").rglob("*.md")}
+    assert set(re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text())) == pages
+
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    linked = set(re.findall(r"\]\(docs/([^)#]+)", readme))
+    manual = {page for page in pages if "/" not in page} - {"index.md", "api.md"}
+    assert manual <= linked <= pages
