@@ -18,7 +18,16 @@ from sharding_support import (
     sampled,
     uneven,
 )
-from support import F32, RECIPES, assert_accurate, normal, primed_state, raw_key, with_gradients
+from support import (
+    BF16,
+    F32,
+    RECIPES,
+    assert_accurate,
+    normal,
+    primed_state,
+    raw_key,
+    with_gradients,
+)
 
 # The specs of y, x, the kernel, the bias and the state.
 _TOKENS, _FEATURES = P("data", "model"), P("data", None, "model")
@@ -146,3 +155,12 @@ def test_errors(op, options, message):
     mapped = jax.shard_map(layer, mesh=mesh_of(model=2), in_specs=P(), out_specs=P("model"))
     with pytest.raises(ValueError, match=re.escape(f"{op.__name__}: {message}")):
         jax.eval_shape(mapped, normal(3, 8), normal(8, 8))
+
+
+@both_ops
+def test_bfloat16_is_summed_beside_automatic_axes(op):
+    """XLA's CPU back end aborts on such a sum in bfloat16. These shards cut a block of tokens."""
+    x, w = np.ones((2, 4, 4), BF16), np.ones((4, 4), BF16)
+    mesh, arguments = mesh_of(data=2, model=2), (x, x, w, w[0], None)
+    results, _ = run(op, nb.MXFP8BlockScaling(), mesh, arguments, manual=("model",))
+    assert [np.unique(leaf).tolist() for leaf in jax.tree.leaves(results)] == [[5], [4], [8], [8]]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from narrowbit import _arguments
 from narrowbit._contraction import Options, Tensor, contract, matrix_product
 from narrowbit._dot import dense_operands, inherited_sharding
 from narrowbit._matrices import Axes
+from narrowbit._mesh import summing
+from narrowbit._op import varying_along
 from narrowbit._quantize import ScaledTensor
 from narrowbit._recipe import Recipe, token_block
 from narrowbit._ring_layers import GatheringLayer, ScatteringLayer
@@ -55,7 +57,8 @@ def all_gather_dense(
     x, kernel, bias, axis = _operands(options, x, kernel, bias, axis)
     options = dataclasses.replace(options, out_sharding=inherited_sharding(options.op, x, kernel))
     if _cuts_blocks(recipe, x.shape[axis:-1]):
-        return _dense(options, lax.all_gather(x, axis_name, axis=axis, tiled=True), kernel, bias)
+        whole = summing(lambda x: lax.all_gather(x, axis_name, axis=axis, tiled=True), x)
+        return _dense(options, whole, kernel, bias)
 
     layer = functools.partial(GatheringLayer, axis_name=axis_name)
     chunks = _chunk_product(layer, options, x, Axes(x.shape, (x.ndim - 1,)), kernel, bias)
@@ -107,10 +110,12 @@ def dense_reduce_scatter(
     own = (x.shape[axis] // shards, *x.shape[axis + 1 : -1])
     if _cuts_blocks(recipe, own):
         if bias is not None:
+            bias = varying_along(frozenset([axis_name]), bias)
             bias = jnp.where(lax.axis_index(axis_name) == 0, bias, 0)
-        partial = _dense(options, x, kernel, bias)
-        y = lax.psum_scatter(partial, axis_name, scatter_dimension=axis, tiled=True)
-        return cast(jax.Array, y)
+        return summing(
+            lambda y: lax.psum_scatter(y, axis_name, scatter_dimension=axis, tiled=True),
+            _dense(options, x, kernel, bias),
+        )
 
     layer = functools.partial(ScatteringLayer, axis_name=axis_name)
     chunks = x.reshape(*x.shape[:axis], shards, *own, x.shape[-1])

@@ -218,9 +218,11 @@ def contract(
     """The batch axes, then lhs's free axes, then rhs's. `bias` has the shape of the last."""
 
     def unquantized(lhs: Any, rhs: Any) -> jax.Array:
+        operands = lhs.astype(unquantized_dtype), rhs.astype(unquantized_dtype)
+        lhs, rhs = varying_along(varying_axes(operands), operands)
         return lax.dot_general(
-            lhs.astype(unquantized_dtype),
-            rhs.astype(unquantized_dtype),
+            lhs,
+            rhs,
             ((lhs_axes.contracting, rhs_axes.contracting), (lhs_axes.batch, rhs_axes.batch)),
             options.precision,
             dtype,
@@ -233,7 +235,7 @@ def contract(
         y = unquantized(lhs, rhs)
         if bias is not None:
             bias = resharded(bias.astype(dtype), jax.P(*spec_of(y)[y.ndim - bias.ndim :]))
-            y += lax.broadcast_to_rank(bias, y.ndim)
+            y += lax.broadcast_to_rank(varying_along(varying_axes(y), bias), y.ndim)
         return cast(jax.Array, checkpoint_name(y, RESULT_NAME))
 
     if options.out_sharding is None:

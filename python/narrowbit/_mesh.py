@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
@@ -65,6 +66,21 @@ def with_automatic_axes(
 
     shardings = jax.tree.map(named, out_sharding(), is_leaf=lambda node: node is None)
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+
+def summing(collective: Callable[[jax.Array], Any], x: jax.Array) -> jax.Array:
+    """`collective(x)`, which adds up shards in the forward or the backward pass.
+
+    XLA's CPU back end aborts on such a sum of bfloat16 if `shard_map` leaves some axes to it.
+    """
+    mesh = mesh_of(x)
+    if x.dtype != jnp.bfloat16 or mesh.are_all_axes_manual:
+        return cast(jax.Array, collective(x))
+
+    def widened(x: jax.Array) -> Any:
+        return collective(x.astype(jnp.float32)).astype(x.dtype)
+
+    return cast(jax.Array, jax.lax.platform_dependent(x, cpu=widened, default=collective))
 
 
 def from_ahead(x: jax.Array, axes: MeshAxes, sizes: Mapping[str, int], hops: int) -> jax.Array:

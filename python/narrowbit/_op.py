@@ -187,7 +187,8 @@ def varying_along(axes: frozenset[str], tree: Any) -> Any:
 
     def vary(x: jax.Array) -> jax.Array:
         missing = tuple(axes - varying_axes(x))
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
+        marked = functools.partial(jax.lax.pcast, axis_name=missing, to="varying")
+        return _mesh.summing(marked, x) if missing else x
 
     return jax.tree.map(vary, tree)
 
