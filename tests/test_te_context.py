@@ -107,11 +107,12 @@ def test_mistakes_are_explained():
     with pytest.raises(ValueError, match="stripe_size is 2, but DualChunkSwap has no stripes"):
         te.reorder_causal_load_balancing(qkv[0], SWAP, 2, 1, 2)
     attend = functools.partial(fused, context_parallel_axis="cp")
-    if jax.device_count() > 1:
-        with pytest.warns(UserWarning, match="no mesh is set, so the tokens count as not"):
-            jax.eval_shape(
-                functools.partial(attend, context_parallel_causal_load_balanced=True), qkv
-            )
+    balanced = functools.partial(attend, context_parallel_causal_load_balanced=True)
+    gradient = jax.grad(lambda qkv: balanced(qkv).astype(F32).sum())
+    split = jax.NamedSharding(mesh_of("auto", cp=2), P(None, "cp"))
+    jax.jit(gradient).lower(qkv)
+    with pytest.raises(ValueError, match="has 2 devices, but no mesh is set"):
+        jax.jit(gradient, in_shardings=split).lower(qkv)
     with jax.set_mesh(mesh_of("auto", data=2)), pytest.raises(ValueError, match="axis is 'cp'"):
         jax.eval_shape(attend, qkv)
     with jax.set_mesh(mesh_of("auto", cp=2)), pytest.raises(ValueError, match="a shard_map has"):

@@ -14,7 +14,7 @@ import narrowbit.te.jax as te
 from narrowbit.te.common.recipe import DelayedScaling
 from narrowbit.te.jax import cpp_extensions as tex
 from narrowbit.te.jax import sharding as axes
-from narrowbit.te.jax.dense import dense
+from narrowbit.te.jax.dense import dense, grouped_dense
 from narrowbit.te.jax.flax.module import LayerNormMLP
 from narrowbit.te.jax.layernorm_mlp import layernorm_mlp
 from narrowbit.te.jax.quantize import QuantizerFactory
@@ -143,3 +143,31 @@ def test_collective_matmuls_go_round_a_ring(name):
         compiled = step.lower(*arguments).compile()
         assert_close(compiled(*arguments), expected, 1e-4)
     assert ("collective-permute", "f32" if name == "none" else "u8") in hlo.traffic(compiled)
+
+
+def test_the_mlp_drops_the_same_units_on_explicit_axes():
+    mlp = MLP.clone(intermediate_dropout_rate=0.5)
+    variables = {"params": mlp_on_one_device()[0]["params"]}
+    run = jax.jit(lambda v, x: mlp.apply(v, x, rngs={"dropout": raw_key(0)})[0])
+    expected = jax.device_get(run(variables, X))
+    with jax.set_mesh(mesh_of(AxisType.Explicit)), axes.global_shard_guard(RESOURCE):
+        assert_close(run(*jax.device_put((variables, X), P())), expected)
+
+
+def test_bfloat16_gradients_are_summed_beside_automatic_axes():
+    """XLA's CPU back end aborts on such a sum in bfloat16."""
+
+    @jax.shard_map(in_specs=P("model"), out_specs=P("model"), axis_names={"model"})
+    def grouped(x, kernel):
+        return grouped_dense(x, kernel[None], np.array([2]), kernel_fsdp_info=("model", 1))
+
+    @jax.shard_map(in_specs=(P("model"), P(), P()), out_specs=P("model"), axis_names={"model"})
+    def replicated(x, kernel, bias):
+        return dense(x, kernel, bias)
+
+    def loss(x, kernel):
+        return (grouped(x, kernel) + replicated(x, kernel, kernel[0])).astype(F32).sum()
+
+    with jax.set_mesh(mesh_of()):
+        gradient = jax.jit(jax.grad(loss, 1))(np.ones((4, 2), BF16), np.ones((2, 2), BF16))
+    assert gradient.tolist() == [[12, 12], [8, 8]]

@@ -72,7 +72,8 @@ def test_a_bare_import_has_every_submodule_and_starts_no_back_end():
     ids=["delayed", "current", "mxfp8", "nvfp4"],
 )
 def test_recipes(cls, fields, predicates):
-    assert ", ".join(f"{f.name}={f.default}" for f in dataclasses.fields(cls)) == fields
+    positional = (f for f in dataclasses.fields(cls) if not f.kw_only)
+    assert ", ".join(f"{f.name}={f.default}" for f in positional) == fields
     names = [name for name in vars(recipe.Recipe) if not name.startswith("_")]
     assert {name for name in names if getattr(cls, name)()} == predicates
     assert len({cls(), cls(), quantize.get_quantization_recipe(cls.__name__)}) == 1
@@ -90,6 +91,7 @@ def test_recipes(cls, fields, predicates):
     [
         recipe.DelayedScaling(fp8_mha=True),
         recipe.Float8CurrentScaling(use_power_2_scales=True),
+        recipe.Float8CurrentScaling(margin=1),
         recipe.MXFP8BlockScaling(margin=1),
         recipe.NVFP4BlockScaling(nvfp4_4over6="all"),
         recipe.Float8BlockScaling(use_f32_scales=True),
@@ -97,8 +99,9 @@ def test_recipes(cls, fields, predicates):
     ids=lambda asked: type(asked).__name__,
 )
 def test_a_setting_without_a_kernel_is_refused(asked):
-    with te.autocast(True, asked), pytest.raises(NotImplementedError, match="leave it at"):
-        QuantizerFactory.create_set()
+    quantizers, x = QuantizerFactory.create_set(fp8_recipe=asked), normal(2, 2)
+    with pytest.raises(NotImplementedError, match="leave it at"):
+        te.dense.dense(x, x, quantizer_set=quantizers)
 
 
 def test_contexts_nest_and_restore():

@@ -13,7 +13,7 @@ import narrowbit.te.jax as te
 from narrowbit.te.common.recipe import DelayedScaling
 from narrowbit.te.jax.dense import dense
 from narrowbit.te.jax.flax.module import DenseGeneral
-from narrowbit.te.jax.quantize import QuantizeMeta, QuantizeMetaSet, QuantizerFactory
+from narrowbit.te.jax.quantize import QuantizeMeta, QuantizeMetaSet, QuantizerFactory, QuantizerSet
 from support import F32, assert_same_bits, normal, operands, with_gradients
 
 RECIPE = DelayedScaling(amax_history_len=4)
@@ -66,9 +66,9 @@ def test_other_rules(settings, scale):
 
 
 def test_the_stored_scale_is_the_one_used():
-    """Whatever the history says."""
+    """Though the history would allow a larger one."""
     x, w, dy = operands(5, 24, 8, F32)
-    y, _, dx, _ = step(quantizer_set(RECIPE, 100, [0, 1e4, 1e4, 1e4]), x, w, dy)
+    y, _, dx, _ = step(quantizer_set(RECIPE, 100, [0, 1, 1, 1]), x, w, dy)
 
     def stored(x, dtype=jnp.float8_e4m3fn):
         top = float(jnp.finfo(dtype).max)
@@ -102,6 +102,44 @@ def test_training_matches_the_native_recipe():
         y, quantizers, *gradients = step(quantizers, x, w, dy)
         expected, state, *expected_gradients = native(dy, state, x, w)
         assert_same_bits((y, gradients), (expected, expected_gradients))
+
+
+@pytest.mark.parametrize("algorithm", ["max", "most_recent"])
+def test_added_states_neither_saturate_nor_grow(algorithm):
+    """Three calls share a set, and see amaxes of 1, 2 and 4."""
+    recipe = dataclasses.replace(RECIPE, amax_compute_algo=algorithm, margin=1)
+    quantizers, one = QuantizerFactory.create_set(fp8_recipe=recipe), np.ones((1, 1), F32)
+
+    @jax.jit
+    @jax.value_and_grad
+    def total(quantizers):
+        return sum(dense(x * one, one, quantizer_set=quantizers).sum() for x in (1, 2, 4))
+
+    for _ in range(12):
+        y, quantizers = total(quantizers)
+        assert y == pytest.approx(7, rel=0.07)
+    assert quantizers.kernel.amax_history[-1] == 3
+    assert 1 <= quantizers.kernel.amax_history.max() <= 9.01
+
+
+def test_each_tensor_may_have_rules_of_its_own():
+    x = quantizer_set(RECIPE, 1, [0, 14]).x
+    dgrad = quantizer_set(DelayedScaling(amax_compute_algo="most_recent"), 1, [0, 14, 14]).dgrad
+    seven = np.full((1, 1), 7, F32)
+    following = step(QuantizerSet(x, None, dgrad), seven, seven, seven)[1]
+    assert (following.x.scale, following.dgrad.scale) == (32, 57344 / 7)
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_fused_mlp_stores_its_gradients_states_crosswise(is_fused):
+    mlp = te.flax.LayerNormMLP(2, return_layernorm_output=not is_fused)
+    x = np.array([[1, -1]], F32)
+    with te.autocast(True, RECIPE):
+        shapes = jax.eval_shape(mlp.init, jax.random.key(0), x)
+        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, F32), shapes)
+        state = jax.jit(jax.grad(lambda v: 7 * mlp.apply(v, x)[0].sum()))(zeros)["fp8_metas"]
+    amaxes = [state[f"grad_{index}_amax_history"][-1] for index in (0, 1)]
+    assert amaxes == ([7, 0] if is_fused else [0, 7])
 
 
 class Twice(nn.Module):

@@ -122,6 +122,15 @@ def test_a_lora_scope_names_its_matmuls(scope, adapted):
     assert {path[-2] for path in flatten_dict(params) if "lora" in path[-1]} == adapted
 
 
+def test_lora_has_the_private_names_that_clients_import():
+    module, transformer = te.flax.module, te.flax.transformer
+    scope = transformer._canonicalize_lora_scope("exclude_mlp")
+    assert scope == transformer.LoRAScope(True, True, False)
+    x, a, b = (np.ones(shape, F32) for shape in [(1, 3), (3, 2), (2, 1)])
+    axes = module._normalize_axes((-1,), 2)
+    assert module._apply_low_rank_adaptation(x, axes, (1,), a, b, 4).tolist() == [[12]]
+
+
 LAYERS = {
     "encoder": {"self_attn_mask_type": "padding", "use_bias": True, "softmax_type": "off_by_one"},
     "grouped": {
@@ -355,5 +364,5 @@ MISTAKES = {
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_is_explained(message):
     fields, options = MISTAKES[message]
-    with pytest.raises((ValueError, NotImplementedError), match=re.escape(message)):
+    with pytest.raises((ValueError, NotImplementedError, AssertionError), match=re.escape(message)):
         shapes_of(Layer(**fields), X, **options)

@@ -118,6 +118,8 @@ class Float8CurrentScaling(Recipe):
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
+    # Not a field in Transformer Engine, whose recipes drop unknown keywords; its tests pass it.
+    margin: float = dataclasses.field(default=0, kw_only=True)
 
 
 @dataclasses.dataclass(unsafe_hash=True)

@@ -48,7 +48,7 @@ def collective_dense(
         arguments["recipe"], (x.shape[sequence] // shards, *x.shape[sequence + 1 : -1])
     ):
         return None
-    # On a CPU, XLA aborts on a bfloat16 psum in a partly manual shard_map, such as this gradient's.
+    # So that the shards' gradients are added before they are rounded.
     bias = None if bias is None else bias.astype(jnp.float32)
 
     def along(index: int) -> jax.P:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 import narrowbit
 from narrowbit._groups import Groups
+from narrowbit._mesh import summing
 from narrowbit.te.jax._collective import collective_dense
 from narrowbit.te.jax.cpp_extensions.gemm import CollectiveOpSet, noop_collective_op_set
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments
@@ -91,10 +92,9 @@ def grouped_dense(
             which is then gathered.
     """
     op = "grouped_dense"
-    if kernel_fsdp_info[0] is not None:
-        kernel = jax.lax.all_gather(
-            kernel, kernel_fsdp_info[0], axis=kernel_fsdp_info[1], tiled=True
-        )
+    axis_name, split = kernel_fsdp_info
+    if axis_name is not None:
+        kernel = summing(lambda w: jax.lax.all_gather(w, axis_name, axis=split, tiled=True), kernel)
     of_x, of_kernel = _checked_axes(op, x, kernel, contracting_dims)
     if (x.ndim, kernel.ndim) != (2, 3) or of_kernel not in ((1,), (2,)):
         raise ValueError(

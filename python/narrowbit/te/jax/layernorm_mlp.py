@@ -17,7 +17,7 @@ from narrowbit.te.jax.dense import dense
 from narrowbit.te.jax.layernorm import norm_arguments
 from narrowbit.te.jax.layernorm_dense import projected
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments, native_recipe
-from narrowbit.te.jax.quantize._quantizer import QuantizerSet, noop_quantizer_set
+from narrowbit.te.jax.quantize._quantizer import QuantizerSet, is_delayed, noop_quantizer_set
 from narrowbit.te.jax.sharding import LogicalAxes
 from narrowbit.te.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
@@ -81,10 +81,21 @@ def layernorm_mlp(
     for name, pair in pairs.items():
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError(f"{_OP}: {name} is {pair!r}; pass a pair, one for each matmul.")
-    first, second = map(Matmul, *pairs.values())
+    first, second = with_crossed_states(*map(Matmul, *pairs.values()))
     norm = norm_arguments(norm_type, zero_centered_gamma, epsilon)
     source = Input(x, gamma, beta, norm).entering(norm_input_axes)
     return mlp(source, first, second, activation_type, activation_params, transpose_batch_sequence)
+
+
+def with_crossed_states(first: Matmul, second: Matmul) -> tuple[Matmul, Matmul]:
+    """Transformer Engine's fused MLP stores each gradient's state in the other matmul's set."""
+    own, other = first.quantizer_set, second.quantizer_set
+    if not all(is_delayed(getattr(quantizers, "dgrad", None)) for quantizers in (own, other)):
+        return first, second
+    return (
+        first._replace(quantizer_set=dataclasses.replace(own, dgrad=other.dgrad)),
+        second._replace(quantizer_set=dataclasses.replace(other, dgrad=own.dgrad)),
+    )
 
 
 def mlp(

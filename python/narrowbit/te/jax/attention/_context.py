@@ -1,16 +1,18 @@
 """Context parallelism: its mesh axis, and the orders of tokens that balance it."""
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
 from narrowbit._attention.api import dot_product_attention
 from narrowbit._mesh import mesh_of
+from narrowbit._partitioner import device_count
 from narrowbit._token_orders import stripe, unstripe, unzigzag, zigzag
 from narrowbit.te.jax.attention._kinds import CPStrategy, ReorderStrategy, named
 from narrowbit.te.jax.sharding import active_mesh, active_resource, get_mesh_axis_size
@@ -84,15 +86,8 @@ def _placed(query: jax.Array, split: Split) -> jax.Array:
     return query if split.mesh.explicit_axes else jax.lax.with_sharding_constraint(query, sharding)
 
 
-def find_split(context_parallel_axis: str, query: jax.Array, is_balanced: bool) -> Split | None:
-    axis = context_parallel_axis or active_resource().cp_resource
-    mesh = mesh_of(query) if active_mesh().empty else active_mesh()
-    if axis is not None and is_balanced and mesh.empty and jax.device_count() > 1:
-        warnings.warn(
-            f"fused_attn: the context-parallel axis is {axis!r}, but no mesh is set, so the tokens "
-            "count as not reordered; if they are, enclose the call in jax.set_mesh.",
-            stacklevel=3,
-        )
+def find_split(context_parallel_axis: str, query: jax.Array) -> Split | None:
+    axis, mesh = _axis(context_parallel_axis), _mesh(query)
     if axis is None or mesh.size <= 1 or get_mesh_axis_size(axis, mesh) == 1:
         return None
     if axis in mesh.abstract_mesh.manual_axes:
@@ -101,3 +96,38 @@ def find_split(context_parallel_axis: str, query: jax.Array, is_balanced: bool) 
             "pass whole arrays, or call nb.dot_product_attention with each shard's positions."
         )
     return Split(mesh, axis)
+
+
+def in_known_order(context_parallel_axis: str, query: jax.Array) -> jax.Array:
+    """`query`, whose load-balanced order follows from the axis's size, and so needs a mesh.
+
+    Without one, the call is right only on one device. `in_shardings` show that when it is lowered.
+    """
+    if (axis := _axis(context_parallel_axis)) is None or not _mesh(query).empty:
+        return query
+    return jnp.asarray(_on_one_device.bind(query, axis=axis))
+
+
+def _axis(context_parallel_axis: str) -> str | None:
+    return context_parallel_axis or active_resource().cp_resource
+
+
+def _mesh(query: jax.Array) -> Mesh | AbstractMesh:
+    return mesh_of(query) if active_mesh().empty else active_mesh()
+
+
+def _lower_on_one_device(ctx: mlir.LoweringRuleContext, x: Any, *, axis: str) -> list[Any]:
+    if (count := device_count(ctx)) > 1:
+        raise ValueError(
+            f"fused_attn: the tokens are load-balanced along {axis!r} and the program has {count} "
+            "devices, but no mesh is set to give their order; enclose the call in jax.set_mesh."
+        )
+    return [x]
+
+
+_on_one_device = Primitive("narrowbit_on_one_device")
+_on_one_device.def_impl(lambda x, axis: x)
+_on_one_device.def_abstract_eval(lambda x, axis: x)
+ad.deflinear2(_on_one_device, lambda dy, x, axis: [dy])
+batching.defvectorized(_on_one_device)
+mlir.register_lowering(_on_one_device, _lower_on_one_device)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from narrowbit._attention.api import dot_product_attention
 from narrowbit._attention.arguments import MAX_WIDTH
 from narrowbit._formats import DTYPES
-from narrowbit.te.jax.attention._context import find_split
+from narrowbit.te.jax.attention._context import find_split, in_known_order
 from narrowbit.te.jax.attention._descriptor import SequenceDescriptor
 from narrowbit.te.jax.attention._kinds import (
     AttnBiasType,
@@ -93,7 +93,9 @@ def fused_attn(
         "implementation": _implementation(query.dtype, key.shape[3], value.shape[3]),
     }
 
-    split = find_split(context_parallel_axis, query, context_parallel_causal_load_balanced)
+    split = find_split(context_parallel_axis, query)
+    if context_parallel_causal_load_balanced:
+        query = in_known_order(context_parallel_axis, query)
     indices = [
         split.indices(x.shape[1], layout.is_thd(), stripe_size)
         if split and context_parallel_causal_load_balanced
@@ -223,4 +225,5 @@ def _dropout_key(seed: Any) -> jax.Array:
     if seed is None or jnp.size(seed) < 2:
         raise ValueError(f"{_OP}: seed is {seed!r}, but dropout is on; pass a PRNG key.")
     words = jnp.ravel(seed)[:2].astype(jnp.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return key

@@ -18,6 +18,7 @@ from narrowbit.te.jax.quantize import (
     QuantizerFactory,
     QuantizerSet,
     _delayed,
+    _sharing,
     get_global_quantize_recipe,
     get_quantize_config_with_recipe,
 )
@@ -94,8 +95,8 @@ def _states(
     states = [(variable(role, "scale"), variable(role, "amax_history")) for role in _ROLES]
     if module.is_initializing():
         return states
-    shared = once_per_apply(module, (collection, postfix), lambda: _delayed.shared(states))
-    return list(map(_delayed.unshared, shared))
+    shared = once_per_apply(module, (collection, postfix), lambda: _sharing.shared(states))
+    return list(map(_sharing.unshared, states, shared))
 
 
 def wrap_function_in_te_state_module(

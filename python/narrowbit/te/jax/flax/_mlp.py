@@ -10,11 +10,20 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from narrowbit.te.jax.activation import ActivationType
+from narrowbit.te.jax.cpp_extensions.activation import CLAMPED
 from narrowbit.te.jax.flax import _parameters
 from narrowbit.te.jax.flax._base import TransformerEngineBase
+from narrowbit.te.jax.flax._dropout import dropped
 from narrowbit.te.jax.flax._parameters import Initializer, Shape
-from narrowbit.te.jax.layernorm_mlp import Matmul, mlp
+from narrowbit.te.jax.layernorm_mlp import Matmul, mlp, with_crossed_states
 from narrowbit.te.jax.sharding import LogicalAxes
+
+# Those of Transformer Engine's fused MLP.
+_FUSED_ACTIVATIONS = [CLAMPED] + [
+    (name, *gate)
+    for name in ("gelu", "silu", "relu", "quick_gelu", "squared_relu")
+    for gate in ((), ("linear",))
+]
 
 
 class LayerNormMLP(TransformerEngineBase):
@@ -77,51 +86,62 @@ class LayerNormMLP(TransformerEngineBase):
                 "move that axis of the input to the end."
             )
         source, normed = _parameters.matmul_input(self, inputs)
-        functions, init = _ordered(self.activations), _parameters.kernel_init(self)
-        hidden, width = inputs.shape[-1], self.intermediate_dim
-        first = _matmul(self, 0, functools.partial(_by_slot, init), hidden, (len(functions), width))
-        second = _matmul(self, 1, init, width, (hidden,))
+        functions = _ordered(self.activations)
+        first, second = _matmuls(self, inputs.shape[-1], len(functions))
+        if _has_crossed_states(self, functions):
+            first, second = with_crossed_states(first, second)
         dropout = None
         if self.intermediate_dropout_rate and not deterministic:
-            dropout = nn.Dropout(
-                self.intermediate_dropout_rate,
-                self.intermediate_hidden_dropout_dims,
+            dropout = functools.partial(
+                dropped,
+                rate=self.intermediate_dropout_rate,
+                shared_axes=self.intermediate_hidden_dropout_dims,
                 deterministic=False,
-                rng_collection=self.intermediate_dropout_rng_name,
+                rng_name=self.intermediate_dropout_rng_name,
             )
         settings, transposed = self.activation_params, self.transpose_batch_sequence
         return mlp(source, first, second, functions, settings, transposed, dropout), normed
 
 
-def _matmul(
-    module: LayerNormMLP, index: int, init: Initializer, depth: int, features: Shape
-) -> Matmul:
-    prefix, input_axes, kernel_axes, bias_axes, name = (
-        (
-            "wi_",
-            module.dot_1_input_axes,
-            module.kernel_axes_1,
-            module.bias_axes_1,
-            module.ffn1_ckpt_name,
-        ),
-        (
-            "wo_",
-            module.dot_2_input_axes,
-            module.kernel_axes_2,
-            module.bias_axes_2,
-            module.ffn2_ckpt_name,
-        ),
-    )[index]
-    return Matmul(
-        _parameters.parameter(module, f"{prefix}kernel", init, (depth, *features), kernel_axes),
-        _parameters.optional_bias(module, f"{prefix}bias", features, bias_axes),
-        input_axes,
-        kernel_axes,
-        name,
-        module.generate_quantizer_set(
-            f"_{index}", quantization_checkpoint_name=module.quantization_checkpoint_name
-        ),
-        adapter=_parameters.low_rank_adapter(module, prefix, init, (depth,), features),
+def _matmuls(module: LayerNormMLP, hidden: int, slots: int) -> tuple[Matmul, Matmul]:
+    """The order of the parameters sets their random bits."""
+    width, init = module.intermediate_dim, _parameters.kernel_init(module)
+    by_slot = functools.partial(_by_slot, init)
+    parameter = functools.partial(_parameters.parameter, module)
+    up = parameter("wi_kernel", by_slot, (hidden, slots, width), module.kernel_axes_1)
+    down = parameter("wo_kernel", init, (width, hidden), module.kernel_axes_2)
+    up_bias = _parameters.optional_bias(module, "wi_bias", (slots, width), module.bias_axes_1)
+    down_bias = _parameters.optional_bias(module, "wo_bias", (hidden,), module.bias_axes_2)
+    quantizers = functools.partial(
+        module.generate_quantizer_set,
+        quantization_checkpoint_name=module.quantization_checkpoint_name,
+    )
+    first = Matmul(
+        up,
+        up_bias,
+        module.dot_1_input_axes,
+        module.kernel_axes_1,
+        module.ffn1_ckpt_name,
+        quantizers("_0"),
+        adapter=_parameters.low_rank_adapter(module, "wi_", by_slot, (hidden,), (slots, width)),
+    )
+    second = Matmul(
+        down,
+        down_bias,
+        module.dot_2_input_axes,
+        module.kernel_axes_2,
+        module.ffn2_ckpt_name,
+        quantizers("_1"),
+        adapter=_parameters.low_rank_adapter(module, "wo_", init, (width,), (hidden,)),
+    )
+    return first, second
+
+
+def _has_crossed_states(module: LayerNormMLP, functions: ActivationType) -> bool:
+    """Whether Transformer Engine fuses this MLP, which decides how its checkpoints read."""
+    has_own_norm = module.enable_layernorm and not module.return_layernorm_output
+    return (
+        has_own_norm and functions in _FUSED_ACTIVATIONS and module.intermediate_dropout_rate < 1e-3
     )
 
 
@@ -136,6 +156,10 @@ def _ordered(activations: ActivationType) -> ActivationType:
 
 
 def _by_slot(init: Initializer, key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
-    """[in, slots, out], each slot initialised as a matrix of its own."""
+    """[in, slots, out]. Each slot is a matrix of its own, with Transformer Engine's key."""
     depth, slots, width = shape
-    return jnp.stack([init(own, (depth, width), dtype) for own in jax.random.split(key, slots)], 1)
+    matrices: list[jax.Array] = []
+    while len(matrices) < slots:
+        key, own = jax.random.split(key)
+        matrices.append(init(own, (depth, width), dtype))
+    return jnp.stack(matrices, 1)

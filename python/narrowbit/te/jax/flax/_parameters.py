@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from narrowbit._op import varying_along, varying_axes
 from narrowbit.te.jax._input_norm import Input
 from narrowbit.te.jax.layernorm import norm_arguments
 
@@ -67,14 +68,15 @@ def low_rank_adapter(
         parameter(module, f"{prefix}lora_{name}_kernel", own_init, shape, (None,) * len(shape))
         for name, own_init, shape in zip("ab", (init, nn.initializers.zeros), shapes, strict=True)
     )
+    return lambda x: low_rank_product(x, axes, features, a, b, alpha)
 
-    def adapter(x: jax.Array) -> jax.Array:
-        low = jnp.tensordot(x, a.astype(x.dtype), (axes, tuple(range(len(axes)))))
-        # The leading features are batch dimensions of the second product.
-        joined = list(range(2, len(features) + 1))
-        y = jnp.einsum(
-            low, [..., *joined, 0], b.astype(x.dtype), [*joined, 0, 1], [..., *joined, 1]
-        )
-        return y if alpha is None else y * (alpha / rank)
 
-    return adapter
+def low_rank_product(
+    x: jax.Array, axes: Shape, features: Shape, a: jax.Array, b: jax.Array, alpha: float | None
+) -> jax.Array:
+    a, b = varying_along(varying_axes(x), (a.astype(x.dtype), b.astype(x.dtype)))
+    of_x, contracted = list(range(x.ndim)), [axis % x.ndim for axis in axes]
+    rank, *joined, last = range(x.ndim, x.ndim + len(features) + 1)
+    of_y = [axis for axis in of_x if axis not in contracted] + [*joined, last]
+    y = jnp.einsum(x, of_x, a, [*contracted, *joined, rank], b, [*joined, rank, last], of_y)
+    return y if alpha is None else y * (alpha / a.shape[-1])

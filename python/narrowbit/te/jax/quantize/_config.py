@@ -81,7 +81,7 @@ def get_quantize_config_with_recipe(fp8_recipe: Recipe | None) -> QuantizeConfig
 
 def check_honoured(recipe: Any) -> None:
     """Refuses a setting that would change nothing."""
-    fixed = _FIXED + ("margin",) * recipe.mxfp8() + ("fp8_format",) * recipe.nvfp4()
+    fixed = _FIXED + ("margin",) * (not recipe.delayed()) + ("fp8_format",) * recipe.nvfp4()
     for field in dataclasses.fields(recipe):
         if field.name in fixed and (value := getattr(recipe, field.name)) != field.default:
             raise NotImplementedError(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from narrowbit._arguments import check_integer
 from narrowbit.te.common.recipe import Recipe
 from narrowbit.te.jax.quantize._autocast import get_global_quantize_recipe
-from narrowbit.te.jax.quantize._config import check_honoured, get_quantize_config_with_recipe
+from narrowbit.te.jax.quantize._config import get_quantize_config_with_recipe
 from narrowbit.te.jax.quantize._modes import (
     QuantizeLayout,
     ScalingMode,
@@ -136,7 +136,6 @@ def _explicit_roles(mode: ScalingMode | None, forward: Any, backward: Any) -> li
 def _recipe_roles(recipe: Recipe) -> list[dict[str, Any]]:
     """The arguments of `QuantizerFactory.create` for x, the kernel and the gradient."""
     config = get_quantize_config_with_recipe(recipe)
-    check_honoured(recipe)
     return [
         {
             "scaling_mode": config.get_scaling_mode(source),

@@ -78,10 +78,9 @@ def native_arguments(
                 f"{op}: a quantizer has n_groups={quantizer.n_groups}, and so a state of the "
                 f"wrong shape; create the set with n_groups={groups}."
             )
-    amaxes = {index: _delayed.amax_in_use(quantizer) for index, quantizer in delayed.items()}
-    unused = jax.lax.stop_gradient(next(iter(amaxes.values())))
+    amaxes = _delayed.amaxes_in_use(*delayed.values())
     return arguments | {
-        "state": _delayed.native_state([amaxes.get(index, unused) for index in range(3)]),
+        "state": _delayed.native_state(amaxes, tuple(delayed)),
         # Shards of a grouped matmul may hold different experts.
         "amax_axes": _amax_axes(op, next(iter(delayed.values()))) if groups is None else None,
     }

@@ -16,6 +16,7 @@ from narrowbit._matrices import Axes, cast_by_role
 from narrowbit._spread import Quantized
 from narrowbit.te.common.recipe import Recipe
 from narrowbit.te.jax.quantize import _delayed
+from narrowbit.te.jax.quantize._config import check_honoured
 from narrowbit.te.jax.quantize._modes import (
     AmaxComputeAlgo,
     QuantizeLayout,
@@ -71,10 +72,10 @@ class Quantizer:
         directions = [False] * is_rowwise + [True] * is_colwise
         if not directions:
             raise ValueError("quantize: is_rowwise and is_colwise are False; ask for a copy.")
-        amax = _delayed.amax_in_use(self) if is_delayed(self) else None
+        amax = _amax_in_use(self)
         copies = [_copy(self, x, amax, colwise, dq_dtype, flatten_axis) for colwise in directions]
         if amax is not None:
-            following = _delayed.advanced(self, copies[0].amax[0])
+            (following,) = _delayed.advanced((self,), copies[0].amax)
             self.scale, self.amax_history = following.scale, following.amax_history
         return ScaledTensor2x(*copies) if len(copies) == 2 else copies[0]
 
@@ -96,7 +97,13 @@ def is_delayed(quantizer: Quantizer | None) -> bool:
     return quantizer is not None and quantizer.scaling_mode == ScalingMode.DELAYED_TENSOR_SCALING
 
 
+def _amax_in_use(quantizer: Quantizer) -> jax.Array | None:
+    return _delayed.amaxes_in_use(quantizer)[..., 0] if is_delayed(quantizer) else None
+
+
 def native_quantizer(quantizer: Quantizer, colwise: bool = False) -> narrowbit.Quantizer:
+    if quantizer.recipe is not None:
+        check_honoured(quantizer.recipe)
     return narrowbit.Quantizer(
         native_format(quantizer.scaling_mode, quantizer.q_dtype).name,
         hadamard=colwise and quantizer.use_rht,
@@ -118,7 +125,7 @@ def round_trip(x: jax.Array, quantizer: Quantizer | None) -> jax.Array:
     """`x`, quantized and dequantized. Its gradient passes straight through."""
     if quantizer is None:
         return x
-    amax = _delayed.amax_in_use(quantizer) if is_delayed(quantizer) else None
+    amax = _amax_in_use(quantizer)
     copy = _copy(quantizer, x, amax, quantizer.q_layout == QuantizeLayout.COLWISE, None, -1)
     seen = None if amax is None else copy.amax[0]
     return _replaced((x, amax), (copy.dequantize(), seen))

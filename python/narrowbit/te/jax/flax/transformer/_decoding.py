@@ -44,8 +44,8 @@ def through_cache(
 
 def nan_if_overfull(module: nn.Module, result: jax.Array, axis: int) -> jax.Array:
     """A write past the cache's end would otherwise replace its last token unnoticed."""
-    capacity = module.get_variable("cache", "cached_key").shape[axis]
-    return jnp.where(cached_tokens(module) <= capacity, result, jnp.nan)
+    keys: jax.Array = module.get_variable("cache", "cached_key")
+    return jnp.where(cached_tokens(module) <= keys.shape[axis], result, jnp.nan)
 
 
 def rows_of_step(pairs: jax.Array, first: jax.Array, count: int) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from narrowbit.te.jax import sharding
 from narrowbit.te.jax.attention._kinds import named
+from narrowbit.te.jax.flax._dropout import dropped
 from narrowbit.te.jax.flax.module import LayerNorm, LayerNormMLP
 from narrowbit.te.jax.flax.transformer._axes import token_axes
 from narrowbit.te.jax.flax.transformer._decoding import cached_tokens
@@ -155,7 +156,7 @@ class TransformerLayer(nn.Module):
         x = self._constrained(inputs)
         block = attention(x, x, attention_mask, bias, decode=decode, **options)
         x = self._added(x, *block, deterministic, self.drop_path)
-        if is_decoder:
+        if is_decoder and encoded is not None:
             block = CrossAttention(
                 attn_mask_type="padding",
                 first_query=first,
@@ -163,7 +164,8 @@ class TransformerLayer(nn.Module):
                 **self._attention_fields(),
             )(x, encoded, encoder_decoder_mask, **options)
             x = self._added(x, *block, deterministic, drop_path=0.0)
-        x = self._added(x, *self._mlp()(x, deterministic), deterministic, self.drop_path)
+        branch, normed = self._mlp()(x, deterministic)
+        x = self._added(x, branch, normed, deterministic, self.drop_path)
         if self.output_layernorm:
             norm = LayerNorm(bias_axes=(W_NO_SHARD_AXES,), name="output_layernorm", **self._norm())
             x = norm(x)
@@ -234,17 +236,12 @@ class TransformerLayer(nn.Module):
         self, x: jax.Array, branch: jax.Array, normed: Any, deterministic: bool, drop_path: float
     ) -> jax.Array:
         """A block's result. The dropouts' order sets their names, and so their random bits."""
-
-        def dropped(x: jax.Array, rate: float, shared_axes: Sequence[int]) -> jax.Array:
-            dropout = nn.Dropout(rate, shared_axes, deterministic, self.dropout_rng_name)
-            if deterministic or rate == 0:
-                return x
-            # Flax's dropout refuses an input that explicit axes split.
-            return (x * dropout(jnp.ones(x.shape, jnp.float32))).astype(x.dtype)
-
-        branch = dropped(self._constrained(branch), self.hidden_dropout, self.hidden_dropout_dims)
+        rng = deterministic, self.dropout_rng_name
+        branch = self._constrained(branch)
+        branch = dropped(branch, self.hidden_dropout, self.hidden_dropout_dims, *rng)
         if drop_path > 0:
-            branch = dropped(branch, drop_path, (0 if self.transpose_batch_sequence else 1, 2))
+            sequence = 0 if self.transpose_batch_sequence else 1
+            branch = dropped(branch, drop_path, (sequence, 2), *rng)
         return branch + (x if normed is None else self._constrained(normed))
 
     @nn.nowrap

@@ -56,7 +56,7 @@ class RelativePositionBiases(nn.Module):
         ratio = distance.astype(np.float32) / exact + np.finfo(np.float32).eps
         wide = exact + np.log(ratio) / np.log(self.max_distance / exact) * (count - exact)
         bucket = np.where(distance < exact, distance, np.minimum(wide.astype(int), count - 1))
-        return bucket + count * (ahead > 0) if bidirectional else bucket
+        return np.asarray(bucket + count * (ahead > 0) if bidirectional else bucket)
 
 
 def rotary(

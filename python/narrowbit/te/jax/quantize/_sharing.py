@@ -1,0 +1,56 @@
+"""Lets a module's stored state serve several calls, whose next states merge by largest amax."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from narrowbit._state import State, _unshared, share_state
+from narrowbit.te.jax.quantize._delayed import Stored, check_stored
+
+
+def shared(states: Sequence[Stored]) -> list[State]:
+    """For `unshared`, once in a trace."""
+    for state in states:
+        check_stored(state)
+    return list(share_state(list(map(_to_native, states))))
+
+
+def unshared(stored: Stored, state: State) -> Stored:
+    """`stored`, for one call. Its gradient goes to `state`, which `shared` made of it."""
+    return _from_native(stored, _unshared(state))
+
+
+def _mirrored(x: jax.Array) -> jax.Array:
+    """Reverses the order of positive floats, exactly, and is its own inverse."""
+    bits = 0x7FFFFFFF - lax.bitcast_convert_type(x, jnp.int32)
+    return jnp.where(x > 0, lax.bitcast_convert_type(bits, jnp.float32), 0)
+
+
+@jax.jit
+def _encoded(stored: Stored) -> State:
+    """Native states merge by maximum, which must pick the smaller scale."""
+    scale, history = stored
+    uses = (scale > 0).astype(jnp.float32)
+    return {"amax_history": history, "last_amax": _mirrored(scale), "uses": uses}
+
+
+@jax.jit
+def _decoded(state: State) -> Stored:
+    return _mirrored(state["last_amax"]), state["amax_history"]
+
+
+@jax.custom_vjp
+def _to_native(stored: Stored) -> State:
+    state: State = _encoded(stored)
+    return state
+
+
+@jax.custom_vjp
+def _from_native(stored: Stored, state: State) -> Stored:
+    return stored
+
+
+_to_native.defvjp(lambda stored: (_encoded(stored), None), lambda _, new: (_decoded(new),))
+_from_native.defvjp(lambda stored, state: (stored, None), lambda _, new: (None, _encoded(new)))
