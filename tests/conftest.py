@@ -44,8 +44,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive",
         action="store_true",
-        help="run the mesh tests for every recipe, mode and strategy, on 4 and 8 devices; and "
-        "the tutorials at full size on a GPU",
+        help="run the mesh tests for every recipe, mode and strategy, on 4 and 8 devices; every "
+        "wrong call of a handler; and the tutorials at full size on a GPU",
+    )
+    parser.addoption(
+        "--examples",
+        type=int,
+        default=settings.default.max_examples,
+        metavar="N",
+        help="how many examples each property test draws; by default %(default)s",
     )
 
 
@@ -58,6 +65,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sampled: has more cases under --exhaustive")
+    settings.register_profile("chosen", settings.default, max_examples=config.option.examples)
+    settings.load_profile("chosen")
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ namespace narrowbit {
 namespace cpu {
 
 /// Calls `task(0)` to `task(count - 1)`, on any threads, and returns when all have ended.
+/// An empty one leaves all the work to the calling thread.
 using ParallelFor = std::function<void(int64_t count, const std::function<void(int64_t)>& task)>;
 
 }  // namespace cpu

@@ -1,7 +1,9 @@
 #include "core/attention_checks.h"
 
 #include <cmath>
+#include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <initializer_list>
 
 #include "core/checks.h"
@@ -43,6 +45,13 @@ Status check_pairs(const char* name, const PairShape& shape, const AttentionSpec
 }
 
 bool is_dtype(DType dtype) { return dtype >= DType::kBfloat16 && dtype <= DType::kFloat32; }
+
+/// A spec crosses from Python as bytes, and a bool that holds 2 can test both true and false.
+bool is_flag(const bool& flag) {
+  uint8_t byte = 0;
+  std::memcpy(&byte, &flag, sizeof(byte));
+  return byte <= 1;
+}
 
 Status check_inputs(const AttentionInputs& inputs, int64_t workspace_bytes) {
   const AttentionSpec& spec = inputs.spec;
@@ -99,6 +108,10 @@ Status check(const AttentionSpec& spec) {
   if (!is_dtype(spec.dtype) || !is_dtype(spec.bias_dtype)) {
     return Status::invalid_argument(kOp, " dtype and bias_dtype must be members of DType");
   }
+  if (!is_flag(spec.has_tokens) || !is_flag(spec.deterministic) || !is_flag(spec.sums_query_grad)) {
+    return Status::invalid_argument(
+        kOp, " has_tokens, deterministic and sums_query_grad must each be 0 or 1");
+  }
   if (!std::isfinite(spec.scale) || !std::isfinite(spec.softcap) || spec.softcap < 0) {
     return Status::invalid_argument(kOp, " scale is ", spec.scale, " and softcap ", spec.softcap,
                                     "; both must be finite, and softcap not negative");
@@ -109,7 +122,11 @@ Status check(const AttentionSpec& spec) {
   }
   NARROWBIT_RETURN_IF_ERROR(check_pairs("bias", spec.bias, spec));
   NARROWBIT_RETURN_IF_ERROR(check_pairs("mask", spec.mask, spec));
-  return check_pairs("bias_grad", spec.bias_grad, spec);
+  NARROWBIT_RETURN_IF_ERROR(check_pairs("bias_grad", spec.bias_grad, spec));
+  if (spec.bias_grad.size() > 0 && spec.bias.size() == 0) {
+    return Status::invalid_argument(kOp, " bias_grad has a shape, but bias has none; give both");
+  }
+  return {};
 }
 
 Status check(const AttentionArgs& args, int64_t workspace_bytes) {

@@ -66,18 +66,21 @@ Status check_buffer(const char* name, const char* part, const void* data, int64_
   return {};
 }
 
-Status check(const char* name, const Shape& shape) {
+bool is_within_limits(const Shape& shape) {
   // Leaves room for padding and for four bytes an element in 64-bit offsets.
   constexpr double kMaxSize = 0x1p48;
   double size = 1;
   for (const int64_t extent : {shape.tensors, shape.batch, shape.rows, shape.columns}) {
     size *= static_cast<double>(std::max<int64_t>(extent, 1));
-    if (extent < 0 || extent > kMaxExtent || size > kMaxSize) {
-      return Status::invalid_argument(name, " has shape ", shape, "; keep each extent from 0 to ",
-                                      kMaxExtent, " and their product within 2^48");
-    }
+    if (extent < 0 || extent > kMaxExtent || size > kMaxSize) return false;
   }
-  return {};
+  return true;
+}
+
+Status check(const char* name, const Shape& shape) {
+  if (is_within_limits(shape)) return {};
+  return Status::invalid_argument(name, " has shape ", shape, "; keep each extent from 0 to ",
+                                  kMaxExtent, " and their product within 2^48");
 }
 
 Status check(const char* name, Format format) {
@@ -174,8 +177,9 @@ Status check(const MatmulArgs& args, const std::function<MatmulPlan()>& make_pla
     return Status::invalid_argument("matmul: only ", args.lhs.hadamard ? "lhs" : "rhs",
                                     " has the Hadamard transform; apply it to both or to neither");
   }
-  const MatmulPlan plan = make_plan();
   const Shape expected = result_shape(lhs, rhs);
+  NARROWBIT_RETURN_IF_ERROR(check("matmul: the product", expected));
+  const MatmulPlan plan = make_plan();
   if (args.out.shape != expected || args.out.dtype != plan.dtype) {
     return Status::invalid_argument("matmul: out has shape ", args.out.shape, " and dtype ",
                                     static_cast<int>(args.out.dtype), "; plan_matmul asks for ",

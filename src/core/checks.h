@@ -17,6 +17,8 @@ namespace narrowbit {
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
+bool is_within_limits(const Shape& shape);
+
 /// `name` says whose buffer, shape, format or groups it is, as in "quantize: input".
 Status check_buffer(const char* name, const char* part, const void* data, int64_t size);
 Status check(const char* name, const Shape& shape);

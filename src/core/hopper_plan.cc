@@ -46,11 +46,19 @@ bool is_worth_folding_in_place(const RaggedMatmulArgs& args, const ScaledView& r
 
 /// Planning comes before the checks, and the sizes that they refuse may overflow.
 bool is_sized(const RaggedMatmulArgs& args) {
-  const auto fits = [](const Shape& shape) { return check("", shape).ok(); };
-  return fits(args.out.shape) && fits({args.groups.count, 1, 1, 1}) &&
-         fits({1, 1, args.groups.rows, 1}) &&
-         std::visit([&](const auto& both) { return fits(both.lhs.shape) && fits(both.rhs.shape); },
-                    args.operands);
+  const int64_t count = args.groups.count;
+  // The workspace has something for each group: of every row, or of every tile of rhs.
+  const auto fit = [&](const auto& operands) {
+    const Shape& lhs = operands.lhs.shape;
+    const Shape& rhs = operands.rhs.shape;
+    if (!is_within_limits(lhs) || !is_within_limits(rhs)) return false;
+    if (args.ragged == Ragged::kRows) return is_within_limits({count, 1, rhs.rows, rhs.columns});
+    return codes_of(args) == nullptr ||
+           (is_within_limits({count, lhs.tensors, lhs.batch, lhs.rows}) &&
+            is_within_limits({count, rhs.tensors, rhs.batch, rhs.rows}));
+  };
+  return is_within_limits(args.out.shape) && is_within_limits({count, 1, 1, 1}) &&
+         is_within_limits({1, 1, args.groups.rows, 1}) && std::visit(fit, args.operands);
 }
 
 }  // namespace
@@ -105,16 +113,16 @@ MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype
   return {.widen = !multiplies_codes(lhs.format, rhs.format),
           .dtype = dtype,
           .fuses_bias = true,
-          .workspace_bytes = MatmulLayout(lhs, rhs).end};
+          .workspace_bytes = has_sizes_within_limits(lhs, rhs) ? MatmulLayout(lhs, rhs).end : 0};
 }
 
 bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs) {
-  if (!multiplies_codes(lhs.format, rhs.format)) return false;
+  if (!multiplies_codes(lhs.format, rhs.format) || !has_sizes_within_limits(lhs, rhs)) return false;
   const MatmulLayout layout(lhs, rhs);
   const Shape out = result_shape(lhs.shape, rhs.shape);
-  const int64_t room = round_up(layout.pairs, kClusters) * 2 * kTileRows * kTileColumns;
-  const double fill =
-      static_cast<double>(out.size()) / static_cast<double>(std::max<int64_t>(room, 1));
+  const double room =
+      static_cast<double>(round_up(layout.pairs, kClusters)) * 2 * kTileRows * kTileColumns;
+  const double fill = static_cast<double>(out.size()) / std::max(room, 1.0);
   const Scaling scaling = rhs.format.scaling;
   if (narrowbit::plan_matmul(lhs, rhs, DType::kBfloat16, 90).widen) return fill >= 0.45;
   // cuBLASLt would take a launch for each matrix.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/checks.h"
+
 namespace narrowbit {
 namespace {
 
@@ -36,6 +38,11 @@ MatmulWorkspace::MatmulWorkspace(const ScaledView& lhs, const ScaledView& rhs, D
   end = factors + int64_t{sizeof(Factors)} * product_shape.tensors;
 }
 
+bool has_sizes_within_limits(const ScaledView& lhs, const ScaledView& rhs) {
+  return is_within_limits(lhs.shape) && is_within_limits(rhs.shape) &&
+         is_within_limits(result_shape(lhs.shape, rhs.shape));
+}
+
 MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype, int capability) {
   const bool widen = !has_fp8_kernel(lhs.format, rhs.format, capability);
   const DType written = widen && dtype == DType::kFloat16 ? DType::kFloat32 : dtype;
@@ -44,7 +51,8 @@ MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype
       .dtype = written,
       // The FP8 kernels take only a 16-bit bias.
       .fuses_bias = lhs.shape.columns > 0 && (widen || written != DType::kFloat32),
-      .workspace_bytes = MatmulWorkspace(lhs, rhs, written, widen).end,
+      .workspace_bytes =
+          has_sizes_within_limits(lhs, rhs) ? MatmulWorkspace(lhs, rhs, written, widen).end : 0,
   };
 }
 

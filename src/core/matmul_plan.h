@@ -36,4 +36,7 @@ constexpr Shape result_shape(const Shape& lhs, const Shape& rhs) {
   return {lhs.tensors == 1 ? rhs.tensors : lhs.tensors, lhs.batch, lhs.rows, rhs.rows};
 }
 
+/// Planning comes before the checks, and the sizes that they refuse may overflow.
+bool has_sizes_within_limits(const ScaledView& lhs, const ScaledView& rhs);
+
 }  // namespace narrowbit

@@ -142,7 +142,7 @@ RaggedMatmulPlan cuda::plan_ragged_matmul(const RaggedMatmulArgs& args) {
   const auto* const scaled = std::get_if<ScaledOperands>(&args.operands);
   if (scaled == nullptr) return {.widen = false, .workspace_bytes = 0};
   // Planning comes before the checks, and the size of a shape that they refuse may overflow.
-  const bool is_sized = check(kLhs, scaled->lhs.shape).ok() && check(kRhs, scaled->rhs.shape).ok();
+  const bool is_sized = is_within_limits(scaled->lhs.shape) && is_within_limits(scaled->rhs.shape);
   return {.widen = true, .workspace_bytes = is_sized ? WidenedOperands(*scaled).end : 0};
 }
 

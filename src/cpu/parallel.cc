@@ -36,8 +36,8 @@ void for_each_run(int64_t count, int64_t cost, const ParallelFor& parallel_for,
     with_ieee_arithmetic(
         [&] { visit(number * per_task, std::min(count, (number + 1) * per_task)); });
   };
-  if (count <= per_task) {
-    task(0);
+  if (count <= per_task || !parallel_for) {
+    with_ieee_arithmetic([&] { visit(0, count); });
   } else {
     parallel_for(ceil_div(count, per_task), task);
   }

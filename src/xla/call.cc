@@ -20,6 +20,15 @@ float Call::real(const std::string& attribute) {
   return 0.0F;
 }
 
+bool Call::flag(const std::string& attribute) {
+  const int32_t value = integer(attribute);
+  if (value != 0 && value != 1) {
+    accept(
+        Status::invalid_argument(op_, ": attribute ", attribute, " is ", value, "; pass 0 or 1"));
+  }
+  return value == 1;
+}
+
 void Call::words(const std::string& attribute, void* object, size_t size) {
   const auto value = attributes_.get<xla::ffi::Span<const int64_t>>(attribute);
   if (value.has_value() && value->size() * sizeof(int64_t) == size) {
@@ -92,7 +101,12 @@ void* Call::array(Side side, const std::string& name, DataType type, int64_t cou
 std::span<std::byte> Call::bytes(const std::string& name) {
   const auto buffer = next(Side::kResult, name);
   if (!buffer) return {};
-  return {static_cast<std::byte*>(buffer->untyped_data()), buffer->size_bytes()};
+  if (buffer->element_type() == DataType::U8) {
+    return {static_cast<std::byte*>(buffer->untyped_data()), buffer->size_bytes()};
+  }
+  accept(
+      Status::invalid_argument(op_, ": ", name, " has type ", buffer->element_type(), "; pass U8"));
+  return {};
 }
 
 Status Call::finish() {

@@ -31,7 +31,9 @@ class Call {
   }
   int32_t integer(const std::string& attribute);
   float real(const std::string& attribute);
-  bool flag(const std::string& attribute) { return integer(attribute) != 0; }
+  bool flag(const std::string& attribute);
+  /// False if the attribute is missing.
+  bool optional_flag(const std::string& attribute) { return has(attribute) && flag(attribute); }
 
   /// Fills an object of `size` bytes from an attribute that holds it as an array of int64.
   void words(const std::string& attribute, void* object, size_t size);

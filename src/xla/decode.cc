@@ -54,7 +54,7 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
     cast.seed = static_cast<const uint32_t*>(
         call.array(kOperand, name + " seed", DataType::U32, 2 * shape.tensors));
   }
-  if (call.has(name + "_origins")) {
+  if (call.optional_flag(name + "_origins")) {
     cast.origins = static_cast<const uint32_t*>(
         call.array(kOperand, name + " origins", DataType::U32, Origins{nullptr, shape}.size()));
   }
@@ -126,9 +126,9 @@ FusedArgs decode_fused(Call& call) {
   const Shape& shape = matrix.shape;
   // A call names only the results that it has.
   const auto floats = [&](const std::string& name, int64_t count) {
-    return call.has(name) ? optional_floats(call, name, count) : nullptr;
+    return call.optional_flag(name) ? call.floats(kResult, name, count) : nullptr;
   };
-  if (call.has("values")) args.values = array_like(call, kResult, "values", matrix);
+  if (call.optional_flag("values")) args.values = array_like(call, kResult, "values", matrix);
   args.rowwise = decode_cast(call, "rowwise", shape, std::nullopt);
   args.columnwise = decode_cast(call, "columnwise", shape.transposed(), std::nullopt);
   args.amax = floats(call.has("plain") ? "plain" : "amax", shape.tensors);

@@ -2,7 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <cstring>
+
 #include "core/attention_checks.h"
+#include "core/hopper_plan.h"
 #include "core/ragged_plan.h"
 #include "support/formats.h"
 #include "support/minifloat.h"
@@ -258,6 +261,26 @@ TEST(Checks, RefuseOperandsThatDisagree) {
   EXPECT_REFUSED(valid, args.rhs.hadamard = true, "only rhs has the Hadamard transform");
 }
 
+TEST(Checks, RefuseAProductTooLargeToPlan) {
+  MatmulArgs args = valid_matmul();
+  args.lhs.shape = args.rhs.shape = {1 << 16, 1, kMaxExtent, 0};
+  EXPECT_THAT(check(args).message(), testing::HasSubstr("the product has shape"));
+  EXPECT_EQ(plan_matmul(args.lhs, args.rhs, DType::kBfloat16, 90).workspace_bytes, 0);
+  EXPECT_EQ(hopper::plan_matmul(args.lhs, args.rhs, DType::kBfloat16).workspace_bytes, 0);
+  EXPECT_FALSE(hopper::beats_cublaslt(args.lhs, args.rhs));
+}
+
+TEST(RaggedPlan, AsksNothingForMoreGroupsThanTheOperandsCouldHave) {
+  for (const Ragged ragged : {Ragged::kRows, Ragged::kDepth}) {
+    RaggedCall call = valid_ragged(ragged, true);
+    call.groups.count = kMaxExtent;
+    call.casts().lhs = call.casts().rhs = scaled(kMxfp8, {1, 1, kMaxExtent, 1 << 16});
+    const RaggedMatmulPlan plan = hopper::plan_ragged_matmul(call);
+    EXPECT_EQ(plan.workspace_bytes, 0);
+    EXPECT_FALSE(check(call, plan).ok());
+  }
+}
+
 TEST(Checks, RefuseMatmulsThatDepartFromTheirPlan) {
   const MatmulArgs valid = valid_matmul();
   EXPECT_REFUSED(valid, args.out.shape.columns = 32, "plan_matmul asks for [2, 3, 20, 30]");
@@ -278,6 +301,7 @@ TEST(Checks, RefuseBadAttentionShapes) {
   EXPECT_REFUSED(valid_spec(), args.bias.heads = 3, "bias has shape [1, 3, 5, 7]");
   EXPECT_REFUSED(valid_spec(), args.mask.keys = 0, "must broadcast to [2, 6, 5, 7]");
   EXPECT_REFUSED(valid_spec(), args.bias_grad.queries = 7, "bias_grad has shape");
+  EXPECT_REFUSED(valid_spec(), args.bias = {}, "bias has none");
 }
 
 TEST(Checks, RefuseBadAttentionOptions) {
@@ -285,6 +309,7 @@ TEST(Checks, RefuseBadAttentionOptions) {
   EXPECT_REFUSED(valid_spec(), args.window_right = -kUnbounded - 1, "a side of the window");
   EXPECT_REFUSED(valid_spec(), args.dtype = static_cast<DType>(3), "members of DType");
   EXPECT_REFUSED(valid_spec(), args.bias_dtype = static_cast<DType>(-1), "members of DType");
+  EXPECT_REFUSED(valid_spec(), std::memset(&args.sums_query_grad, 2, 1), "each be 0 or 1");
   EXPECT_REFUSED(valid_spec(), args.scale = kInfinity, "scale is inf");
   EXPECT_REFUSED(valid_spec(), args.softcap = -1, "softcap -1");
   EXPECT_REFUSED(valid_spec(), args.softcap = kNan, "must be finite");

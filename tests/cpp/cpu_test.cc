@@ -42,6 +42,14 @@ TEST(CpuTasks, CoverEveryElementOnce) {
   }
 }
 
+TEST(CpuTasks, RunOnTheCallingThreadWithoutAParallelFor) {
+  constexpr int64_t kCount = 1000;
+  int64_t visited = 0;
+  cpu::for_each_run(kCount, 1 << 20, nullptr,
+                    [&](int64_t begin, int64_t end) { visited += end - begin; });
+  EXPECT_EQ(visited, kCount);
+}
+
 TEST(CpuTasks, AreNeitherTooFewNorTooSmall) {
   EXPECT_EQ(task_count({1, 1, 64, 64}), 1);
   for (const Shape& shape : {Shape{1, 1, 8192, 8192}, Shape{100, 100, 4, 4}, Shape{1, 1, 100000, 1},

@@ -50,6 +50,10 @@ class Workspace {
   int64_t bytes_ = 0;
   TileSummary* query_summaries_;
   TileSummary* key_summaries_;
+  /// Entry i bounds the first, or the last, i + 1 key tiles of its batch row. Bisecting them keeps
+  /// the search for a window's or a document's tiles from growing with the square of the length.
+  TileSummary* hulls_from_first_;
+  TileSummary* hulls_from_last_;
   Range* key_ranges_;
 };
 
