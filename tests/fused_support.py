@@ -3,9 +3,10 @@
 import functools
 
 import jax
+import numpy as np
 
 import narrowbit as nb
-from support import BF16, F32, normal, primed_state, raw_key, with_gradients
+from support import BF16, F32, assert_same_bits, normal, primed_state, raw_key, with_gradients
 
 SWIGLU = nb.Activation("silu", gated=True)
 ACTIVATIONS = (
@@ -49,3 +50,13 @@ def mlp_step(layer, **options):
     return with_gradients(
         lambda *args: layer(*args[:-1], state=args[-1], key=raw_key(1), **options)
     )
+
+
+def assert_equals_its_parts(arguments, **options):
+    fused, unfused = (mlp_step(layer, **options) for layer in (nb.layernorm_mlp, unfused_mlp))
+    # XLA's tuning may give two unquantized matmuls different orders of summation.
+    untuned = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
+    both = jax.jit(lambda *args: (fused(*args), unfused(*args)), compiler_options=untuned)
+    actual, expected = both(*arguments)
+    assert all(np.isfinite(np.asarray(leaf, F32)).all() for leaf in jax.tree.leaves(expected))
+    assert_same_bits(actual, expected)

@@ -98,12 +98,12 @@ def count_ops(function, *args):
     return counts
 
 
-def in_new_process(function):
-    """The text of what a test module's function returns in a fresh interpreter, on the CPU."""
-    code = f"import {function.__module__} as module; print(module.{function.__name__}())"
+def in_new_process(function, *args, platform="cpu"):
+    """The text of what a test module's function returns in a fresh interpreter."""
+    code = f"import {function.__module__} as module; print(module.{function.__name__}(*{args}))"
     folders = Path(__file__).parent, Path(nb.__file__).parents[1]
     environment = {
-        "JAX_PLATFORMS": "cpu",
+        "JAX_PLATFORMS": platform,
         "PYTHONHASHSEED": "random",
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
     }

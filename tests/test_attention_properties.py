@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from hypothesis import settings
 
 from attention_support import check, inputs, out_grad_for, with_nan_padding
 from narrowbit._attention import native
 from support import BF16, F16, F32, normal, raw_key
 
 GROUPS = (1, 2, 3, 4, 16, 32)
-SEEDS = {"reference": 1, "cpu": 4, "cuda": 5, "hopper": 6}
+EXAMPLES = settings.default.max_examples
+SEEDS = {"reference": EXAMPLES // 4, "cpu": EXAMPLES, "cuda": EXAMPLES + 1, "hopper": EXAMPLES + 2}
 # Those that every back end serves, then those that the general ones add.
 WIDTHS = [(64, 64), (128, 128), (128, 64), (192, 128), (256, 256)]
 OTHER_WIDTHS = [(8, 8), (20, 36), (32, 32), (80, 80), (96, 160), (250, 7)]

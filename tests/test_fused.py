@@ -11,10 +11,10 @@ import narrowbit as nb
 from fused_support import (
     ACTIVATIONS,
     SWIGLU,
+    assert_equals_its_parts,
     mlp_arguments,
     mlp_step,
     quickly,
-    unfused_mlp,
 )
 from support import (
     BF16,
@@ -126,16 +126,6 @@ def test_a_nan_passes_through_every_activation(native):
     results = quickly(lambda: [f(x if f.gated else x[:, 0]) for f in ACTIVATIONS])()
     for activation, y in zip(ACTIVATIONS, results, strict=True):
         assert np.isnan(np.asarray(y, F32)).tolist() == [[True, activation.gated]]
-
-
-def assert_equals_its_parts(arguments, **options):
-    fused, unfused = (mlp_step(layer, **options) for layer in (nb.layernorm_mlp, unfused_mlp))
-    # XLA's tuning may give two unquantized matmuls different orders of summation.
-    untuned = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
-    both = jax.jit(lambda *args: (fused(*args), unfused(*args)), compiler_options=untuned)
-    actual, expected = both(*arguments)
-    assert all(np.isfinite(np.asarray(leaf, F32)).all() for leaf in jax.tree.leaves(expected))
-    assert_same_bits(actual, expected)
 
 
 _E4M3, _MX = nb.Quantizer("fp8_e4m3"), nb.Quantizer("mxfp8_e4m3")

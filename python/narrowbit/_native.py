@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ _CURES = {
         "folder. To train on the CPU instead, set JAX_PLATFORMS=cpu."
     ),
 }
+# Several threads may compile their first op at once.
+_registering = threading.Lock()
+_registered: set[tuple[str, str]] = set()
 
 
 def _load_jax_cublas() -> None:
@@ -61,10 +65,12 @@ def _register(loaded: ctypes.CDLL, platform: str, handler: str) -> None:
     stages = {"execute": jax.ffi.pycapsule(getattr(loaded, target))}
     if initialize := getattr(loaded, f"{target}_initialize", None):
         stages["initialize"] = jax.ffi.pycapsule(initialize)
-    jax.ffi.register_ffi_target(target, stages, "CUDA" if platform == "cuda" else platform)
+    with _registering:
+        if (platform, handler) not in _registered:
+            jax.ffi.register_ffi_target(target, stages, "CUDA" if platform == "cuda" else platform)
+            _registered.add((platform, handler))
 
 
-@functools.cache
 def register(platform: str, handler: str) -> None:
     """Registers a handler that belongs to one back end, on its first use."""
     _register(library(platform), platform, handler)

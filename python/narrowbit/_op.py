@@ -41,7 +41,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 import narrowbit
-from narrowbit import _device, _mesh, _partitioner
+from narrowbit import _device, _limits, _mesh, _partitioner
 from narrowbit._device import Device
 from narrowbit._dimensions import Dimensions, Labelled, Shard, Signature, labelled
 
@@ -225,11 +225,17 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
     manual = avals[0].manual_axis_type.update(varying=varying)
     sharding = avals[0].sharding.update(spec=jax.P())
+    results = call.results(avals)[0]
+    _limits.check_shapes(
+        call.op.caller,
+        [(math.prod(a.shape[: call.lane_rank]), *a.shape[call.lane_rank :]) for a in avals]
+        + [(math.prod(lanes), *r.shape) for r in results],
+    )
     return [
         jax.core.ShapedArray(
             (*lanes, *r.shape), r.dtype, sharding=sharding, manual_axis_type=manual
         )
-        for r in call.results(avals)[0]
+        for r in results
     ]
 
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from narrowbit import _arguments
 from narrowbit._attention.problem import UNBOUNDED
 from narrowbit._formats import DTYPES
+from narrowbit._limits import MAX_ATTENTION_LENGTH
 
 OP = "dot_product_attention"
 
@@ -50,6 +51,8 @@ def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> list[jax.Array]
         refuse(shapes, "make the query's heads a positive multiple of the key's")
     if 0 in (k.shape[3], v.shape[3]):
         refuse(shapes, f"use head widths from 1 to {MAX_WIDTH}")
+    if max(q.shape[1], k.shape[1]) > MAX_ATTENTION_LENGTH:
+        refuse(shapes, f"keep the lengths within {MAX_ATTENTION_LENGTH}")
     return [q, k, v]
 
 

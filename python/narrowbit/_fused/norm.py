@@ -12,6 +12,7 @@ from narrowbit import _arguments
 from narrowbit._casts import Caster
 from narrowbit._fused.matrices import Tokens
 from narrowbit._fused.norm_ops import Normalize, NormGrad
+from narrowbit._limits import MAX_NORM_WIDTH
 from narrowbit._mesh import resharded, spec_of
 from narrowbit._op import Named, gathered, varying_along, varying_axes
 
@@ -74,6 +75,10 @@ def checked_norm(
     if not x.shape or not x.shape[-1]:
         raise ValueError(
             f"{op}: x has shape {x.shape}; pass one with features along its last axis."
+        )
+    if x.shape[-1] > MAX_NORM_WIDTH:
+        raise ValueError(
+            f"{op}: x has shape {x.shape}; keep its last axis within {MAX_NORM_WIDTH}."
         )
 
     def parameter(name: str, value: Any) -> jax.Array:

@@ -50,24 +50,24 @@ class Attention(Projecting):
     context_axis: str | None = None
     context_strategy: str = "all_gather"
 
-    title: ClassVar[str] = "Attention"
+    _title: ClassVar[str] = "Attention"
 
-    def parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
+    def _parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
         key_heads = self.num_heads if self.num_key_heads is None else self.num_key_heads
         self._check(key_heads)
         embed, features = ("embed", width), ("kv", self.head_features)
         qkv = ("heads", key_heads), (None, self.num_heads // key_heads + 2), features
         return {
-            **self.norm_parameters(width),
-            "qkv_kernel": self.kernel((embed,), qkv),
-            "out_kernel": self.kernel((("heads", self.num_heads), features), (embed,)),
-            **self.biases(qkv_bias=bias(*qkv), out_bias=bias(embed)),
+            **self._norm_parameters(width),
+            "qkv_kernel": self._kernel((embed,), qkv),
+            "out_kernel": self._kernel((("heads", self.num_heads), features), (embed,)),
+            **self._biases(qkv_bias=bias(*qkv), out_bias=bias(embed)),
         }
 
-    def matmuls(self) -> dict[str, int | None]:
+    def _matmuls(self) -> dict[str, int | None]:
         return {"qkv": None, "out": None}
 
-    def compute(  # type: ignore[override]
+    def _compute(  # type: ignore[override]
         self,
         scope: Scope,
         x: jax.Array,
@@ -78,7 +78,7 @@ class Attention(Projecting):
         self._check_tokens(x, positions)
         params = scope.params
         weights: dict[str, Any] = {"kernel": params["qkv_kernel"], "bias": params.get("qkv_bias")}
-        qkv = layernorm_dense(x, **self.norm_arguments(scope), **weights, **scope.arguments("qkv"))
+        qkv = layernorm_dense(x, **self._norm_arguments(scope), **weights, **scope.arguments("qkv"))
         query, key, value = jnp.split(qkv, [qkv.shape[3] - 2, qkv.shape[3] - 1], axis=3)
         query, key, value = (lax.collapse(heads, 2, 4) for heads in (query, key, value))
         if self.rotary_base is not None:
@@ -101,37 +101,38 @@ class Attention(Projecting):
         return dense(attended, kernel, params.get("out_bias"), **scope.arguments("out"))
 
     def _check(self, key_heads: int) -> None:
-        _arguments.check_integer(self.title, "num_heads", self.num_heads, 1, MAX_FEATURES)
-        _arguments.check_integer(self.title, "num_key_heads", key_heads, 1, MAX_FEATURES)
-        _arguments.check_integer(self.title, "head_features", self.head_features, 1, MAX_FEATURES)
+        _arguments.check_integer(self._title, "num_heads", self.num_heads, 1, MAX_FEATURES)
+        _arguments.check_integer(self._title, "num_key_heads", key_heads, 1, MAX_FEATURES)
+        _arguments.check_integer(self._title, "head_features", self.head_features, 1, MAX_FEATURES)
         if self.num_heads % key_heads:
             raise ValueError(
-                f"{self.title}: num_key_heads is {key_heads}; pass a divisor of num_heads, "
+                f"{self._title}: num_key_heads is {key_heads}; pass a divisor of num_heads, "
                 f"{self.num_heads}."
             )
         if self.rotary_base is None:
             return
-        if _arguments.real(self.title, "rotary_base", self.rotary_base) <= 0:
+        if _arguments.real(self._title, "rotary_base", self.rotary_base) <= 0:
             raise ValueError(
-                f"{self.title}: rotary_base is {self.rotary_base}; pass a positive number, or None."
+                f"{self._title}: rotary_base is {self.rotary_base}; pass a positive number, "
+                "or None."
             )
         if self.head_features % 2:
             raise ValueError(
-                f"{self.title}: head_features is {self.head_features}, but the rotary embedding "
+                f"{self._title}: head_features is {self.head_features}, but the rotary embedding "
                 "turns pairs; make it even, or pass rotary_base=None."
             )
 
     def _check_tokens(self, x: jax.Array, positions: ArrayLike | None) -> None:
         if x.ndim != 3:
-            raise ValueError(f"{self.title}: x has shape {x.shape}; pass [batch, length, width].")
+            raise ValueError(f"{self._title}: x has shape {x.shape}; pass [batch, length, width].")
         if positions is None:
             if self.context_axis is not None and self.rotary_base is not None:
                 raise ValueError(
-                    f"{self.title}: positions is None, but context_axis is {self.context_axis!r}, "
+                    f"{self._title}: positions is None, but context_axis is {self.context_axis!r}, "
                     "so an index is no position; pass each token's."
                 )
         elif (shape := jnp.shape(positions)) != x.shape[:2]:
-            raise ValueError(f"{self.title}: positions has shape {shape}; pass {x.shape[:2]}.")
+            raise ValueError(f"{self._title}: positions has shape {shape}; pass {x.shape[:2]}.")
 
 
 def rotated(heads: jax.Array, positions: jax.Array, base: float) -> jax.Array:

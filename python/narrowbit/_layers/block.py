@@ -15,7 +15,7 @@ def transformer_block(
     """`block` has the modules `attention`, `mlp` and `mlp_norm`."""
     x = jnp.asarray(x)
     x += block.attention(x, segment_ids=segment_ids, positions=positions)
-    has_experts = isinstance(getattr(block.mlp, "definition", block.mlp), MoE)
+    has_experts = isinstance(getattr(block.mlp, "_definition", block.mlp), MoE)
     mask = (
         {"mask": jnp.asarray(segment_ids) != 0} if has_experts and segment_ids is not None else {}
     )

@@ -56,42 +56,45 @@ class Scope(NamedTuple):
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Definition(abc.ABC):
-    """A layer. Its fields are the arguments of both of its modules."""
+    """A layer. Its fields are the arguments of both of its modules.
+
+    A Linen module inherits all of it, so what only the modules use has a private name.
+    """
 
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
 
-    title: ClassVar[str]
+    _title: ClassVar[str]
     """The name in errors."""
 
     @abc.abstractmethod
-    def parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
+    def _parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
         """For inputs of this width. `x` is the input, if there is one yet. Checks the settings."""
 
     @abc.abstractmethod
-    def compute(self, scope: Scope, x: jax.Array, **keywords: Any) -> jax.Array: ...
+    def _compute(self, scope: Scope, x: jax.Array, **keywords: Any) -> jax.Array: ...
 
-    def matmuls(self) -> dict[str, int | None]:
+    def _matmuls(self) -> dict[str, int | None]:
         """The names of the states, each with its number of groups."""
         return {}
 
-    def statistics(self) -> dict[str, Statistic]:
+    def _statistics(self) -> dict[str, Statistic]:
         return {}
 
-    def checked_parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
-        check_integer(self.title, "the input's width", width, 1, MAX_FEATURES)
-        float_dtype(self.title, "param_dtype", self.param_dtype)
-        check_recipe(self.title, getattr(self, "recipe", None))
-        return self.parameters(width, x)
+    def _checked_parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
+        check_integer(self._title, "the input's width", width, 1, MAX_FEATURES)
+        float_dtype(self._title, "param_dtype", self.param_dtype)
+        check_recipe(self._title, getattr(self, "recipe", None))
+        return self._parameters(width, x)
 
-    def checked_input(self, x: ArrayLike) -> jax.Array:
+    def _checked_input(self, x: ArrayLike) -> jax.Array:
         """In the dtype that the layer computes in."""
-        x = float_array(self.title, "x", x)
+        x = float_array(self._title, "x", x)
         if x.ndim == 0:
-            raise ValueError(f"{self.title}: x has shape (); pass [..., width].")
+            raise ValueError(f"{self._title}: x has shape (); pass [..., width].")
         if self.dtype is not None:
-            return x.astype(float_dtype(self.title, "dtype", self.dtype))
-        held: np.dtype = float_dtype(self.title, "param_dtype", self.param_dtype)
+            return x.astype(float_dtype(self._title, "dtype", self.dtype))
+        held: np.dtype = float_dtype(self._title, "param_dtype", self.param_dtype)
         return x.astype(jnp.promote_types(x.dtype, held))
 
 
@@ -102,7 +105,7 @@ class Quantized(Definition, abc.ABC):
     recipe: Recipe | None = None
     kernel_init: Initializer = dataclasses.field(default=initializers.lecun_normal())
 
-    def kernel(self, inputs: tuple[Axis, ...], outputs: tuple[Axis, ...]) -> Parameter:
+    def _kernel(self, inputs: tuple[Axis, ...], outputs: tuple[Axis, ...]) -> Parameter:
         """Its initializer sees a matrix, and so the right fan-in."""
         init = self.kernel_init
 

@@ -22,15 +22,15 @@ class Normalizing(Definition, abc.ABC):
     zero_centered: bool = False
     epsilon: float = DEFAULT_EPSILON
 
-    def norm_parameters(self, width: int) -> dict[str, Parameter]:
-        check_choice(self.title, "norm", self.norm, (*NORMS, None))
+    def _norm_parameters(self, width: int) -> dict[str, Parameter]:
+        check_choice(self._title, "norm", self.norm, (*NORMS, None))
         if self.norm is None:
             return {}
         embed = "embed", width
         scale = Parameter(initializers.zeros if self.zero_centered else initializers.ones, (embed,))
         return {"scale": scale} | ({"shift": bias(embed)} if self.norm == "layernorm" else {})
 
-    def norm_arguments(self, scope: Scope) -> dict[str, Any]:
+    def _norm_arguments(self, scope: Scope) -> dict[str, Any]:
         settings = {"norm": self.norm, "zero_centered": self.zero_centered, "epsilon": self.epsilon}
         return settings | {name: scope.params.get(name) for name in ("scale", "shift")}
 
@@ -41,8 +41,8 @@ class Projecting(Normalizing, Quantized, abc.ABC):
 
     use_bias: bool = False
 
-    def biases(self, **parameters: Parameter) -> dict[str, Parameter]:
-        check_flag(self.title, "use_bias", self.use_bias)
+    def _biases(self, **parameters: Parameter) -> dict[str, Parameter]:
+        check_flag(self._title, "use_bias", self.use_bias)
         return parameters if self.use_bias else {}
 
 
@@ -53,14 +53,14 @@ class Norm(Normalizing):
     Its parameters are `scale` and, for "layernorm", `shift`: [width], ("embed",).
     """
 
-    title: ClassVar[str] = "Norm"
+    _title: ClassVar[str] = "Norm"
 
-    def parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
-        check_choice(self.title, "norm", self.norm, NORMS)
-        return self.norm_parameters(width)
+    def _parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
+        check_choice(self._title, "norm", self.norm, NORMS)
+        return self._norm_parameters(width)
 
-    def compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
-        return layernorm(x, **self.norm_arguments(scope))
+    def _compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        return layernorm(x, **self._norm_arguments(scope))
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,26 +78,26 @@ class Dense(Projecting):
     use_bias: bool = True
     kernel_axes: tuple[str | None, str | None] = ("embed", "mlp")
 
-    title: ClassVar[str] = "Dense"
+    _title: ClassVar[str] = "Dense"
 
-    def parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
-        check_integer(self.title, "features", self.features, 1, MAX_FEATURES)
+    def _parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
+        check_integer(self._title, "features", self.features, 1, MAX_FEATURES)
         if not isinstance(self.kernel_axes, tuple | list) or len(self.kernel_axes) != 2:
-            raise ValueError(f"{self.title}: kernel_axes is {self.kernel_axes!r}; pass two names.")
+            raise ValueError(f"{self._title}: kernel_axes is {self.kernel_axes!r}; pass two names.")
         inputs, outputs = zip(self.kernel_axes, (width, self.features), strict=True)
-        kernel = {"kernel": self.kernel((inputs,), (outputs,))}
-        return self.norm_parameters(width) | kernel | self.biases(bias=bias(outputs))
+        kernel = {"kernel": self._kernel((inputs,), (outputs,))}
+        return self._norm_parameters(width) | kernel | self._biases(bias=bias(outputs))
 
-    def matmuls(self) -> dict[str, int | None]:
+    def _matmuls(self) -> dict[str, int | None]:
         return {"dense": None}
 
-    def compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
+    def _compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
         weights: dict[str, Any] = {
             "kernel": scope.params["kernel"],
             "bias": scope.params.get("bias"),
         }
         y: jax.Array = layernorm_dense(
-            x, **self.norm_arguments(scope), **weights, **scope.arguments("dense")
+            x, **self._norm_arguments(scope), **weights, **scope.arguments("dense")
         )
         return y
 
@@ -120,35 +120,35 @@ class MLP(Projecting):
     _: dataclasses.KW_ONLY
     activation: Activation = dataclasses.field(default=Activation("silu", gated=True))
 
-    title: ClassVar[str] = "MLP"
+    _title: ClassVar[str] = "MLP"
 
-    def parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
-        check_integer(self.title, "hidden_features", self.hidden_features, 1, MAX_FEATURES)
+    def _parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
+        check_integer(self._title, "hidden_features", self.hidden_features, 1, MAX_FEATURES)
         activation: object = self.activation
         if not isinstance(activation, Activation):
             raise TypeError(
-                f"{self.title}: activation is {activation!r}; pass one like nb.Activation('gelu')."
+                f"{self._title}: activation is {activation!r}; pass one like nb.Activation('gelu')."
             )
         embed, mlp = ("embed", width), ("mlp", self.hidden_features)
         up = ((None, 2), mlp) if activation.gated else (mlp,)
         return {
-            **self.norm_parameters(width),
-            "up_kernel": self.kernel((embed,), up),
-            "down_kernel": self.kernel((mlp,), (embed,)),
-            **self.biases(up_bias=bias(*up), down_bias=bias(embed)),
+            **self._norm_parameters(width),
+            "up_kernel": self._kernel((embed,), up),
+            "down_kernel": self._kernel((mlp,), (embed,)),
+            **self._biases(up_bias=bias(*up), down_bias=bias(embed)),
         }
 
-    def matmuls(self) -> dict[str, int | None]:
+    def _matmuls(self) -> dict[str, int | None]:
         return {"up": None, "down": None}
 
-    def compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
-        up, down = map(scope.arguments, self.matmuls())
+    def _compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        up, down = map(scope.arguments, self._matmuls())
         return layernorm_mlp(
             x,
-            kernels=[scope.params[f"{name}_kernel"] for name in self.matmuls()],
-            biases=[scope.params.get(f"{name}_bias") for name in self.matmuls()],
+            kernels=[scope.params[f"{name}_kernel"] for name in self._matmuls()],
+            biases=[scope.params.get(f"{name}_bias") for name in self._matmuls()],
             activation=self.activation,
-            **self.norm_arguments(scope),
+            **self._norm_arguments(scope),
             recipe=self.recipe,
             state=(up["state"], down["state"]),
             key=up["key"],

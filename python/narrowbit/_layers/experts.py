@@ -61,9 +61,9 @@ class MoE(Quantized):
     expert_axis: str | None = None
     data_axes: str | tuple[str, ...] = ()
 
-    title: ClassVar[str] = OP
+    _title: ClassVar[str] = OP
 
-    def parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
+    def _parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
         experts = self._settings().num_experts
         shards = Shards() if x is None else self._shards(x)
         expert, embed = ("expert", shards.experts_at_hand(experts)), ("embed", width)
@@ -78,16 +78,16 @@ class MoE(Quantized):
             "down_kernel": Parameter(down_init, (expert, mlp, embed)),
         }
 
-    def matmuls(self) -> dict[str, int | None]:
+    def _matmuls(self) -> dict[str, int | None]:
         return dict.fromkeys(("gate_up", "down"), self.num_experts)
 
-    def statistics(self) -> dict[str, Statistic]:
+    def _statistics(self) -> dict[str, Statistic]:
         return {
             "balancing": Statistic("losses", (), jnp.float32),
             "load": Statistic("intermediates", (self.num_experts,), jnp.int32),
         }
 
-    def compute(  # type: ignore[override]
+    def _compute(  # type: ignore[override]
         self,
         scope: Scope,
         x: jax.Array,

@@ -20,19 +20,19 @@ class _Layer(nn.Module):
     @nn.compact
     def __call__(self, x: ArrayLike, **keywords: Any) -> jax.Array:
         layer = cast(Definition, self)
-        x = layer.checked_input(x)
+        x = layer._checked_input(x)
         params = {}
-        for name, parameter in layer.checked_parameters(x.shape[-1], x).items():
+        for name, parameter in layer._checked_parameters(x.shape[-1], x).items():
             init = nn.with_logical_partitioning(parameter.init, parameter.names)
             params[name] = jnp.asarray(self.param(name, init, parameter.shape, layer.param_dtype))
 
         def record(name: str, value: jax.Array) -> None:
             # What init sowed would be returned with the variables, and added to every step's loss.
             if not self.is_initializing():
-                self.sow(layer.statistics()[name].collection, name, value)
+                self.sow(layer._statistics()[name].collection, name, value)
 
         arguments = matmul_arguments(self, getattr(self, "recipe", None))
-        return layer.compute(Scope(params, arguments, record), x, **keywords)
+        return layer._compute(Scope(params, arguments, record), x, **keywords)
 
 
 class Norm(_Layer, dense.Norm):

@@ -30,39 +30,39 @@ class _Layer(nnx.Module):
         layer = self._define(*args, **settings)
         self.in_features = in_features
         # Static and hashable, so that equal layers share their compilations.
-        self.settings = nnx.static(tuple(_hashable(layer)))
+        self._settings = nnx.static(tuple(_hashable(layer)))
         self.recipe = recipe = getattr(layer, "recipe", None)
-        for name, parameter in layer.checked_parameters(in_features, None).items():
+        for name, parameter in layer._checked_parameters(in_features, None).items():
             value = parameter.init(rngs.params(), parameter.shape, layer.param_dtype)
             # The names are logical, so they ask for no mesh yet.
             setattr(
                 self, name, nnx.Param(value, out_sharding=parameter.names, eager_sharding=False)
             )
-        for name, groups in layer.matmuls().items():
+        for name, groups in layer._matmuls().items():
             key = rngs[RNG_STREAM]() if is_stochastic(recipe) else None
             setattr(self, name, QuantizedMatmul(recipe, (), key, groups))
-        for name, statistic in layer.statistics().items():
+        for name, statistic in layer._statistics().items():
             setattr(self, name, nnx.Intermediate(jnp.zeros(statistic.shape, statistic.dtype)))
 
     @property
-    def definition(self) -> Definition:
-        return self._define(**dict(self.settings))
+    def _definition(self) -> Definition:
+        return self._define(**dict(self._settings))
 
     def __call__(self, x: ArrayLike, **keywords: Any) -> jax.Array:
-        layer = self.definition
-        x = layer.checked_input(x)
+        layer = self._definition
+        x = layer._checked_input(x)
         if x.shape[-1] != self.in_features:
             raise ValueError(
-                f"{layer.title}: x has shape {x.shape}; pass [..., {self.in_features}], the "
+                f"{layer._title}: x has shape {x.shape}; pass [..., {self.in_features}], the "
                 "in_features that the layer was made for."
             )
         scope = Scope(
-            {name: getattr(self, name)[...] for name in layer.parameters(self.in_features, None)},
+            {name: getattr(self, name)[...] for name in layer._parameters(self.in_features, None)},
             lambda name, groups=None: getattr(self, name).arguments(),
             lambda name, value: getattr(self, name).set_value(value),
         )
-        y = layer.compute(scope, x, **keywords)
-        for name in layer.matmuls():
+        y = layer._compute(scope, x, **keywords)
+        for name in layer._matmuls():
             y = getattr(self, name).demanding_gradient(y)
         return y
 

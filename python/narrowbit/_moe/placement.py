@@ -8,6 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from narrowbit._arguments import check_integer
+from narrowbit._limits import MAX_CHOICES
 from narrowbit._op import gathered
 
 _OP = "moe.place"
@@ -53,7 +54,12 @@ def place(experts: ArrayLike, num_experts: int, *, capacity: int | None = None) 
 def place_within(
     experts: jax.Array, num_experts: int, limits: jax.Array | int, rows: int
 ) -> Placement:
-    """`place`, unchecked, into a buffer of `rows`. Each expert may have a limit of its own."""
+    """`place` of checked arguments, into a buffer of `rows`. Each expert may have its own limit."""
+    if experts.size > MAX_CHOICES:
+        raise ValueError(
+            f"{_OP}: experts has shape {experts.shape}; split the tokens, to keep the choices "
+            f"within {MAX_CHOICES}."
+        )
     # On a GPU, XLA sorts pairs with unsigned keys by radix.
     keys = _as_keys(experts.ravel(), num_experts)
     index = jnp.arange(keys.size, dtype=jnp.int32)

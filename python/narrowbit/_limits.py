@@ -1,0 +1,21 @@
+"""The size limits of docs/support.md, which tracing enforces. Those of src/core are the same."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+MAX_EXTENT = 2**31 - 256
+MAX_SIZE = 2**48
+MAX_NORM_WIDTH = 2**24
+MAX_ATTENTION_LENGTH = 2**30
+# `place` numbers a dropped choice past the last row, in 32 bits.
+MAX_CHOICES = 2**30
+
+
+def check_shapes(op: str, shapes: Iterable[Sequence[int]]) -> None:
+    """`shapes` are those that a kernel sees: tokens flattened, and groups and blocks padded."""
+    for shape in shapes:
+        if max(shape) > MAX_EXTENT or math.prod(shape) > MAX_SIZE:
+            raise ValueError(
+                f"{op}: the call needs an array of shape {tuple(shape)}; split it, to keep each "
+                f"extent within {MAX_EXTENT} and their product within 2^48."
+            )
