@@ -10,6 +10,14 @@
 
 namespace narrowbit {
 
+/// Lets a block of Scaling::kMx take the largest scale of its neighbours wherever that changes no
+/// value. Few blocks then keep their own, which Hopper's matmul has to fold.
+enum class Sharing : int32_t {
+  kNone,
+  kPanels,  ///< Those in its 128 columns of its row.
+  kTiles,   ///< Those in its 128x128 tile.
+};
+
 /// One quantized copy of the input.
 struct Cast {
   ScaledView out;
@@ -26,9 +34,7 @@ struct Cast {
   /// there of each matrix of the batch, then of every 16th row of `out`, then of every 16th column.
   /// Null for a whole array.
   const uint32_t* origins = nullptr;
-  /// Lets a block of Scaling::kMx take the largest scale of its 128x128 tile wherever that changes
-  /// no value. Few blocks then keep their own, which Hopper's matmul has to fold.
-  bool shares_scales = false;
+  Sharing sharing = Sharing::kNone;
 };
 
 /// Everything that is wanted of the input, from one pass over it. Each result is optional.

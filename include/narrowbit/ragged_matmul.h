@@ -48,9 +48,9 @@ struct RaggedMatmulArgs {
   /// Lets FP8 tensor cores keep the whole sum of per-tensor operands in their truncating
   /// accumulator.
   bool fast_accumulation = false;
-  /// Lets the kernel leave anything in the codes of rhs. That is faster for MXFP8 weights that were
-  /// cast with `shares_scales`, and slower for others.
-  bool may_overwrite_rhs = false;
+  /// Lets the kernel leave anything in the operands' codes. For MXFP8 and Ragged::kRows that is
+  /// faster if lhs was cast with Sharing::kPanels and rhs with kTiles, and slower if not.
+  bool may_overwrite_codes = false;
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
 };
@@ -58,7 +58,7 @@ struct RaggedMatmulArgs {
 /// How a back end multiplies. Planning reads no pointer.
 struct RaggedMatmulPlan {
   bool widen = false;  ///< Quantized operands become bfloat16 first, exactly.
-  bool overwrites_rhs = false;
+  bool overwrites_codes = false;
   int64_t workspace_bytes = 0;
 };
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from narrowbit import _native
 from narrowbit._device import Device
-from narrowbit._formats import HADAMARD, RUN_LENGTH, FormatSpec
+from narrowbit._formats import HADAMARD, RUN_LENGTH, FormatSpec, Sharing
 from narrowbit._groups import BAND, Groups
 from narrowbit._matrix_op import MatrixOp, Part, Roles
 from narrowbit._op import Kernel, Named, Op, lane_by_lane, with_lanes
@@ -134,7 +134,7 @@ class Copy:
     margin: int
     stream: int | None
     """Which of its seed's random streams a stochastic cast draws from."""
-    shares_scales: bool = False
+    sharing: Sharing = Sharing.NONE
 
     def __str__(self) -> str:
         return (
@@ -183,7 +183,7 @@ class Quantize(CastOp):
         results: Named = {}
         for name, copy in self.copies.items():
             extents = (rows, columns) if name == "rowwise" else (columns, rows)
-            layout = Layout(copy.format, copy.hadamard, *extents, copy.shares_scales)
+            layout = Layout(copy.format, copy.hadamard, *extents, copy.sharing)
             results[name] = layout.abstract(batch, amaxes.shape)
         if self.amax:
             results["amax"] = amaxes
@@ -236,8 +236,8 @@ class Quantize(CastOp):
             inputs += [amax, seed]
             attributes |= _native.format_attributes(name, results[name].layout)
             attributes[f"{name}_margin"] = copy.margin
-            if copy.shares_scales:
-                attributes[f"{name}_shares_scales"] = True
+            if copy.sharing:
+                attributes[f"{name}_sharing"] = copy.sharing
             if copy.stream is not None:
                 attributes[f"{name}_stream"] = copy.stream
             if origins is not None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, CopyInputs, Dequantize, Quantize
-from narrowbit._formats import FORMATS, Scaling
+from narrowbit._formats import FORMATS, Scaling, Sharing
 from narrowbit._groups import Groups
 from narrowbit._matrix_op import MatrixOp
 from narrowbit._op import Op, varying_axes
@@ -53,8 +53,8 @@ class Caster:
     amax_axes: tuple[str, ...] = ()
     rank: int | None = None
     """That of the spread form, on a mesh. None for flat matrices."""
-    shares_scales: bool = False
-    """Whether MXFP8 blocks that are rounded to nearest may take their tile's scale."""
+    of_experts: bool = False
+    """Whether the matrices are the weights of `ragged_dot`."""
 
     def placed(self, op: MatrixOp) -> Op:
         """The form of `op` that takes this call's matrices."""
@@ -79,14 +79,13 @@ class Caster:
             return Casts(x, as_columns, None, sums)
 
         amaxes = self._current_amaxes(x, quantizers, groups)
-        plain = not any(q.hadamard or q.stochastic for q in quantizers.values())
         copies, operands = {}, {}
         for name, q in quantizers.items():
             delayed = q.scaling == "delayed"
             stream = cells[name].stream if q.stochastic else None
-            shares = self.shares_scales and plain and FORMATS[q.format].scaling == Scaling.MX
+            sharing = self._sharing(name, quantizers, groups)
             copies[name] = Copy(
-                FORMATS[q.format], q.hadamard, self.margin * delayed, stream, shares
+                FORMATS[q.format], q.hadamard, self.margin * delayed, stream, sharing
             )
             amax = delayed_amax if delayed else amaxes.get(name)
             operands[name] = CopyInputs(amax, seed if q.stochastic else None)
@@ -110,6 +109,17 @@ class Caster:
         """In float32, with any Hadamard transform undone."""
         op = Dequantize(caller=self.caller, implementation=self.implementation)
         return self.placed(op)(x=jax.lax.stop_gradient(x))["values"]  # type: ignore[no-any-return]
+
+    def _sharing(
+        self, name: str, quantizers: dict[str, Quantizer], groups: Groups | None
+    ) -> Sharing:
+        """An expert's matmul is short, so a pass that folds all its scales would cost much."""
+        is_plain = not any(q.hadamard or q.stochastic for q in quantizers.values())
+        if not is_plain or FORMATS[quantizers[name].format].scaling != Scaling.MX:
+            return Sharing.NONE
+        if self.of_experts:
+            return Sharing.TILES
+        return Sharing.PANELS if groups and name == "rowwise" else Sharing.NONE
 
     def _current_amaxes(
         self, x: jax.Array, quantizers: dict[str, Quantizer], groups: Groups | None

@@ -43,6 +43,14 @@ class Scaling(enum.IntEnum):
     NV_2D = 5
 
 
+class Sharing(enum.IntEnum):
+    """Whose scale an MXFP8 block may take, as in include/narrowbit/quantize.h."""
+
+    NONE = 0
+    PANELS = 1
+    TILES = 2
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class FormatSpec:
     name: str

@@ -81,11 +81,11 @@ def call(
     results: Any,
     operands: Sequence[Any],
     attributes: Mapping[str, Any],
-    updated: int | None = None,
+    updated: Sequence[int] = (),
 ) -> Any:
     """Calls a handler on the leaves of `operands`, and returns arrays shaped like `results`.
 
-    The last result takes the buffer of the leaf whose index is `updated`.
+    The last results take the buffers of the leaves that `updated` indexes.
     """
     leaves, tree = jax.tree.flatten(results)
     typed = {
@@ -93,7 +93,9 @@ def call(
         for k, v in attributes.items()
     }
     arrays = jax.tree.leaves(operands)
-    aliases = {} if updated is None else {updated % len(arrays): len(leaves) - 1}
+    aliases = {
+        index % len(arrays): len(leaves) - len(updated) + i for i, index in enumerate(updated)
+    }
     run = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves, input_output_aliases=aliases)
     return jax.tree.unflatten(tree, run(*arrays, **typed))
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowbit._formats import Element, FormatSpec, Scaling
+from narrowbit._formats import Element, FormatSpec, Scaling, Sharing
 
 AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)
 
@@ -39,8 +39,7 @@ class Layout:
     hadamard: bool
     rows: int
     columns: int
-    shares_scales: bool = False
-    """As in `Cast` of include/narrowbit/quantize.h."""
+    sharing: Sharing = Sharing.NONE
 
     @property
     def padded(self) -> tuple[int, int]:

@@ -114,6 +114,10 @@ Status check_cast(const char* name, const Cast& cast, const Shape& expected, int
   if (has_tensor_scale(cast.out.format.scaling) && tensors > 0 && cast.amax == nullptr) {
     return Status::invalid_argument(name, " has a null amax; pass the result of amax()");
   }
+  if (cast.sharing < Sharing::kNone || cast.sharing > Sharing::kTiles) {
+    return Status::invalid_argument(name, " has sharing ", static_cast<int>(cast.sharing),
+                                    "; use a member of Sharing");
+  }
   const int limit = cast.out.format.scaling == Scaling::kTensor ? kMaxMargin : 0;
   if (cast.margin < -limit || cast.margin > limit) {
     return Status::invalid_argument(name, " has margin ", cast.margin,

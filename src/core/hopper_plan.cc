@@ -36,11 +36,11 @@ bool is_worth_folding(const ScaledOperands& operands, const Shape& out) {
   return out.rows * out.columns > break_even * (out.rows + out.columns);
 }
 
-/// Folding in place spares a pass over the weights, but leaves a scale for each tile to the main
+/// Folding in place spares a pass over the operands, but leaves some scales to the main
 /// loop. That pays unless a matrix of weights meets many rows.
 bool is_worth_folding_in_place(const RaggedMatmulArgs& args, const ScaledView& rhs) {
   constexpr int64_t kMostRows = 4096;
-  return args.may_overwrite_rhs && args.ragged == Ragged::kRows &&
+  return args.may_overwrite_codes && args.ragged == Ragged::kRows &&
          rhs.format.scaling == Scaling::kMx && args.groups.rows <= kMostRows * args.groups.count;
 }
 
@@ -75,11 +75,13 @@ MatmulLayout::MatmulLayout(const RaggedMatmulArgs& args)
   if (codes != nullptr && is_worth_folding(*codes, typical)) {
     take_folded(*codes, args.ragged == Ragged::kDepth ? count : 1);
   }
-  folds_rhs_in_place = folds && is_worth_folding_in_place(args, codes->rhs);
-  if (folds_rhs_in_place) {
+  folds_in_place = folds && is_worth_folding_in_place(args, codes->rhs);
+  if (folds_in_place) {
     const ScaledLayout weights = codes->rhs.layout();
-    part_factors = take(count * ceil_div(weights.rows, kTileColumns) *
-                        ceil_div(weights.columns, 128) * int64_t{sizeof(PartFactors)});
+    const int64_t panels = ceil_div(weights.columns, 128);
+    lhs.factors = take(panels * codes->lhs.layout().rows * int64_t{sizeof(float)});
+    rhs.factors =
+        take(panels * count * ceil_div(weights.rows, kTileColumns) * int64_t{sizeof(PartFactors)});
   }
 }
 
@@ -138,7 +140,7 @@ RaggedMatmulPlan plan_ragged_matmul(const RaggedMatmulArgs& args) {
                                  codes_of(args) == nullptr};
   if (!is_sized(args)) return plan;
   const MatmulLayout layout(args);
-  plan.overwrites_rhs = layout.folds_rhs_in_place;
+  plan.overwrites_codes = layout.folds_in_place;
   plan.workspace_bytes = layout.end;
   return plan;
 }

@@ -25,10 +25,10 @@ struct alignas(16) FoldedRow {
   float scale;
   float norm;       ///< Of the row, in units of `scale`, or a bound on it.
   float error;      ///< A bound on the norm of what folding lost, likewise.
-  float error_sum;  ///< The sum of its magnitudes. Only that of lhs is read.
+  float error_sum;  ///< The sum of its magnitudes.
 };
 
-/// For an operand that is folded in place: the scales of the two 128x128 parts that a tile reads in
+/// For weights that are folded in place: the scales of the two 128x128 parts that a tile reads in
 /// one step, over those of their rows. The TMA copies no fewer bytes.
 struct alignas(16) PartFactors {
   float of_part[2];
@@ -50,16 +50,16 @@ struct MatmulLayout {
   struct Folded {
     int64_t codes = 0;  ///< If it is folded in place, the blocks that this overwrites.
     int64_t rows = 0;
+    int64_t factors = 0;
   };
 
   int64_t pairs = 0;  ///< Of tiles, whatever the groups' sizes.
   bool folds = false;
-  bool folds_rhs_in_place = false;
+  bool folds_in_place = false;
   int64_t tally = 0;
   int64_t doubtful = 0;
   Folded lhs;
   Folded rhs;
-  int64_t part_factors = 0;
   int64_t end = 0;
 
  private:

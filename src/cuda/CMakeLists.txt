@@ -20,7 +20,7 @@ target_compile_options(narrowbit_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--thre
 add_library(narrowbit_hopper OBJECT attention/hopper/attention.cu
             attention/hopper/band/backward.cu attention/hopper/band/forward.cu
             attention/hopper/forward.cu attention/hopper/key_grads.cu attention/hopper/query_grad.cu
-            attention/hopper/tensor_maps.cu gemm/hopper/fold.cu
+            attention/hopper/tensor_maps.cu gemm/hopper/fold.cu gemm/hopper/fold_in_place.cu
             gemm/hopper/kernel.cu gemm/hopper/matmul.cu hopper/tensor_map.cu)
 target_link_libraries(narrowbit_hopper PRIVATE narrowbit_core)
 set_target_properties(narrowbit_hopper PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden

@@ -45,7 +45,8 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
   if (!call.has(name + "_element")) return std::nullopt;
   Cast cast{call.scaled(kResult, name, shape, groups)};
   cast.margin = call.integer(name + "_margin");
-  cast.shares_scales = call.has(name + "_shares_scales");
+  if (call.has(name + "_sharing"))
+    cast.sharing = static_cast<Sharing>(call.integer(name + "_sharing"));
   if (has_tensor_scale(cast.out.format.scaling)) {
     cast.amax = call.floats(kOperand, name + " amax", tensor_count(shape, groups));
   }
@@ -172,13 +173,15 @@ RaggedMatmulArgs decode_ragged_matmul(Call& call) {
   args.out = call.view(kResult, "out");
   args.fast_accumulation = call.flag("fast_accumulation");
   take_workspace(call, args);
-  args.may_overwrite_rhs = call.flag("overwrites_rhs");
-  if (args.may_overwrite_rhs) {
-    const auto* const codes = std::get_if<ScaledOperands>(&args.operands);
-    const void* const result = call.bytes("rhs codes").data();
-    if (codes == nullptr || result != codes->rhs.codes) {
-      call.accept(Status::invalid_argument(
-          "ragged_matmul: overwrites_rhs is set; make the last result an alias of rhs's codes"));
+  args.may_overwrite_codes = call.flag("overwrites_codes");
+  if (args.may_overwrite_codes) {
+    const auto* const scaled = std::get_if<ScaledOperands>(&args.operands);
+    const void* const lhs = call.bytes("lhs codes").data();
+    const void* const rhs = call.bytes("rhs codes").data();
+    if (scaled == nullptr || lhs != scaled->lhs.codes || rhs != scaled->rhs.codes) {
+      call.accept(
+          Status::invalid_argument("ragged_matmul: overwrites_codes is set; make the last two "
+                                   "results aliases of the operands' codes"));
     }
   }
   return args;

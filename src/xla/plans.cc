@@ -49,14 +49,14 @@ extern "C" [[gnu::visibility("default")]] bool narrowbit_hopper_beats_cublaslt(
 /// `arrays` holds three PlannedArrays: lhs, rhs and the result.
 extern "C" [[gnu::visibility("default")]] void narrowbit_plan_ragged_matmul(
     bool on_hopper, Ragged ragged, int64_t count, int64_t rows, const void* arrays,
-    bool rhs_depth_last, bool fast_accumulation, bool may_overwrite_rhs, RaggedMatmulPlan* plan) {
+    bool rhs_depth_last, bool fast_accumulation, bool may_overwrite_codes, RaggedMatmulPlan* plan) {
   const auto& [lhs, rhs, out] = *static_cast<const PlannedArray(*)[3]>(arrays);
   RaggedMatmulArgs args;
   args.ragged = ragged;
   args.groups = {.count = count, .rows = rows};
   args.out = out.values<void>();
   args.fast_accumulation = fast_accumulation;
-  args.may_overwrite_rhs = may_overwrite_rhs;
+  args.may_overwrite_codes = may_overwrite_codes;
   if (lhs.dtype < 0) {
     args.operands = ScaledOperands{lhs.scaled(), rhs.scaled()};
   } else {

@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "core/band_plan.h"
 #include "core/group_walk.h"
 #include "core/tile_order.h"
 #include "support/formats.h"
@@ -71,6 +72,40 @@ TEST(HopperPlanTest, FoldsMxfp8AlwaysAndOtherBlocksForLargeResults) {
   EXPECT_FALSE(folds(kRowBlocks, kTileBlocks, 4096));
   EXPECT_TRUE(folds(kRowBlocks, kTileBlocks, 8192));
   EXPECT_FALSE(folds(kFp8, kFp8, 8192));
+}
+
+TEST(HopperPlanTest, OverwritesOnlyTheMxfp8CodesOfShortGroupsAndOnlyIfItMay) {
+  const auto overwrites = [](Format format, int64_t rows, bool may) {
+    const Groups groups{nullptr, 4, rows};
+    return hopper::plan_ragged_matmul(
+               {.groups = groups,
+                .operands =
+                    ScaledOperands{{.format = format, .shape = {1, 1, groups.banded_rows(), 512}},
+                                   {.format = format, .shape = {4, 1, 8192, 512}}},
+                .out = {.shape = {1, 1, rows, 8192}},
+                .may_overwrite_codes = may})
+        .overwrites_codes;
+  };
+  EXPECT_TRUE(overwrites(kMxfp8, 16384, true));
+  EXPECT_FALSE(overwrites(kMxfp8, 16384, false));
+  EXPECT_FALSE(overwrites(kMxfp8, 65536, true));
+  EXPECT_FALSE(overwrites(kRowBlocks, 16384, true));
+}
+
+TEST(HopperPlanTest, DividesABandIntoChunksNoShorterThanASeam) {
+  for (const int64_t batch : {1, 2, 7, 300}) {
+    for (const int64_t length : {1, 127, 255, 256, 1000, 4102, 1 << 20}) {
+      const hopper::BandPlan plan({batch, length, length, 32, 4, 128, 128, 128, 0}, 1);
+      EXPECT_EQ(plan.first_stretch(0), 0);
+      EXPECT_EQ(plan.first_stretch(plan.chunks), ceil_div(length, hopper::kStretchTokens));
+      for (int32_t chunk = 0; plan.chunks > 1 && chunk < plan.chunks; ++chunk) {
+        EXPECT_GE(plan.first_stretch(chunk + 1) - plan.first_stretch(chunk), hopper::kSeamRuns);
+      }
+      if (length > 4000) {
+        EXPECT_GE(plan.blocks(), 100) << batch << " x " << length;
+      }
+    }
+  }
 }
 
 TEST(HopperPlanTest, LeavesResultsThatFillTheGpuUnevenlyToCublaslt) {

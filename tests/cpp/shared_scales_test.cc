@@ -1,5 +1,4 @@
-// MXFP8 weights whose blocks share their tile's scale: the cast, and the matmul that folds the
-// rest.
+// MXFP8 blocks that share scales: the cast, and the matmul that folds the rest in place.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -35,9 +34,9 @@ class HopperSharedScalesTest : public testing::TestWithParam<Format> {
   }
 
   /// The rowwise and the columnwise copy.
-  std::pair<Quantized, Quantized> cast(const Array& input) {
-    const QuantizeArgs args{gpu_.upload(input), sharing(input.shape),
-                            sharing(input.shape.transposed())};
+  std::pair<Quantized, Quantized> cast(const Array& input, Sharing sharing) {
+    const QuantizeArgs args{gpu_.upload(input), copy(input.shape, sharing),
+                            copy(input.shape.transposed(), sharing)};
     EXPECT_TRUE(succeeded(gpu_.quantize(args)));
     return {download(args.rowwise->out), download(args.columnwise->out)};
   }
@@ -45,10 +44,12 @@ class HopperSharedScalesTest : public testing::TestWithParam<Format> {
   void expect_own_values(const Array& input) {
     SCOPED_TRACE(testing::Message() << input.dtype << ' ' << input.shape);
     const auto values = [](const Quantized& copy) { return oracle::dequantize(copy).values; };
-    const auto [rowwise, columnwise] = cast(input);
-    EXPECT_TRUE(identical(values(rowwise), values(oracle::quantize(input, {GetParam()}))));
-    EXPECT_TRUE(
-        identical(values(columnwise), values(oracle::quantize(input.transposed(), {GetParam()}))));
+    for (const Sharing sharing : {Sharing::kPanels, Sharing::kTiles}) {
+      const auto [rowwise, columnwise] = cast(input, sharing);
+      EXPECT_TRUE(identical(values(rowwise), values(oracle::quantize(input, {GetParam()}))));
+      EXPECT_TRUE(identical(values(columnwise),
+                            values(oracle::quantize(input.transposed(), {GetParam()}))));
+    }
   }
 
   /// Checks the product of two groups of 128 rows, and returns the share of it that was redone.
@@ -56,14 +57,14 @@ class HopperSharedScalesTest : public testing::TestWithParam<Format> {
                   int64_t depth = 1184) {
     const Groups groups = gpu_.upload(Division{{kBandRows, kBandRows}, 2 * kBandRows});
     const Quantized lhs =
-        oracle::quantize(shaped({1, 1, groups.banded_rows(), depth}, lhs_shaping), {GetParam()});
-    const Quantized rhs = cast(shaped({2, 1, columns, depth}, rhs_shaping)).first;
+        cast(shaped({1, 1, groups.banded_rows(), depth}, lhs_shaping), Sharing::kPanels).first;
+    const Quantized rhs = cast(shaped({2, 1, columns, depth}, rhs_shaping), Sharing::kTiles).first;
     RaggedMatmulArgs args{.groups = groups,
                           .operands = ScaledOperands{gpu_.upload(lhs), gpu_.upload(rhs)},
                           .out = gpu_.poisoned(DType::kFloat32, {1, 1, groups.rows, columns}),
-                          .may_overwrite_rhs = true};
+                          .may_overwrite_codes = true};
     const hopper::MatmulLayout layout(args);
-    EXPECT_TRUE(hopper::plan_ragged_matmul(args).overwrites_rhs);
+    EXPECT_TRUE(hopper::plan_ragged_matmul(args).overwrites_codes);
     auto* const workspace = gpu_.upload(Bytes(layout.end, 0xFF));
     args.workspace = workspace;
     args.workspace_bytes = layout.end;
@@ -75,12 +76,12 @@ class HopperSharedScalesTest : public testing::TestWithParam<Format> {
   }
 
  private:
-  Cast sharing(const Shape& shape) {
+  Cast copy(const Shape& shape, Sharing sharing) {
     const ScaledLayout layout(GetParam(), shape);
     return {.out = {GetParam(), false, shape,
                     gpu_.poisoned<uint8_t>(shape.matrices() * layout.code_bytes()),
                     gpu_.poisoned<uint8_t>(shape.matrices() * layout.scale_bytes())},
-            .shares_scales = true};
+            .sharing = sharing};
   }
 
   Quantized download(const ScaledView& view) {
@@ -125,29 +126,34 @@ TEST_P(HopperSharedScalesTest, CastKeepsEveryValue) {
 }
 
 TEST_P(HopperSharedScalesTest, CastLeavesFewBlocksTheirOwnScale) {
-  const auto [rowwise, columnwise] = cast(Array::normal(DType::kBfloat16, {1, 1, 128, 128}));
+  const auto [rowwise, columnwise] =
+      cast(Array::normal(DType::kBfloat16, {1, 1, 128, 128}), Sharing::kTiles);
   for (const Bytes& scales : {rowwise.scales, columnwise.scales}) {
     EXPECT_GT(std::ranges::count(scales, std::ranges::max(scales)), 0.97 * 512);
   }
 }
 
-TEST_P(HopperSharedScalesTest, KeepsOrdinaryWeightsOnTheFastPath) {
+TEST_P(HopperSharedScalesTest, KeepsOrdinaryDataOnTheFastPath) {
   const Shaping uneven_tiles = [](float value, int64_t row, int64_t column) {
     return std::ldexp(value, static_cast<int>(row / 128 + column / 128 + row % 2) % 5);
   };
   const Shaping zero_padded = [](float value, int64_t row, int64_t column) {
     return row < 384 && column < 1000 ? value : 0.0F;
   };
+  const Shaping zero_and_tiny_rows = [](float value, int64_t row, int64_t) {
+    return row % 3 == 2 ? 0.0F : std::ldexp(value, -static_cast<int>(row % 50));
+  };
   const Shaping outlier_channels = [](float value, int64_t, int64_t column) {
     return column % 97 == 0 ? 30 * value : value;
   };
   EXPECT_EQ(multiply(unchanged, uneven_tiles), 0);
   EXPECT_EQ(multiply(unchanged, zero_padded), 0);
+  EXPECT_EQ(multiply(zero_and_tiny_rows, unchanged), 0);
   EXPECT_EQ(multiply(outlier_channels, outlier_channels), 0);
   EXPECT_EQ(multiply(unchanged, unchanged, 133, 45), 0);
 }
 
-TEST_P(HopperSharedScalesTest, RestoresTheWeightsWhereFoldingLostTooMuch) {
+TEST_P(HopperSharedScalesTest, RestoresTheCodesWhereFoldingLostTooMuch) {
   // The first block of each tile meets zeros, and is far larger than those that count.
   const Shaping skips_first_blocks = [](float value, int64_t, int64_t column) {
     return column % 128 < 32 ? 0.0F : value;
@@ -157,9 +163,12 @@ TEST_P(HopperSharedScalesTest, RestoresTheWeightsWhereFoldingLostTooMuch) {
       return std::ldexp(value, column % 128 < 32 ? exponent : 0);
     };
   };
-  for (const int exponent : {6, 10, 14, 24})
+  for (const int exponent : {6, 10, 14, 24}) {
     multiply(skips_first_blocks, large_first_blocks(exponent));
+    multiply(large_first_blocks(exponent), skips_first_blocks);
+  }
   EXPECT_EQ(multiply(skips_first_blocks, large_first_blocks(40)), 1);
+  EXPECT_EQ(multiply(large_first_blocks(40), skips_first_blocks), 1);
 }
 
 TEST_P(HopperSharedScalesTest, IsAccurateHoweverFarTheTilesRunInOppositeDirections) {
@@ -171,11 +180,12 @@ TEST_P(HopperSharedScalesTest, IsAccurateHoweverFarTheTilesRunInOppositeDirectio
   for (const int step : {1, 2, 4, 12}) multiply(ramp(step), ramp(-step));
 }
 
-TEST_P(HopperSharedScalesTest, KeepsInfinityToItsColumn) {
+TEST_P(HopperSharedScalesTest, KeepsInfinityToItsRowOrColumn) {
   const Shaping one_infinity = [](float value, int64_t row, int64_t column) {
-    return row == 7 && column == 300 ? std::numeric_limits<float>::infinity() : value;
+    return row == 5 && column == 300 ? std::numeric_limits<float>::infinity() : value;
   };
   EXPECT_GT(multiply(unchanged, one_infinity), 0);
+  EXPECT_GT(multiply(one_infinity, unchanged), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Formats, HopperSharedScalesTest, testing::Values(kMxfp8, kMxfp8Wide));

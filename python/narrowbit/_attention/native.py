@@ -128,7 +128,7 @@ def _call(
     }
     shapes = [jax.ShapeDtypeStruct((size,), jnp.uint8), *results.values()]
     _, *outputs = _native.call(
-        handler, shapes, list(operands.values()), attributes, -1 if spec.sums_query_grad else None
+        handler, shapes, list(operands.values()), attributes, [-1] if spec.sums_query_grad else []
     )
     return dict(zip(results, outputs, strict=True))
 

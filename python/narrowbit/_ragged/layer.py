@@ -37,11 +37,8 @@ class RaggedLayer(Layer):
         seeds = None
         if seed is not None:
             seeds = seed[None] + np.arange(operand.shape[0], dtype=np.uint32)[:, None]
-        # An expert meets few rows, so a pass that folds all its scales would cost much.
-        sharing = dataclasses.replace(
-            self, caster=dataclasses.replace(self.caster, shares_scales=True)
-        )
-        cast = functools.partial(Layer.cast, sharing, role, groups=None, for_backward=for_backward)
+        layer = dataclasses.replace(self, caster=dataclasses.replace(self.caster, of_experts=True))
+        cast = functools.partial(Layer.cast, layer, role, groups=None, for_backward=for_backward)
         experts = jax.P(spec_of(jax.tree.leaves(operand)[0])[0])
         casts = jax.vmap(cast)(
             operand, *jax.tree.map(lambda x: resharded(x, experts), (amax, seeds))

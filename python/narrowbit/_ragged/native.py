@@ -29,7 +29,7 @@ class Plan(ctypes.Structure):
 
     _fields_ = (
         ("widen", ctypes.c_bool),
-        ("overwrites_rhs", ctypes.c_bool),
+        ("overwrites_codes", ctypes.c_bool),
         ("workspace_bytes", ctypes.c_int64),
     )
 
@@ -75,7 +75,7 @@ class Product:
             (ctypes.c_int64 * len(arrays))(*arrays),
             ctypes.c_bool(self.rhs_depth_last),
             ctypes.c_bool(self.fast_accumulation),
-            ctypes.c_bool(isinstance(rhs, Packed) and rhs.layout.shares_scales),
+            ctypes.c_bool(all(isinstance(x, Packed) and x.layout.sharing for x in (lhs, rhs))),
             ctypes.byref(plan),
         )
         return plan
@@ -90,7 +90,7 @@ class Product:
             "ragged": self.ragged,
             "rhs_depth_last": self.rhs_depth_last,
             "fast_accumulation": self.fast_accumulation,
-            "overwrites_rhs": plan.overwrites_rhs,
+            "overwrites_codes": plan.overwrites_codes,
             **_native.group_attributes(groups),
         }
         operands: list[FlatOperand] = []
@@ -104,10 +104,9 @@ class Product:
                 operands.append(pad_to(x, *shape[-2:]).reshape(shape))
         handler = f"{self.back_end}_ragged_matmul"
         _native.register("cuda", handler)
-        updated = None
-        if plan.overwrites_rhs:
-            # XLA hands the kernel a copy if anything else reads the codes.
-            updated = -2
-            results.append(jax.ShapeDtypeStruct(packed.codes.shape, jnp.uint8))
+        # XLA hands the kernel a copy of the codes if anything else reads them.
+        updated = (-4, -2) if plan.overwrites_codes else ()
+        leaves = jax.tree.leaves(operands)
+        results += [jax.ShapeDtypeStruct(leaves[index].shape, jnp.uint8) for index in updated]
         out: jax.Array = _native.call(handler, results, [groups, *operands], attributes, updated)[0]
         return out.reshape(self.out.shape)

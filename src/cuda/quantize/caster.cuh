@@ -147,8 +147,8 @@ class Caster {
   }
 
   /// Casts that are not plain keep their own scales.
-  __device__ __forceinline__ bool shares_scales() const {
-    return kPlain && copy_.cast.shares_scales;
+  __device__ __forceinline__ Sharing sharing() const {
+    return kPlain ? copy_.cast.sharing : Sharing::kNone;
   }
 
   __device__ __forceinline__ Stored* scales() const {
@@ -167,9 +167,7 @@ class Caster {
       shared_ = block128_scale(amax, kElement);
       store_tile_scale();
     } else if constexpr (kScaling == Scaling::kMx) {
-      if (!shares_scales()) return;
-      amax_ = tile_amax.of(tile);
-      shared_ = mx_scale<kElement>(amax_);
+      if (sharing() == Sharing::kTiles) amax_ = tile_amax.of(tile);
     } else if constexpr (is_nv(kScaling)) {
       nv_ = nv_tensor_scale(amax_);
       if constexpr (kScaling == Scaling::kNv2d) {
@@ -184,7 +182,11 @@ class Caster {
       return block128_scale(lanes_amax<kRunLanes>(amax), kElement);
     } else if constexpr (kScaling == Scaling::kMx) {
       amax = lanes_amax<1>(amax);
-      return mx_scale<kElement>(shares_scales() && fits_shared_scale(run) ? amax_ : amax);
+      if (sharing() != Sharing::kNone) {
+        const float shared = sharing() == Sharing::kTiles ? amax_ : lanes_amax<kRunLanes - 1>(amax);
+        if (fits(run, mx_scale<kElement>(shared).multiplier)) amax = shared;
+      }
+      return mx_scale<kElement>(amax);
     } else if constexpr (kScaling == Scaling::kNv) {
       return nv_block_scale(amax);
     } else {
@@ -192,14 +194,14 @@ class Caster {
     }
   }
 
-  /// Whether every code of the run's block is normal at the tile's scale, and so rounds as it does
+  /// Whether every code of the run's block is normal at another scale, and so rounds as it does
   /// at its own.
-  __device__ __forceinline__ bool fits_shared_scale(const Run& run) const {
+  __device__ __forceinline__ bool fits(const Run& run, float multiplier) const {
     float least = fabsf(run[0]);
 #pragma unroll
     for (int i = 1; i < kRunLength; ++i) least = fminf(least, fabsf(run[i]));
     least = fminf(least, __shfl_xor_sync(kAllLanes, least, 1));
-    return multiply(least, shared_.multiplier) >= float_of(ElementTraits<kElement>::kMinNormal);
+    return multiply(least, multiplier) >= float_of(ElementTraits<kElement>::kMinNormal);
   }
 
   /// `NvTensorScale::block`, with the hardware's conversions.

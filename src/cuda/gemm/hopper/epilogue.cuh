@@ -9,11 +9,15 @@
 
 namespace narrowbit::hopper {
 
-/// Calls `visit(i, value)` for each of a thread's sums, with the value of its column.
-template <typename Visit>
+/// In place, all the columns of a part have one scale.
+enum class Folding { kNone, kByRows, kInPlace };
+
+/// Calls `visit(i, value)` for each of a thread's sums in every `kEvery`-th eight columns, with the
+/// value of its column.
+template <int kEvery = 1, typename Visit>
 __device__ __forceinline__ void for_each_column(const float* of_columns, const Visit& visit) {
 #pragma unroll
-  for (int i = 0; i < Sums::kSize; i += 4) {
+  for (int i = 0; i < Sums::kSize; i += 4 * kEvery) {
     const auto pair =
         *reinterpret_cast<const float2*>(of_columns + first_column() + Sums::column(i));
 #pragma unroll
@@ -21,18 +25,17 @@ __device__ __forceinline__ void for_each_column(const float* of_columns, const V
   }
 }
 
-/// Applies the scales of folded operands, and reports the pair of tiles if the bound on any row's
-/// error is over budget. Since it is held against the row itself, no cancellation escapes it.
-__device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
-                                       const Finish& finish, Sums& sums) {
-  const float factors[] = {finish.row_factors[first_row()], finish.row_factors[first_row() + 8]};
+/// Whether some of the columns prove the errors of all the warp's rows to be within budget. Since
+/// the bound is held against the row itself, no cancellation escapes it.
+template <int kEvery>
+__device__ __forceinline__ bool is_within_budget(const Work& work, const Finish& finish,
+                                                 Sums& sums) {
   float squares[4] = {};
-  for_each_column(finish.column_factors, [&](int i, float column_factor) {
+  for_each_column<kEvery>(finish.column_factors, [&](int i, float column_factor) {
     const float weighed = sums[i] * column_factor;
     squares[i % 4] += weighed * weighed;
-    sums[i] = weighed * factors[Sums::half(i)];
   });
-  bool doubtful = false;
+  bool is_within = true;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row() + 8 * half;
@@ -40,20 +43,43 @@ __device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
     square += __shfl_xor_sync(kAllLanes, square, 1);
     square += __shfl_xor_sync(kAllLanes, square, 2);
     const float least = finish.error_bounds[row] * (1.0F / kFoldingBudget);
-    doubtful |= row < work.rows && !(least * least <= square);
+    is_within &= row >= work.rows || least * least <= square;
   }
-  if (doubtful) {
+  return __all_sync(kAllLanes, is_within);
+}
+
+/// Applies the scales of folded operands, and reports the pair of tiles if its accuracy is in
+/// doubt.
+template <Folding kFolding>
+__device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
+                                       const Finish& finish, Sums& sums) {
+  const float factors[] = {finish.row_factors[first_row()], finish.row_factors[first_row() + 8]};
+  // Few columns nearly always suffice.
+  if (!is_within_budget<16>(work, finish, sums) && !is_within_budget<1>(work, finish, sums)) {
     problem.doubtful[work.pair] = 1;
     problem.tally->any_doubtful = 1;
   }
+  if constexpr (kFolding == Folding::kInPlace) {
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      const float of_part = finish.column_factors[part * kPartColumns];
+#pragma unroll
+      for (int i = 0; i < Partial::kSize; ++i)
+        sums[part * Partial::kSize + i] *= of_part * factors[Sums::half(i)];
+    }
+  } else {
+    for_each_column(finish.column_factors, [&](int i, float column_factor) {
+      sums[i] = sums[i] * column_factor * factors[Sums::half(i)];
+    });
+  }
 }
 
-template <bool kFolded>
+template <Folding kFolding>
 __device__ __forceinline__ void finish(const Problem& problem, const Work& work,
                                        const Finish& finish, Sums& sums) {
   if (uniform(work.steps) > 0) {
-    if constexpr (kFolded) {
-      unfold(problem, work, finish, sums);
+    if constexpr (kFolding != Folding::kNone) {
+      unfold<kFolding>(problem, work, finish, sums);
     } else if (problem.has_tensor_scales()) {
       const float factor = finish.factor;
 #pragma unroll

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "cuda/gemm/hopper/fold_in_place.cuh"
 #include "cuda/gemm/hopper/folder.cuh"
 #include "cuda/gemm/hopper/problem.h"
 #include "cuda/group_scan.cuh"
@@ -11,7 +10,9 @@
 namespace narrowbit::hopper {
 namespace {
 
+using cuda::kAllLanes;
 using cuda::kChunkBytes;
+using cuda::kThreads;
 
 constexpr int kChunksPerPanel = kPanelBytes / kChunkBytes;
 
@@ -20,8 +21,6 @@ struct Job {
   uint8_t* codes;
   FoldedRow* rows;
   int32_t lane_shift;  ///< 2^lane_shift lanes share a row.
-  int32_t rounds;      ///< The rows that they fold, one after the other.
-  uint32_t sets;
   uint32_t blocks_per_set;
   uint32_t blocks;
   bool has_ragged_rows;
@@ -30,8 +29,6 @@ struct Job {
 /// A *set* of rows is a matrix, or one group's part of the depth.
 struct Params {
   Job jobs[2];
-  /// If rhs is folded in place, this is it, and its job has a block for each band and no rounds.
-  Operand in_place;
   Groups groups;
   bool has_ragged_depth;
   bool has_float_scales;
@@ -71,9 +68,7 @@ struct Stretch {
       if (has_float_scales && word == bits_of(1.0F) && is_zero_panel(chunk)) continue;
       largest = max(largest, has_float_scales ? word >> 23 : largest_byte(word));
     }
-#pragma unroll
-    for (int bit = 1; bit < kWarpSize; bit *= 2) {
-      if (bit >= lanes) break;
+    for (int bit = 1; bit < lanes; bit *= 2) {
       largest = max(largest, __shfl_xor_sync(kAllLanes, largest, bit));
     }
     return largest;
@@ -111,17 +106,22 @@ __device__ __forceinline__ FoldedRow fold_stretch(const Stretch& stretch, int la
   return folder.total(largest, lanes);
 }
 
-template <Element kElement>
-__device__ __forceinline__ void fold_rows(const Params& params, const Job& job, uint32_t block) {
+__global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant__ Params params) {
+  clear_tally(params.tally, params.doubtful, params.pairs);
+
+  // Backwards: the cast left its last rows in the L2 cache, and the matmul wants the first.
+  uint32_t block = gridDim.x - 1 - blockIdx.x;
+  const bool is_rhs = block >= params.jobs[0].blocks;
+  if (is_rhs) block -= params.jobs[0].blocks;
+  const Job& job = params.jobs[is_rhs ? 1 : 0];
+  if (block >= job.blocks) return;
   const Operand& source = job.source;
-  // Blocks that run together read adjacent memory: the next rows, or the same rows of the next
-  // group.
-  const uint32_t set = params.has_ragged_depth ? block % job.sets : block / job.blocks_per_set;
-  const uint32_t within = params.has_ragged_depth ? block / job.sets : block % job.blocks_per_set;
-  const uint32_t rows_per_round = kThreads >> job.lane_shift;
-  const uint32_t first_row = within * job.rounds * rows_per_round;
+  const uint32_t set = block / job.blocks_per_set;
+  const uint32_t row = (block % job.blocks_per_set * kThreads + threadIdx.x) >> job.lane_shift;
+  // Rows come in eights, so whole warps leave.
+  if (row >= source.rows) return;
   if (job.has_ragged_rows) {
-    const cuda::Band band = cuda::find_band(params.groups, first_row / kBandRows);
+    const cuda::Band band = cuda::find_band(params.groups, row / kBandRows);
     if (band.rows == 0 || band.group == params.groups.count) return;
   }
 
@@ -135,60 +135,21 @@ __device__ __forceinline__ void fold_rows(const Params& params, const Job& job, 
     first_panel = span.first_band;
     chunks = span.bands() * kChunksPerPanel;
   }
+  const int64_t offset = (matrix * source.rows + row) * source.columns + first_panel * kPanelBytes;
   const auto& scales = source.block_scales;
+  const Stretch stretch{
+      reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(source.data) + offset),
+      reinterpret_cast<uint4*>(job.codes + offset),
+      scales.words + matrix * scales.matrix_stride + first_panel * scales.depth_stride +
+          int64_t{row >> scales.row_shift} * scales.row_stride,
+      static_cast<uint32_t>(scales.depth_stride),
+      chunks,
+      params.has_float_scales};
   const int lanes = 1 << job.lane_shift;
-  // Rows come in eights, so whole warps leave.
-  const uint32_t end = min(first_row + job.rounds * rows_per_round, source.rows);
-#pragma unroll 1
-  for (uint32_t row = first_row + (threadIdx.x >> job.lane_shift); row < end;
-       row += rows_per_round) {
-    const int64_t offset =
-        (matrix * source.rows + row) * source.columns + first_panel * kPanelBytes;
-    const Stretch stretch{
-        reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(source.data) + offset),
-        reinterpret_cast<uint4*>(job.codes + offset),
-        scales.words + matrix * scales.matrix_stride + first_panel * scales.depth_stride +
-            int64_t{row >> scales.row_shift} * scales.row_stride,
-        static_cast<uint32_t>(scales.depth_stride),
-        chunks,
-        params.has_float_scales};
-    const FoldedRow folded = fold_stretch<kElement>(stretch, lanes);
-    if ((threadIdx.x & (lanes - 1)) == 0) job.rows[int64_t{set} * source.rows + row] = folded;
-  }
-}
-
-__global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant__ Params params) {
-  const uint32_t thread = blockIdx.x * kThreads + threadIdx.x;
-  if (thread == 0) *params.tally = {};
-  for (int64_t pair = thread; pair < params.pairs; pair += int64_t{gridDim.x} * kThreads) {
-    params.doubtful[pair] = 0;
-  }
-
-  // Backwards: the cast left its last rows in the L2 cache, and the matmul wants the first.
-  uint32_t block = gridDim.x - 1 - blockIdx.x;
-  const bool is_rhs = block >= params.jobs[0].blocks;
-  if (is_rhs) block -= params.jobs[0].blocks;
-  const Job& job = params.jobs[is_rhs ? 1 : 0];
-  if (block >= job.blocks) return;
-  const bool is_e4m3 = job.source.element == Element::kE4M3;
-  if (job.rounds > 0) {
-    is_e4m3 ? fold_rows<Element::kE4M3>(params, job, block)
-            : fold_rows<Element::kE5M2>(params, job, block);
-  } else if (is_e4m3) {
-    fold_in_place<Element::kE4M3>(params.in_place, block, job.codes);
-  } else {
-    fold_in_place<Element::kE5M2>(params.in_place, block, job.codes);
-  }
-}
-
-__global__ void __launch_bounds__(kThreads)
-    restore_kernel(const __grid_constant__ Operand operand, const uint8_t* saved,
-                   const Tally* tally) {
-  if (tally->any_doubtful != 0) unfold_in_place(operand, blockIdx.x, saved);
-}
-
-uint32_t bands_of(const Operand& operand) {
-  return WeightBand::per_matrix(operand) * operand.matrices;
+  const FoldedRow folded = source.element == Element::kE4M3
+                               ? fold_stretch<Element::kE4M3>(stretch, lanes)
+                               : fold_stretch<Element::kE5M2>(stretch, lanes);
+  if ((threadIdx.x & (lanes - 1)) == 0) job.rows[int64_t{set} * source.rows + row] = folded;
 }
 
 Job job_of(const Problem& problem, const Operand& source, const Operand& target) {
@@ -196,16 +157,11 @@ Job job_of(const Problem& problem, const Operand& source, const Operand& target)
   const int64_t sets = ragged_depth ? problem.groups.count : source.matrices;
   const int64_t length = ragged_depth ? problem.groups.rows / sets : source.columns;
   const int lane_shift = length > 2048 ? 5 : 3;
-  // Short rows would not repay the search for their group.
-  const int rounds = length > 1024 ? 1 : 4;
-  const int64_t blocks_per_set =
-      ceil_div(int64_t{source.rows} << lane_shift, int64_t{rounds} * kThreads);
+  const int64_t blocks_per_set = ceil_div(int64_t{source.rows} << lane_shift, kThreads);
   return {source,
           static_cast<uint8_t*>(const_cast<void*>(target.data)),
           target.folded,
           lane_shift,
-          rounds,
-          static_cast<uint32_t>(sets),
           static_cast<uint32_t>(blocks_per_set),
           static_cast<uint32_t>(blocks_per_set * sets),
           problem.grouping == Grouping::kRows && &source == &problem.lhs};
@@ -213,12 +169,8 @@ Job job_of(const Problem& problem, const Operand& source, const Operand& target)
 
 }  // namespace
 
-Status fold(const Problem& exact, const Problem& folded, uint8_t* saved, cuda::Stream stream) {
-  const Job rhs = folded.rhs.part_factors == nullptr
-                      ? job_of(exact, exact.rhs, folded.rhs)
-                      : Job{.source = exact.rhs, .codes = saved, .blocks = bands_of(exact.rhs)};
-  const Params params{{job_of(exact, exact.lhs, folded.lhs), rhs},
-                      folded.rhs,
+Status fold(const Problem& exact, const Problem& folded, cuda::Stream stream) {
+  const Params params{{job_of(exact, exact.lhs, folded.lhs), job_of(exact, exact.rhs, folded.rhs)},
                       exact.groups,
                       exact.grouping == Grouping::kDepth,
                       exact.loop != MainLoop::kMxScales,
@@ -229,13 +181,6 @@ Status fold(const Problem& exact, const Problem& folded, uint8_t* saved, cuda::S
       std::max<int64_t>(int64_t{params.jobs[0].blocks} + params.jobs[1].blocks, 1);
   return cuda::launch_grid(kMatmulOp, blocks, 1, 1, [&](dim3 grid, cuda::GridOrigin) {
     fold_kernel<<<grid, kThreads, 0, stream>>>(params);
-  });
-}
-
-Status restore(const Operand& operand, const uint8_t* saved, const Tally* tally,
-               cuda::Stream stream) {
-  return cuda::launch_grid(kMatmulOp, bands_of(operand), 1, 1, [&](dim3 grid, cuda::GridOrigin) {
-    restore_kernel<<<grid, kThreads, 0, stream>>>(operand, saved, tally);
   });
 }
 

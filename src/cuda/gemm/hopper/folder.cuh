@@ -19,6 +19,14 @@ namespace narrowbit::hopper {
 /// The codes that one word of scales covers.
 inline constexpr int kPanelBytes = 128;
 
+/// By a whole grid: readies the counters and flags of the matmul that follows.
+__device__ __forceinline__ void clear_tally(Tally* tally, uint8_t* doubtful, int32_t pairs) {
+  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
+  if (thread == 0) *tally = {};
+  for (int64_t pair = thread; pair < pairs; pair += int64_t{gridDim.x} * blockDim.x)
+    doubtful[pair] = 0;
+}
+
 /// Zero if all the codes are.
 __device__ __forceinline__ uint32_t magnitudes(uint4 codes) {
   return (codes.x | codes.y | codes.z | codes.w) & 0x7F7F7F7F;

@@ -1,8 +1,9 @@
 // The warp that looks up the scales of folded operands, and bounds the error of each row of a tile.
 //
 // Folding turned rows a and b into a' = a + e and b' = b + f, so by Cauchy and Schwarz their
-// product is off by at most |e| |b'| + (|a'| + |e|) |f|. The first term is also at most the sum of
-// e's magnitudes times the largest code, which is less if few codes lost anything.
+// product is off by at most |e| |b'| + (|a'| + |e|) |f|. Each term is also at most the sum of
+// the error's magnitudes times the other side's largest code, which is less if few codes lost
+// anything.
 #pragma once
 
 #include <cstdint>
@@ -35,8 +36,8 @@ struct FoldedRows {
 
 /// Columns are weighed against the largest, whose scale goes to the rows, so that no square
 /// overflows.
-__device__ __forceinline__ void bound_errors(const FoldedRows& rows, const FoldedRows& columns,
-                                             float largest_code, Finish& finish) {
+__device__ __forceinline__ void bound_errors(const Problem& problem, const FoldedRows& rows,
+                                             const FoldedRows& columns, Finish& finish) {
   float largest = 0x1p-126F;
 #pragma unroll
   for (int first = 0; first < kTileColumns; first += kWarpSize)
@@ -47,6 +48,7 @@ __device__ __forceinline__ void bound_errors(const FoldedRows& rows, const Folde
   float norm = 0.0F;
   float error = 0.0F;
   float peak = 0.0F;
+  float sparse_error = 0.0F;
 #pragma unroll
   for (int first = 0; first < kTileColumns; first += kWarpSize) {
     const FoldedRow column = columns.own(first);
@@ -55,7 +57,9 @@ __device__ __forceinline__ void bound_errors(const FoldedRows& rows, const Folde
     norm += weight * column.norm * weight * column.norm;
     error += weight * column.error * weight * column.error;
     peak += weight * weight;
-    if (weight < 0x1p-100F && column.norm > 0.0F) error = quiet_nan();  // It would underflow.
+    sparse_error += weight * column.error_sum * weight * column.error_sum;
+    if (weight < 0x1p-100F && column.norm > 0.0F)
+      error = sparse_error = quiet_nan();  // It would underflow.
   }
   FoldedRow own[kTileRows / kWarpSize];
 #pragma unroll
@@ -65,15 +69,18 @@ __device__ __forceinline__ void bound_errors(const FoldedRows& rows, const Folde
     norm += __shfl_xor_sync(kAllLanes, norm, bit);
     error += __shfl_xor_sync(kAllLanes, error, bit);
     peak += __shfl_xor_sync(kAllLanes, peak, bit);
+    sparse_error += __shfl_xor_sync(kAllLanes, sparse_error, bit);
   }
   norm = sqrtf(norm);
   error = sqrtf(error);
-  peak = largest_code * sqrtf(peak);
+  peak = max_value(problem.rhs.element) * sqrtf(peak);
+  sparse_error = max_value(problem.lhs.element) * sqrtf(sparse_error);
 #pragma unroll
   for (int i = 0; i < kTileRows / kWarpSize; ++i) {
     finish.row_factors[i * kWarpSize + lane()] = own[i].scale * largest;
     finish.error_bounds[i * kWarpSize + lane()] =
-        fminf(own[i].error * norm, own[i].error_sum * peak) + (own[i].norm + own[i].error) * error;
+        fminf(own[i].error * norm, own[i].error_sum * peak) +
+        fminf((own[i].norm + own[i].error) * error, sparse_error);
   }
 }
 
@@ -83,9 +90,9 @@ __device__ __forceinline__ void look_up_folds(const Problem& problem, Shared& sh
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
     const Work work = shared.work[slot.stage];
     if (work.steps > 0) {
-      bound_errors({problem, problem.lhs, work.group, work.lhs, work.rows},
+      bound_errors(problem, {problem, problem.lhs, work.group, work.lhs, work.rows},
                    {problem, problem.rhs, work.group, work.rhs, work.columns},
-                   max_value(problem.rhs.element), shared.finish[slot.stage]);
+                   shared.finish[slot.stage]);
     }
     shared.folds_found[slot.stage].arrive();
     shared.tiles.release(slot);

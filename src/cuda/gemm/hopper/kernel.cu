@@ -2,6 +2,7 @@
 // 128x256 tiles. Grouping is a matter of the scheduler, and scaling one of the main loop.
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/gemm/hopper/epilogue.cuh"
 #include "cuda/gemm/hopper/guard.cuh"
@@ -17,6 +18,8 @@ namespace {
 
 template <typename Loop, bool kFolded, typename Shared>
 __device__ __forceinline__ void consume(const Params& params, Shared& shared, int warpgroup) {
+  constexpr Folding kFolding =
+      std::is_same_v<typename Loop::Scales, Factors> ? Folding::kInPlace : Folding::kByRows;
   Steps steps(shared, warpgroup);
   Stager stager(shared, params.problem.out.dtype);
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
@@ -33,7 +36,8 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
     sums.clear();
     if (count > 0) Loop::run(params.problem, steps, count, columns, sums);
     if constexpr (kFolded) shared.folds_found[slot.stage].wait(slot.parity);
-    finish<kFolded>(params.problem, work, shared.finish[slot.stage], sums);
+    finish<kFolded ? kFolding : Folding::kNone>(params.problem, work, shared.finish[slot.stage],
+                                                sums);
     shared.tiles.release(slot);
     stager.stage(sums);
   });
@@ -122,8 +126,8 @@ Status launch(const Problem& problem, cuda::Stream stream) {
   }
   switch (problem.loop) {
     case MainLoop::kPromoted:
-      if (problem.rhs.part_factors != nullptr) {
-        return launch_with<PromotingLoop<PartScales>, true>(params, stream);
+      if (problem.rhs.factors != nullptr) {
+        return launch_with<PromotingLoop<Factors>, true>(params, stream);
       }
       return problem.lhs.folded != nullptr
                  ? launch_with<PromotingLoop<NoScales>, true>(params, stream)

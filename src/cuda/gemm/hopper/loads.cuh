@@ -41,25 +41,29 @@ __device__ __forceinline__ void load_boxes(const CUtensorMap& map, const Operand
   }
 }
 
-/// What is left of the scales of weights that were folded in place. It arrives with the operands,
-/// so it takes no warp of its own.
-struct alignas(sizeof(PartFactors)) PartScales {
+/// A step's scales of operands that were folded in place. They arrive with the operands, so they
+/// take no warp of their own.
+struct Factors {
   static constexpr bool kLoaded = false;
 
-  float rhs[2];
+  float lhs[kTileRows];
+  alignas(sizeof(PartFactors)) float rhs[2];
 
-  /// Those of a tile's first step. A tile past the operand's end takes the last one's.
-  static __device__ __forceinline__ const PartFactors* first(const Operand& rhs, const Work& work) {
-    const int32_t tiles = (rhs.rows + kTileColumns - 1) / kTileColumns;
-    const int32_t tile = min(work.rhs.row / kTileColumns, tiles - 1);
-    return rhs.part_factors + (int64_t{work.rhs.matrix} * tiles + tile) *
-                                  ((rhs.columns + kPanelRowBytes - 1) / kPanelRowBytes);
-  }
-
-  __device__ __forceinline__ void load(const PartFactors* source, Barrier& full) {
+  /// A tile past an operand's end takes the last one's.
+  __device__ __forceinline__ void load(const Problem& problem, const Work& work, int32_t step,
+                                       Barrier& full) {
     namespace toolkit = ::cuda::ptx;
-    toolkit::cp_async_bulk(toolkit::space_cluster, toolkit::space_global, this, source,
-                           sizeof(PartFactors), &full.state);
+    const int32_t tiles = (problem.rhs.rows + kTileColumns - 1) / kTileColumns;
+    const int64_t tile =
+        int64_t{work.rhs.matrix} * tiles + min(work.rhs.row / kTileColumns, tiles - 1);
+    const int32_t row = min(work.lhs.row, problem.lhs.rows - kTileRows);
+    toolkit::cp_async_bulk(toolkit::space_cluster, toolkit::space_global, lhs,
+                           problem.lhs.factors + int64_t{step} * problem.lhs.rows + row,
+                           sizeof(lhs), &full.state);
+    toolkit::cp_async_bulk(
+        toolkit::space_cluster, toolkit::space_global, rhs,
+        reinterpret_cast<const PartFactors*>(problem.rhs.factors) + tile * work.steps + step,
+        sizeof(PartFactors), &full.state);
   }
 };
 
@@ -68,7 +72,7 @@ template <typename Scales, bool kFolded>
 __device__ __forceinline__ void load_operands(const Params& params,
                                               SharedState<Scales, kFolded>& shared) {
   using Shared = SharedState<Scales, kFolded>;
-  constexpr bool kWithScales = std::is_same_v<Scales, PartScales>;
+  constexpr bool kWithScales = std::is_same_v<Scales, Factors>;
   const Problem& problem = params.problem;
   const int32_t step_depth =
       problem.loop == MainLoop::kValues ? kPanelRowBytes / 2 : kPanelRowBytes;
@@ -79,7 +83,6 @@ __device__ __forceinline__ void load_operands(const Params& params,
     // A half that lies outside the result keeps what it held, which reaches nothing.
     const int lhs_boxes = (work.rows + kBoxRows - 1) / kBoxRows;
     const int rhs_boxes = work.columns > kTileColumns / 2 ? kRhsBoxes : kRhsBoxes / 2;
-    const PartFactors* factors = kWithScales ? PartScales::first(problem.rhs, work) : nullptr;
 #pragma unroll 1
     for (int32_t done = 0; done < work.depth; done += step_depth, at.advance()) {
       const int32_t depth = work.first_depth + done;
@@ -93,7 +96,8 @@ __device__ __forceinline__ void load_operands(const Params& params,
                             !work.shares_lhs, stage.rhs, full);
       load_boxes<kLhsBoxes>(params.lhs, problem.lhs, work.lhs, depth, window, lhs_boxes,
                             work.shares_lhs, stage.lhs, full);
-      if constexpr (kWithScales) shared.scales[at.stage].load(factors++, full);
+      if constexpr (kWithScales)
+        shared.scales[at.stage].load(problem, work, done / kPanelRowBytes, full);
     }
   });
 }

@@ -49,7 +49,7 @@ class Steps {
 
   __device__ __forceinline__ void release(uint32_t stage) const {
     shared_.steps.empty[stage].arrive();
-    ptx::arrive_remotely_if(lane() == 0, others_empty_ + stage * sizeof(Barrier));
+    ptx::arrive_remotely_if(ptx::elect(), others_empty_ + stage * sizeof(Barrier));
   }
 
   /// For a warpgroup whose rows all lie outside the result.
@@ -201,33 +201,31 @@ struct PromotingLoop {
   template <Element kLhs, Element kRhs, typename Steps>
   static __device__ __forceinline__ void sum(Steps& steps, int32_t count, int32_t columns,
                                              Sums& sums) {
-    constexpr bool kScalesParts = !std::is_same_v<Scales, NoScales>;
-    float next[4] = {1.0F, 1.0F};
+    constexpr bool kHasScales = !std::is_same_v<Scales, NoScales>;
+    float next[4] = {};
     const auto look_ahead = [&] {
       steps.wait();
-      const Scales& scales = steps.scales();
-      if constexpr (Scales::kLoaded) {
+      if constexpr (kHasScales) {
+        const Scales& scales = steps.scales();
         for (int half = 0; half < 2; ++half) next[half] = scales.lhs[first_row() + 8 * half];
-      }
-      if constexpr (kScalesParts) {
         for (int part = 0; part < 2; ++part) next[2 + part] = scales.rhs[part];
       }
     };
     float factors[2][2] = {};
     const auto add = [&](int part, Partial& partial) {
       add_to_part(sums, part, [&](int i) {
-        return kScalesParts ? partial[i] * factors[part][Partial::half(i)] : partial[i];
+        return kHasScales ? partial[i] * factors[part][Partial::half(i)] : partial[i];
       });
     };
     const auto take_factors = [&] {
       for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = next[i % 2] * next[2 + i / 2];
     };
     look_ahead();
-    take_factors();
 #pragma unroll 1
     for (; count > 0; --count) {
       Partial partial;
       start_part<kLhs, kRhs, kSlices>(steps, 0, 0, partial);
+      take_factors();
       await(partial);
       add(0, partial);
       if (columns > kPartColumns) start_part<kLhs, kRhs, kSlices>(steps, 1, 0, partial);
@@ -236,7 +234,6 @@ struct PromotingLoop {
       await(partial);
       steps.release(stage);
       add(1, partial);
-      take_factors();
     }
   }
 };

@@ -81,20 +81,21 @@ Status fold_and_multiply(Problem exact, const MatmulLayout& layout, void* worksp
   exact.doubtful = part<uint8_t>(workspace, layout.doubtful);
   Problem folded = exact;
   folded.loop = MainLoop::kPromoted;
-  folded.lhs.data = part<uint8_t>(workspace, layout.lhs.codes);
-  folded.lhs.folded = part<FoldedRow>(workspace, layout.lhs.rows);
-  folded.rhs.folded = part<FoldedRow>(workspace, layout.rhs.rows);
-  auto* const rhs_codes = part<uint8_t>(workspace, layout.rhs.codes);
-  if (layout.folds_rhs_in_place) {
-    folded.rhs.part_factors = part<PartFactors>(workspace, layout.part_factors);
-  } else {
-    folded.rhs.data = rhs_codes;
-  }
-  NARROWBIT_RETURN_IF_ERROR(fold(exact, folded, rhs_codes, stream));
+  const auto place = [&](Operand& operand, const MatmulLayout::Folded& parts) {
+    operand.folded = part<FoldedRow>(workspace, parts.rows);
+    if (layout.folds_in_place) {
+      operand.overwritten = part<uint8_t>(workspace, parts.codes);
+      operand.factors = part<float>(workspace, parts.factors);
+    } else {
+      operand.data = part<uint8_t>(workspace, parts.codes);
+    }
+  };
+  place(folded.lhs, layout.lhs);
+  place(folded.rhs, layout.rhs);
+  NARROWBIT_RETURN_IF_ERROR(layout.folds_in_place ? fold_in_place(folded, stream)
+                                                  : fold(exact, folded, stream));
   NARROWBIT_RETURN_IF_ERROR(launch(folded, stream));
-  if (layout.folds_rhs_in_place) {
-    NARROWBIT_RETURN_IF_ERROR(restore(exact.rhs, rhs_codes, exact.tally, stream));
-  }
+  if (layout.folds_in_place) NARROWBIT_RETURN_IF_ERROR(restore(folded, stream));
   exact.redoes = true;
   return launch(exact, stream);
 }

@@ -54,8 +54,11 @@ struct Operand {
 
   /// For each row of each matrix, or of each group of the depth.
   FoldedRow* folded = nullptr;
-  /// If it is folded in place: for each matrix, each 256 rows and each 128 of the depth.
-  PartFactors* part_factors = nullptr;
+  /// If it is folded in place, its scales over their rows': for lhs [depth / 128, rows], and for
+  /// rhs `PartFactors` for each matrix, each 256 rows and each 128 of the depth.
+  float* factors = nullptr;
+  /// Then also the blocks of codes that were folded, each at its own offset.
+  uint8_t* overwritten = nullptr;
 };
 
 struct Problem {
@@ -86,12 +89,13 @@ struct Problem {
 Status launch(const Problem& problem, cuda::Stream stream);
 
 /// Enqueues a pass that folds the block-scaled operands of `exact` into the buffers that `folded`
-/// names, and zeroes the tally and the flags. If rhs has `part_factors`, it is folded in place,
-/// and what that overwrites goes to `saved`.
-Status fold(const Problem& exact, const Problem& folded, uint8_t* saved, cuda::Stream stream);
+/// names, and zeroes the tally and the flags.
+Status fold(const Problem& exact, const Problem& folded, cuda::Stream stream);
 
-/// Enqueues a pass that undoes a fold in place, if any tile is doubtful.
-Status restore(const Operand& operand, const uint8_t* saved, const Tally* tally,
-               cuda::Stream stream);
+/// Likewise, but it leaves the codes where they are, and gives the operands `factors`.
+Status fold_in_place(const Problem& problem, cuda::Stream stream);
+
+/// Enqueues a pass that undoes `fold_in_place`, if any tile is doubtful.
+Status restore(const Problem& problem, cuda::Stream stream);
 
 }  // namespace narrowbit::hopper

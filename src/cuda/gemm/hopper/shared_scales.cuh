@@ -1,7 +1,5 @@
-// Folds MXFP8 weights where they lie, to one scale for each 128x128 tile: its largest.
-//
-// A cast with `shares_scales` has given nearly every block that scale already. So this pass reads
-// the scales, but only the few other blocks of codes.
+// Walks over the blocks of an MXFP8 operand that do not have the scale which they could share: the
+// largest of their 128 columns of a row, or of their 128x128 tile.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +7,7 @@
 #include "core/tile_order.h"
 #include "cuda/gemm/hopper/folder.cuh"
 #include "cuda/gemm/hopper/problem.h"
+#include "cuda/group_scan.cuh"
 
 namespace narrowbit::hopper {
 
@@ -21,12 +20,77 @@ inline constexpr int kBlockBytes = block_length(Scaling::kMx);
 inline constexpr int kBlocksPerPanel = kPanelBytes / kBlockBytes;
 inline constexpr int kRowsPerLane = kBandRows / kWarpSize;
 
-/// A tile's scale stays within this many binades of its band's, so that no error's square
-/// underflows.
-inline constexpr int kMaxBinades = 30;
+/// Above that of zeros, so that they are read, and found to have no norm.
+inline constexpr uint32_t kLeastExponent = 1;
 
-/// Above that of zeros, so that a band of them is read, and found to be empty.
-inline constexpr int kLeastExponent = 1;
+/// A shared scale stays so near to its rows' largest that no product or square underflows.
+__device__ __forceinline__ uint32_t within_reach(uint32_t exponent, uint32_t largest) {
+  constexpr uint32_t kMaxBinades = 30;
+  return max(exponent, max(largest, kMaxBinades + kLeastExponent) - kMaxBinades);
+}
+
+__device__ __forceinline__ int panels_of(const Operand& operand) {
+  return (operand.columns + kPanelBytes - 1) / kPanelBytes;
+}
+
+__device__ __forceinline__ int blocks_of(const Operand& operand, int panel) {
+  return min((operand.columns - panel * kPanelBytes) / kBlockBytes, kBlocksPerPanel);
+}
+
+/// The row of a banded matrix that a team of lanes works on. They take turns at its panels.
+class BandedRow {
+ public:
+  static constexpr int kLanes = 4;
+  static constexpr int kPerBlock = kThreads / kLanes;
+
+  __device__ __forceinline__ BandedRow(const Operand& operand, const Groups& groups, uint32_t block)
+      : operand_(operand), row_(block * kPerBlock + threadIdx.x / kLanes) {
+    const cuda::Band band = cuda::find_band(groups, row_ / kBandRows);
+    panels_ = band.group < groups.count && row_ % kBandRows < band.rows ? panels_of(operand) : 0;
+#pragma unroll 4
+    for (int panel = threadIdx.x % kLanes; panel < panels_; panel += kLanes) {
+      largest_ = max(largest_, largest_byte(scales(panel)));
+    }
+#pragma unroll
+    for (int bit = 1; bit < kLanes; bit *= 2) {
+      largest_ = max(largest_, __shfl_xor_sync(kAllLanes, largest_, bit));
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint32_t row() const { return row_; }
+  [[nodiscard]] __device__ __forceinline__ uint32_t largest() const { return largest_; }
+
+  /// Calls `visit_block(offset, shift)` for each block that lacks its panel's scale, with the
+  /// offset of its codes, and then `end_panel(panel, factor, the other blocks' count)`.
+  template <typename VisitBlock, typename EndPanel>
+  __device__ __forceinline__ void for_each_panel(const VisitBlock& visit_block,
+                                                 const EndPanel& end_panel) const {
+#pragma unroll 1
+    for (int panel = threadIdx.x % kLanes; panel < panels_; panel += kLanes) {
+      const uint32_t word = scales(panel);
+      const uint32_t exponent = within_reach(largest_byte(word), largest_);
+      const int blocks = blocks_of(operand_, panel);
+      const uint32_t to_fold = __vsetne4(word, exponent * 0x01010101) & ~0U >> (32 - 8 * blocks);
+      for (uint32_t left = to_fold; left != 0; left &= left - 1) {
+        const int bit = __ffs(static_cast<int>(left)) - 1;
+        visit_block(int64_t{row_} * operand_.columns + panel * kPanelBytes + bit / 8 * kBlockBytes,
+                    exponent - (word >> bit & 0xFF));
+      }
+      end_panel(panel, decode_e8m0(127 + exponent - largest_), blocks - __popc(to_fold));
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ uint32_t scales(int panel) const {
+    return __ldg(operand_.block_scales.words + int64_t{panel} * operand_.block_scales.depth_stride +
+                 row_);
+  }
+
+  const Operand& operand_;
+  uint32_t row_;
+  int32_t panels_;  ///< None for a row of no group.
+  uint32_t largest_ = kLeastExponent;
+};
 
 /// The 128 rows of a matrix that a thread block works on. Its warps take turns at the tiles.
 class WeightBand {
@@ -38,7 +102,7 @@ class WeightBand {
         own_row_(first_row_ + threadIdx.x % kWarpSize * kRowsPerLane) {
     uint32_t largest = kLeastExponent;
 #pragma unroll 4
-    for (int tile = first_tile(); tile < tiles(); tile += kWarps) {
+    for (int tile = first_tile(); tile < panels_of(operand_); tile += kWarps) {
       largest = max(largest, largest_of(scales(tile)));
     }
     largest_ = bits_of(cuda::block_amax(float_of(largest)));
@@ -54,10 +118,10 @@ class WeightBand {
   __device__ __forceinline__ void for_each_tile(const VisitBlock& visit_block,
                                                 const EndTile& end_tile) const {
 #pragma unroll 1
-    for (int tile = first_tile(); tile < tiles(); tile += kWarps) {
+    for (int tile = first_tile(); tile < panels_of(operand_); tile += kWarps) {
       const uint4 words = scales(tile);
-      const int exponent = max(static_cast<int>(__reduce_max_sync(kAllLanes, largest_of(words))),
-                               max(static_cast<int>(largest_) - kMaxBinades, kLeastExponent));
+      const uint32_t exponent =
+          within_reach(__reduce_max_sync(kAllLanes, largest_of(words)), largest_);
       const uint32_t inside = blocks_inside(tile);
       const uint32_t to_fold = inside & blocks_unlike(words, exponent);
       for (uint32_t left = to_fold; left != 0; left &= left - 1) {
@@ -78,19 +142,20 @@ class WeightBand {
   __device__ __forceinline__ void store_factor(int tile, float factor) const {
     const int64_t pair =
         matrix_ * ceil_div(operand_.rows, kTileColumns) + first_row_ / kTileColumns;
-    PartFactors& factors = operand_.part_factors[pair * tiles() + tile];
+    PartFactors& factors =
+        reinterpret_cast<PartFactors*>(operand_.factors)[pair * panels_of(operand_) + tile];
     if (first_row_ + kBandRows >= operand_.rows) factors.of_part[1] = 0.0F;
     factors.of_part[first_row_ / kBandRows % 2] = factor;
   }
 
   /// The guard adds up the squares of the rows' norms and errors, so the first row may stand for
   /// all.
-  __device__ __forceinline__ void store_rows(float norm, float error) const {
+  __device__ __forceinline__ void store_rows(FoldedRow sums) const {
     const uint32_t row = first_row_ + threadIdx.x;
     if (threadIdx.x >= kBandRows || row >= operand_.rows) return;
-    const float share = threadIdx.x == 0 ? 1.0F : 0.0F;
-    operand_.folded[matrix_ * operand_.rows + row] = {decode_e8m0(largest_), share * norm,
-                                                      share * error};
+    if (threadIdx.x != 0) sums = {};
+    sums.scale = decode_e8m0(largest_);
+    operand_.folded[matrix_ * operand_.rows + row] = sums;
   }
 
  private:
@@ -98,10 +163,6 @@ class WeightBand {
 
   static __device__ __forceinline__ uint32_t largest_of(uint4 words) {
     return largest_byte(__vmaxu4(__vmaxu4(words.x, words.y), __vmaxu4(words.z, words.w)));
-  }
-
-  [[nodiscard]] __device__ __forceinline__ int tiles() const {
-    return (operand_.columns + kPanelBytes - 1) / kPanelBytes;
   }
 
   /// A word for each of this lane's rows. Rows come in eights, so it has all or none.
@@ -114,8 +175,7 @@ class WeightBand {
 
   // These two give a bit for each of this lane's blocks, row by row.
   [[nodiscard]] __device__ __forceinline__ uint32_t blocks_inside(int tile) const {
-    const int blocks = min((operand_.columns - tile * kPanelBytes) / kBlockBytes, kBlocksPerPanel);
-    return own_row_ < operand_.rows ? ((1U << blocks) - 1) * 0x1111 : 0;
+    return own_row_ < operand_.rows ? ((1U << blocks_of(operand_, tile)) - 1) * 0x1111 : 0;
   }
 
   static __device__ __forceinline__ uint32_t blocks_unlike(uint4 words, uint32_t exponent) {
@@ -131,54 +191,5 @@ class WeightBand {
   uint32_t own_row_;
   uint32_t largest_;
 };
-
-struct Block {
-  uint4 halves[2];
-};
-
-__device__ __forceinline__ Block& block_at(const void* codes, int64_t offset) {
-  return *reinterpret_cast<Block*>(static_cast<uint8_t*>(const_cast<void*>(codes)) + offset);
-}
-
-/// By a thread block. The blocks of codes that it overwrites go to the same place in `saved`.
-template <Element kElement>
-__device__ __forceinline__ void fold_in_place(const Operand& operand, uint32_t index,
-                                              uint8_t* saved) {
-  const WeightBand band(operand, index);
-  Folder<kElement> folder;
-  float2 squares{};  // Of the values, with each unread one at its largest, and the errors.
-  band.for_each_tile(
-      [&](int64_t offset, uint32_t shift) {
-        Block& codes = block_at(operand.data, offset);
-        const Block exact = codes;
-        block_at(saved, offset) = exact;
-        codes = {{folder.fold(exact.halves[0], shift), folder.fold(exact.halves[1], shift)}};
-      },
-      [&](int tile, float factor, uint32_t unread_blocks) {
-        const FoldedRow read = folder.total(0, kWarpSize);
-        folder = {};
-        constexpr float kLargestBlock = kBlockBytes * max_value(kElement) * max_value(kElement);
-        squares.x += factor * factor *
-                     (read.norm * read.norm + static_cast<float>(unread_blocks) * kLargestBlock);
-        squares.y += factor * read.error * factor * read.error;
-        if (threadIdx.x % kWarpSize == 0) band.store_factor(tile, factor);
-      });
-
-  __shared__ float2 of_warp[kWarps];
-  if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = squares;
-  __syncthreads();
-  squares = {};
-  for (const float2 own : of_warp) squares = {squares.x + own.x, squares.y + own.y};
-  band.store_rows(sqrtf(squares.x), sqrtf(squares.y));
-}
-
-/// Likewise: puts those blocks back.
-__device__ __forceinline__ void unfold_in_place(const Operand& operand, uint32_t index,
-                                                const uint8_t* saved) {
-  WeightBand(operand, index)
-      .for_each_tile([&](int64_t offset,
-                         uint32_t) { block_at(operand.data, offset) = block_at(saved, offset); },
-                     [](int, float, uint32_t) {});
-}
 
 }  // namespace narrowbit::hopper

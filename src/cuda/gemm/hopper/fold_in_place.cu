@@ -1,0 +1,155 @@
+// Folds the MXFP8 operands of a product by rows where they lie: lhs to one scale for each 128
+// columns of a row, and rhs to one for each 128x128 tile.
+//
+// Casts that share scales have given nearly every block that scale already. So this pass reads the
+// scales, but only the few other blocks of codes.
+#include <cstdint>
+
+#include "cuda/gemm/hopper/shared_scales.cuh"
+#include "cuda/launch.cuh"
+
+namespace narrowbit::hopper {
+namespace {
+
+struct Block {
+  uint4 halves[2];
+};
+
+__device__ __forceinline__ Block& block_at(const void* codes, int64_t offset) {
+  return *reinterpret_cast<Block*>(static_cast<uint8_t*>(const_cast<void*>(codes)) + offset);
+}
+
+template <Element kElement>
+__device__ __forceinline__ void fold_block(const Operand& operand, int64_t offset, uint32_t shift,
+                                           Folder<kElement>& folder) {
+  Block& codes = block_at(operand.data, offset);
+  const Block exact = codes;
+  block_at(operand.overwritten, offset) = exact;
+  codes = {{folder.fold(exact.halves[0], shift), folder.fold(exact.halves[1], shift)}};
+}
+
+/// Bounds on what `FoldedRow` holds, summed over parts that have scales of their own.
+template <Element kElement>
+struct Bounds {
+  float norm_square = 0.0F;
+  float error_square = 0.0F;
+  float error_sum = 0.0F;
+
+  /// A code that was not read counts as the largest.
+  __device__ __forceinline__ void add(float factor, const FoldedRow& read, int unread_blocks) {
+    constexpr float kLargestBlock = kBlockBytes * max_value(kElement) * max_value(kElement);
+    *this += {factor * factor *
+                  (read.norm * read.norm + static_cast<float>(unread_blocks) * kLargestBlock),
+              factor * read.error * factor * read.error, factor * read.error_sum};
+  }
+
+  __device__ __forceinline__ void operator+=(const Bounds& other) {
+    norm_square += other.norm_square;
+    error_square += other.error_square;
+    error_sum += other.error_sum;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ FoldedRow row(float scale) const {
+    return {scale, cuda::ptx::square_root(norm_square), cuda::ptx::square_root(error_square),
+            error_sum};
+  }
+};
+
+template <Element kElement>
+__device__ __forceinline__ void fold_rows(const Operand& lhs, const Groups& groups,
+                                          uint32_t block) {
+  const BandedRow own(lhs, groups, block);
+  Folder<kElement> folder;
+  Bounds<kElement> bounds;
+  own.for_each_panel(
+      [&](int64_t offset, uint32_t shift) { fold_block(lhs, offset, shift, folder); },
+      [&](int panel, float factor, int unread_blocks) {
+        bounds.add(factor, folder.total(0, 1), unread_blocks);
+        folder = {};
+        lhs.factors[int64_t{panel} * lhs.rows + own.row()] = factor;
+      });
+#pragma unroll
+  for (int bit = 1; bit < BandedRow::kLanes; bit *= 2) {
+    const auto other = [&](float value) { return __shfl_xor_sync(kAllLanes, value, bit); };
+    bounds += {other(bounds.norm_square), other(bounds.error_square), other(bounds.error_sum)};
+  }
+  if (threadIdx.x % BandedRow::kLanes == 0)
+    lhs.folded[own.row()] = bounds.row(decode_e8m0(own.largest()));
+}
+
+template <Element kElement>
+__device__ __forceinline__ void fold_tiles(const Operand& rhs, uint32_t block) {
+  const WeightBand band(rhs, block);
+  Folder<kElement> folder;
+  Bounds<kElement> bounds;
+  band.for_each_tile(
+      [&](int64_t offset, uint32_t shift) { fold_block(rhs, offset, shift, folder); },
+      [&](int tile, float factor, int unread_blocks) {
+        bounds.add(factor, folder.total(0, kWarpSize), unread_blocks);
+        folder = {};
+        if (threadIdx.x % kWarpSize == 0) band.store_factor(tile, factor);
+      });
+  __shared__ float3 of_warp[kWarps];
+  if (threadIdx.x % kWarpSize == 0) {
+    of_warp[threadIdx.x / kWarpSize] = {bounds.norm_square, bounds.error_square, bounds.error_sum};
+  }
+  __syncthreads();
+  bounds = {};
+  for (const float3 own : of_warp) bounds += {own.x, own.y, own.z};
+  band.store_rows(bounds.row(0.0F));
+}
+
+/// A thread block takes a band of rhs, or some rows of lhs.
+NARROWBIT_INLINE uint32_t rhs_blocks(const Problem& problem) {
+  return WeightBand::per_matrix(problem.rhs) * problem.rhs.matrices;
+}
+
+__global__ void __launch_bounds__(kThreads, 5)
+    fold_in_place_kernel(const __grid_constant__ Problem problem) {
+  clear_tally(problem.tally, problem.doubtful, problem.pairs);
+  const Operand& lhs = problem.lhs;
+  const Operand& rhs = problem.rhs;
+  if (blockIdx.x < rhs_blocks(problem)) {
+    rhs.element == Element::kE4M3 ? fold_tiles<Element::kE4M3>(rhs, blockIdx.x)
+                                  : fold_tiles<Element::kE5M2>(rhs, blockIdx.x);
+    return;
+  }
+  const uint32_t block = blockIdx.x - rhs_blocks(problem);
+  lhs.element == Element::kE4M3 ? fold_rows<Element::kE4M3>(lhs, problem.groups, block)
+                                : fold_rows<Element::kE5M2>(lhs, problem.groups, block);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    restore_kernel(const __grid_constant__ Problem problem) {
+  if (problem.tally->any_doubtful == 0) return;
+  const Operand& operand = blockIdx.x < rhs_blocks(problem) ? problem.rhs : problem.lhs;
+  const auto put_back = [&](int64_t offset, uint32_t) {
+    block_at(operand.data, offset) = block_at(operand.overwritten, offset);
+  };
+  const auto nothing = [](int, float, int) {};
+  if (blockIdx.x < rhs_blocks(problem)) {
+    WeightBand(operand, blockIdx.x).for_each_tile(put_back, nothing);
+  } else {
+    BandedRow(operand, problem.groups, blockIdx.x - rhs_blocks(problem))
+        .for_each_panel(put_back, nothing);
+  }
+}
+
+Status run(void (*kernel)(Problem), const Problem& problem, cuda::Stream stream) {
+  const int64_t blocks = int64_t{rhs_blocks(problem)} + problem.lhs.rows / BandedRow::kPerBlock;
+  return cuda::launch_grid(kMatmulOp, blocks, 1, 1, [&](dim3 grid, cuda::GridOrigin) {
+    kernel<<<grid, kThreads, 0, stream>>>(problem);
+  });
+}
+
+}  // namespace
+
+Status fold_in_place(const Problem& problem, cuda::Stream stream) {
+  return run(fold_in_place_kernel, problem, stream);
+}
+
+Status restore(const Problem& problem, cuda::Stream stream) {
+  return run(restore_kernel, problem, stream);
+}
+
+}  // namespace narrowbit::hopper
