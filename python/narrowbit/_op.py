@@ -375,5 +375,6 @@ primitive.def_impl(_run_eagerly)
 primitive.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[primitive] = _batch
 mlir.register_lowering(primitive, _lower)
-pe.dce_rules[primitive] = _drop_unused
+# JAX 0.12 passes one more argument before the equation, which matters only to mutable arrays.
+pe.dce_rules[primitive] = lambda used, *rest: _drop_unused(used, rest[-1])
 ad.primitive_jvps[primitive] = _refuse_derivative
