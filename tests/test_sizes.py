@@ -89,9 +89,10 @@ def with_gradient(layer):
 def costs(layer, *args):
     """The lines of the lowered program, and the bytes of its temporaries."""
     lowered = with_gradient(layer).lower(*args)
-    return np.array(
-        [lowered.as_text().count("\n"), lowered.compile().memory_analysis().temp_size_in_bytes]
-    )
+    compiled = lowered.compile()
+    # In a loop, that would take time in proportion to the square of the array's size.
+    assert "dynamic-update-slice(%convert" not in compiled.as_text()
+    return lowered.as_text().count("\n"), compiled.memory_analysis().temp_size_in_bytes
 
 
 # Each takes the factor by which the job grows.

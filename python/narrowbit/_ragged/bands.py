@@ -39,14 +39,14 @@ class BandProduct:
             def write_band(band: jax.Array, out: jax.Array) -> jax.Array:
                 product = _dot(read_band(group, span, band), weights, 1, int(depth_last))
                 # The next group overwrites the zeros past this one's end.
-                rows = _within_group(product[:, :width], span, band).astype(self.dtype)
+                rows = self._as_bits(_within_group(product[:, :width], span, band))
                 return lax.dynamic_update_slice_in_dim(out, rows, span.first_row + band * BAND, 0)
 
             return lax.fori_loop(jnp.int32(0), span.bands, write_band, out)
 
-        zeros = _zeros((groups.rows + BAND, width), self.dtype, lhs, rhs, groups)
+        zeros = self._as_bits(_zeros((groups.rows + BAND, width), self.dtype, lhs, rhs, groups))
         out: jax.Array = lax.fori_loop(jnp.int32(0), jnp.int32(groups.count), write_group, zeros)
-        return out[: groups.rows]
+        return lax.bitcast_convert_type(out[: groups.rows], self.dtype)
 
     def by_depth(
         self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups, shape: tuple[int, ...]
@@ -63,9 +63,16 @@ class BandProduct:
                 return total + _dot(left, right, depth, depth)
 
             zeros = _zeros(shape, self.compute_dtype, lhs, rhs, groups)
-            return lax.fori_loop(jnp.int32(0), span.bands, add_band, zeros).astype(self.dtype)
+            return self._as_bits(lax.fori_loop(jnp.int32(0), span.bands, add_band, zeros))
 
-        return lax.map(sum_group, jnp.arange(groups.count, dtype=jnp.int32))  # type: ignore[no-any-return]
+        sums = lax.map(sum_group, jnp.arange(groups.count, dtype=jnp.int32))
+        return lax.bitcast_convert_type(sums, self.dtype)
+
+    def _as_bits(self, x: jax.Array) -> jax.Array:
+        """For each part of a bfloat16 array that a loop writes, XLA's CPU code converts it all."""
+        return lax.bitcast_convert_type(
+            x.astype(self.dtype), f"uint{8 * jnp.dtype(self.dtype).itemsize}"
+        )
 
     def _values(self, x: FlatOperand) -> jax.Array:
         """Of a batch of one matrix."""
