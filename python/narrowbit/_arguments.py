@@ -9,13 +9,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._formats import DTYPES
 
-IMPLEMENTATIONS = (None, "reference", "cpu", "cuda", "hopper")
-
 
 def check_choice(op: str, name: str, value: object, choices: Collection[object]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{op}: {name} is {value!r}; use one of {listed}.")
+
+
+def check_implementation(op: str, value: object) -> None:
+    check_choice(op, "implementation", value, (None, "reference", "cpu", "cuda", "hopper"))
 
 
 def check_flag(op: str, name: str, value: object) -> None:
@@ -44,11 +46,15 @@ def float_dtype(op: str, name: str, dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(dtype)
 
 
-def float_array(op: str, name: str, value: ArrayLike) -> jax.Array:
+def any_array(op: str, name: str, value: ArrayLike) -> jax.Array:
     try:
-        array = jnp.asarray(value)
+        return jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{op}: {name} is a {type(value).__name__}; pass an array.") from error
+
+
+def float_array(op: str, name: str, value: ArrayLike) -> jax.Array:
+    array = any_array(op, name, value)
     float_dtype(op, f"the dtype of {name}", array.dtype)
     return array
 

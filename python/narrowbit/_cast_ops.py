@@ -16,22 +16,14 @@ from narrowbit import _native
 from narrowbit._device import Device
 from narrowbit._formats import HADAMARD, RUN_LENGTH, FormatSpec, Sharing
 from narrowbit._groups import BAND, Groups
-from narrowbit._matrix_op import MatrixOp, Part, Roles
-from narrowbit._op import Kernel, Named, Op, lane_by_lane, with_lanes
+from narrowbit._matrix_op import MatrixOp, Part, Roles, shape_text
+from narrowbit._op import Kernel, Named, Op, lane_by_lane, reference_kernel, with_lanes
 from narrowbit._packed import Layout, Packed, ceil_div, pad_to, round_up
 from narrowbit._reference import casts as reference
 from narrowbit._reference import floats
 from narrowbit._reference.random import rounding_noise
 
 DIRECTIONS = ("rowwise", "columnwise")
-
-
-def reference_kernel(run: Any) -> Kernel:
-    return Kernel(run, "reference", "implementation='reference' asks for plain JAX")
-
-
-def shape_text(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape[1:] if shape[0] == 1 else shape))
 
 
 def _input_text(operands: Named) -> str:

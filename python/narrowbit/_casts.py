@@ -10,7 +10,8 @@ from narrowbit._cast_ops import DIRECTIONS, Amax, Copy, CopyInputs, Dequantize, 
 from narrowbit._formats import FORMATS, Scaling, Sharing
 from narrowbit._groups import Groups
 from narrowbit._matrix_op import MatrixOp
-from narrowbit._op import Op, varying_axes
+from narrowbit._mesh import varying_axes
+from narrowbit._op import Op
 from narrowbit._partitioner import max_across
 from narrowbit._recipe import Quantizer
 from narrowbit._spread import Quantized, transposed

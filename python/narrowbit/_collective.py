@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +14,9 @@ from narrowbit import _arguments
 from narrowbit._contraction import Options, Tensor, contract, matrix_product
 from narrowbit._dot import dense_operands, inherited_sharding
 from narrowbit._matrices import Axes
-from narrowbit._mesh import summing
-from narrowbit._op import varying_along
+from narrowbit._mesh import summing, varying_along
 from narrowbit._quantize import ScaledTensor
-from narrowbit._recipe import Recipe, token_block
+from narrowbit._recipe import Recipe, cuts_blocks
 from narrowbit._ring_layers import GatheringLayer, ScatteringLayer
 
 
@@ -56,7 +54,7 @@ def all_gather_dense(
     options = _options("all_gather_dense", axis_name, recipe, state, key, amax_axes, implementation)
     x, kernel, bias, axis = _operands(options, x, kernel, bias, axis)
     options = dataclasses.replace(options, out_sharding=inherited_sharding(options.op, x, kernel))
-    if _cuts_blocks(recipe, x.shape[axis:-1]):
+    if cuts_blocks(recipe, x.shape[axis:-1]):
         whole = summing(lambda x: lax.all_gather(x, axis_name, axis=axis, tiled=True), x)
         return _dense(options, whole, kernel, bias)
 
@@ -108,7 +106,7 @@ def dense_reduce_scatter(
             f"not divide its axis {axis}; pad that axis to a multiple of {shards}."
         )
     own = (x.shape[axis] // shards, *x.shape[axis + 1 : -1])
-    if _cuts_blocks(recipe, own):
+    if cuts_blocks(recipe, own):
         if bias is not None:
             bias = varying_along(frozenset([axis_name]), bias)
             bias = jnp.where(lax.axis_index(axis_name) == 0, bias, 0)
@@ -162,11 +160,6 @@ def _operands(
             "dimension of tokens."
         )
     return x, kernel, bias, int(axis % x.ndim)
-
-
-def _cuts_blocks(recipe: Recipe | None, tokens: Sequence[int]) -> bool:
-    """Whether casting these runs of tokens apart would change the codes of x or of dy."""
-    return math.prod(tokens) % token_block(recipe) != 0
 
 
 def _dense(options: Options, x: jax.Array, kernel: Tensor, bias: jax.Array | None) -> jax.Array:

@@ -15,8 +15,7 @@ from narrowbit import _arguments, _layer, _state
 from narrowbit._casts import Caster, Operand
 from narrowbit._groups import Groups
 from narrowbit._matrices import Axes, spread_rank
-from narrowbit._mesh import resharded, spec_of
-from narrowbit._op import gathered, is_sharded, varying_along, varying_axes
+from narrowbit._mesh import gathered, is_sharded, resharded, spec_of, varying_along, varying_axes
 from narrowbit._quantize import ScaledTensor
 from narrowbit._recipe import Recipe, check_recipe, is_stochastic, quantizers
 from narrowbit._relayout import relayout
@@ -44,9 +43,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_recipe(self.op, self.recipe)
-        _arguments.check_choice(
-            self.op, "implementation", self.implementation, _arguments.IMPLEMENTATIONS
-        )
+        _arguments.check_implementation(self.op, self.implementation)
 
     def is_quantized(self, *operands: object) -> bool:
         return bool(quantizers(self.recipe)) or any(isinstance(x, ScaledTensor) for x in operands)
@@ -55,7 +52,7 @@ class Options:
         """Any array will do for a product of `operands` that nothing quantizes."""
         if self.is_quantized(*operands):
             return _arguments.float_array(self.op, name, value)
-        return jnp.asarray(value)
+        return _arguments.any_array(self.op, name, value)
 
     def tensors(self, *operands: ArrayLike | ScaledTensor) -> Iterator[Tensor]:
         for name, x in zip(self.operand_names, operands, strict=True):
@@ -78,15 +75,9 @@ class Options:
 
     def matrix_spec(self, rank: int | None, *lengths: int) -> Any:
         """`out_sharding`, for the spread form of a result whose groups have these lengths."""
-        sharding = self.out_sharding
-        if sharding is None:
+        if self.out_sharding is None:
             return None
-        spec = sharding.spec if isinstance(sharding, jax.NamedSharding) else sharding
-        if not isinstance(spec, jax.P) or len(spec) > sum(lengths):
-            raise ValueError(
-                f"{self.op}: out_sharding is {sharding!r}; pass a NamedSharding or a "
-                f"PartitionSpec, with at most the result's {sum(lengths)} dimensions."
-            )
+        spec = checked_spec(self.op, self.out_sharding, sum(lengths))
         if rank is None:
             return None
         parts = iter(spec)
@@ -120,6 +111,17 @@ class Options:
                 f"{self.op}: precision is {self.precision!r}, but the recipe and the operands set "
                 "this matmul's types; pass None or a jax.lax.Precision."
             ) from error
+
+
+def checked_spec(op: str, out_sharding: Any, ndim: int) -> Any:
+    """The PartitionSpec of a call's `out_sharding`, for a result of `ndim` dimensions."""
+    spec = out_sharding.spec if isinstance(out_sharding, jax.NamedSharding) else out_sharding
+    if not isinstance(spec, jax.P) or len(spec) > ndim:
+        raise ValueError(
+            f"{op}: out_sharding is {out_sharding!r}; pass a NamedSharding or a PartitionSpec, "
+            f"with at most the result's {ndim} dimensions."
+        )
+    return spec
 
 
 def promoted_dtype(*tensors: Tensor) -> np.dtype:

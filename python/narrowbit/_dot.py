@@ -12,8 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._contraction import Options, Tensor, contract, promoted_dtype
 from narrowbit._matrices import Axes
-from narrowbit._mesh import explicit_spec, mesh_of, sharding_of
-from narrowbit._op import is_sharded
+from narrowbit._mesh import explicit_spec, is_sharded, mesh_of, sharding_of
 from narrowbit._quantize import ScaledTensor
 from narrowbit._recipe import Recipe
 

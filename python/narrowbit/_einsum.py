@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
-from narrowbit._contraction import Options, Tensor
+from narrowbit._contraction import Options, Tensor, checked_spec
 from narrowbit._dot import general_product
 from narrowbit._quantize import ScaledTensor
 from narrowbit._recipe import Recipe
@@ -106,12 +106,7 @@ def _reduced(
 
 def _reordered(sharding: Any, labels: Sequence[str], order: Sequence[str]) -> Any:
     """The sharding of an array with `labels`, for that array transposed into `order`."""
-    spec = sharding.spec if isinstance(sharding, jax.NamedSharding) else sharding
-    if not isinstance(spec, jax.P) or len(spec) > len(labels):
-        raise ValueError(
-            f"einsum: out_sharding is {sharding!r}; pass a NamedSharding or a PartitionSpec, "
-            f"with at most the result's {len(labels)} dimensions."
-        )
+    spec = checked_spec("einsum", sharding, len(labels))
     by_label = dict(zip(labels, spec, strict=False))
     spec = spec.update(partitions=tuple(by_label.get(label) for label in order))
     return sharding.update(spec=spec) if isinstance(sharding, jax.NamedSharding) else spec

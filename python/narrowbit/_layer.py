@@ -16,8 +16,7 @@ from narrowbit._formats import Scaling
 from narrowbit._groups import Groups
 from narrowbit._matmul_op import Matmul
 from narrowbit._matrices import cast_by_role
-from narrowbit._mesh import resharded, spec_of, with_automatic_axes
-from narrowbit._op import varying_axes
+from narrowbit._mesh import resharded, spec_of, varying_axes, with_automatic_axes
 from narrowbit._recipe import Recipe
 from narrowbit._spread import Quantized, grouped
 from narrowbit._state import DY, State, W, X

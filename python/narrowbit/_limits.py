@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
+# Of an argument that counts something, such as heads or experts.
+MAX_COUNT = 2**31 - 1
 MAX_EXTENT = 2**31 - 256
 MAX_SIZE = 2**48
 MAX_NORM_WIDTH = 2**24

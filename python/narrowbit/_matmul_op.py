@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit import _blackwell, _gpu_matmul
-from narrowbit._cast_ops import Dequantize, reference_kernel, shape_text
+from narrowbit._cast_ops import Dequantize
 from narrowbit._device import HOPPER, Device
 from narrowbit._formats import DTYPES
-from narrowbit._matrix_op import MatrixOp, Part, Roles
-from narrowbit._op import Kernel, Named
+from narrowbit._matrix_op import MatrixOp, Part, Roles, shape_text
+from narrowbit._op import Kernel, Named, reference_kernel
 from narrowbit._packed import Packed
 
 

@@ -85,6 +85,10 @@ class MatrixOp(Op):
         return run
 
 
+def shape_text(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape[1:] if shape[0] == 1 else shape))
+
+
 def _labels(rank: int, *roles: str) -> list[str]:
     return ["-" if role == "-" else f"{role}{axis}" for role in roles for axis in range(rank)]
 

@@ -1,5 +1,6 @@
 """What a trace shows of the mesh: which axes are automatic, explicit or manual."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -81,6 +82,33 @@ def summing(collective: Callable[[jax.Array], Any], x: jax.Array) -> jax.Array:
         return collective(x.astype(jnp.float32)).astype(x.dtype)
 
     return cast(jax.Array, jax.lax.platform_dependent(x, cpu=widened, default=collective))
+
+
+def varying_axes(*trees: Any) -> frozenset[str]:
+    """The `shard_map` axes along which any leaf differs from shard to shard."""
+    types = map(jax.typeof, jax.tree.leaves(trees))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
+
+
+def varying_along(axes: frozenset[str], tree: Any) -> Any:
+    """Inside `shard_map`, marks replicated arrays as varying, which sums their gradients."""
+
+    def vary(x: jax.Array) -> jax.Array:
+        missing = tuple(axes - varying_axes(x))
+        marked = functools.partial(jax.lax.pcast, axis_name=missing, to="varying")
+        return summing(marked, x) if missing else x
+
+    return jax.tree.map(vary, tree)
+
+
+def is_sharded(x: jax.Array) -> bool:
+    """Whether `x` is split along an explicit mesh axis."""
+    return any(spec_of(x))
+
+
+def gathered(x: jax.Array) -> jax.Array:
+    """`x`, whole along every explicit mesh axis."""
+    return cast(jax.Array, resharded(x, jax.P()))
 
 
 def from_ahead(x: jax.Array, axes: MeshAxes, sizes: Mapping[str, int], hops: int) -> jax.Array:

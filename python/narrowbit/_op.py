@@ -31,7 +31,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,8 @@ import narrowbit
 from narrowbit import _device, _limits, _mesh, _partitioner
 from narrowbit._device import Device
 from narrowbit._dimensions import Dimensions, Labelled, Shard, Signature, labelled
+from narrowbit._mesh import varying_along as varying_along
+from narrowbit._mesh import varying_axes as varying_axes
 
 # Pytrees of arrays, or of their shapes and types, by name.
 Named = dict[str, Any]
@@ -59,6 +61,10 @@ class Kernel:
     why_not_faster: str | None = None
     has_partitioning_rule: bool = False
     """Whether it calls a JAX function that would partition itself; a kernel has one device."""
+
+
+def reference_kernel(run: Any) -> Kernel:
+    return Kernel(run, "reference", "implementation='reference' asks for plain JAX")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -174,33 +180,6 @@ def lane_by_lane(run: Callable[..., Named], /, **operands: Any) -> Named:
         return run(**jax.tree.unflatten(tree, lane))
 
     return dict(jax.tree.map(lambda leaf: leaf.squeeze(1), jax.lax.map(run_lane, mapped)))
-
-
-def varying_axes(*trees: Any) -> frozenset[str]:
-    """The `shard_map` axes along which any leaf differs from shard to shard."""
-    types = map(jax.typeof, jax.tree.leaves(trees))
-    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
-
-
-def varying_along(axes: frozenset[str], tree: Any) -> Any:
-    """Inside `shard_map`, marks replicated arrays as varying, which sums their gradients."""
-
-    def vary(x: jax.Array) -> jax.Array:
-        missing = tuple(axes - varying_axes(x))
-        marked = functools.partial(jax.lax.pcast, axis_name=missing, to="varying")
-        return _mesh.summing(marked, x) if missing else x
-
-    return jax.tree.map(vary, tree)
-
-
-def is_sharded(x: jax.Array) -> bool:
-    """Whether `x` is split along an explicit mesh axis."""
-    return any(jax.typeof(x).sharding.spec)
-
-
-def gathered(x: jax.Array) -> jax.Array:
-    """`x`, whole along every explicit mesh axis."""
-    return cast(jax.Array, _mesh.resharded(x, jax.P()))
 
 
 primitive = core.Primitive("narrowbit")

@@ -12,7 +12,7 @@ from narrowbit import _arguments
 from narrowbit._casts import Caster, Cell, seed_of_shard
 from narrowbit._formats import FORMATS
 from narrowbit._matrices import Axes, cast_by_role, spread_rank
-from narrowbit._op import varying_axes
+from narrowbit._mesh import varying_axes
 from narrowbit._packed import AnyArray, ceil_div
 from narrowbit._recipe import Quantizer
 from narrowbit._spread import Quantized, Spread, lanes_of, packed
@@ -127,7 +127,7 @@ def quantize(
     op = "quantize"
     x = _arguments.float_array(op, "x", x)
     _arguments.check_choice(op, "format", format, FORMATS)
-    _arguments.check_choice(op, "implementation", implementation, _arguments.IMPLEMENTATIONS)
+    _arguments.check_implementation(op, implementation)
     _arguments.check_flag(op, "hadamard", hadamard)
     if x.ndim == 0:
         raise ValueError(f"{op}: x is a scalar, which has no axis {axis}; pass x[None].")

@@ -248,3 +248,8 @@ def token_block(recipe: Recipe | None) -> int:
         lengths.append((FORMATS[q.format].block or (1, 1))[1])
         lengths.append(RUN_LENGTH if q.hadamard or q.stochastic else 1)
     return math.lcm(*lengths)
+
+
+def cuts_blocks(recipe: Recipe | None, tokens: Sequence[int]) -> bool:
+    """Whether casting these runs of tokens apart would change the codes of x or of dy."""
+    return math.prod(tokens) % token_block(recipe) != 0

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from narrowbit._matrices import Axes
-from narrowbit._op import gathered
+from narrowbit._mesh import gathered
 from narrowbit._packed import Packed, ceil_div
 from narrowbit._quantize import ScaledTensor
 from narrowbit._spread import Quantized, packed, spread

@@ -10,7 +10,8 @@ from flax.linen.fp8_ops import fp32_max_grad
 from jax import lax
 
 from narrowbit._arguments import check_integer
-from narrowbit._op import varying_axes
+from narrowbit._limits import MAX_COUNT
+from narrowbit._mesh import varying_axes
 from narrowbit._recipe import Recipe, check_recipe, is_delayed
 
 State = Mapping[str, jax.Array]
@@ -18,6 +19,8 @@ _Tree = TypeVar("_Tree")
 
 # The rows of a state.
 X, W, DY = range(3)
+# In the order in which JAX flattens them.
+KEYS = ("amax_history", "last_amax", "uses")
 
 # Outside jit, JAX has no rule for accumulating the gradients of a shared state, and raises a
 # KeyError. The table of such rules is private; should it move, only that case is lost.
@@ -41,7 +44,7 @@ def init_state(recipe: Recipe | None, groups: int | None = None) -> dict[str, ja
     """
     check_recipe("init_state", recipe)
     if groups is not None:
-        check_integer("init_state", "groups", groups, 0, 2**31 - 1)
+        check_integer("init_state", "groups", groups, 0, MAX_COUNT)
     if recipe is None or not is_delayed(recipe):
         return None
     return {name: jnp.zeros(shape, jnp.float32) for name, shape in _shapes(recipe, groups).items()}
@@ -77,6 +80,10 @@ def share_state(states: Any) -> Any:
     return rebuild([state if _is_shared(state) else next(fresh) for state in each])
 
 
+def is_state(node: Any) -> bool:
+    return isinstance(node, Mapping) and set(node) == set(KEYS)
+
+
 def checked_state(
     op: str, recipe: Recipe | None, state: Any, groups: int | None = None
 ) -> State | None:
@@ -97,7 +104,7 @@ def checked_state(
         )
     _check_dtypes(op, state)
     if _is_shared(state):
-        return _unshared(dict(state))
+        return unshare_state(dict(state))
     return {name: jnp.asarray(leaf, jnp.float32) for name, leaf in state.items()}
 
 
@@ -142,10 +149,6 @@ def _check_dtypes(op: str, state: State) -> None:
 
 def _flattened(op: str, tree: Any) -> tuple[list[State], Callable[[list[State]], Any]]:
     """The states in a pytree, and a function that puts others in their places."""
-
-    def is_state(node: Any) -> bool:
-        return isinstance(node, Mapping) and set(node) == {"amax_history", "last_amax", "uses"}
-
     found, structure = jax.tree.flatten_with_path(tree, is_state)
     for path, node in found:
         if not is_state(node):
@@ -211,13 +214,13 @@ _shared.defvjp(
 
 
 @jax.custom_vjp
-def _unshared(state: State) -> State:
+def unshare_state(state: State) -> State:
     """Has a gradient of its own because JAX's, for this conversion, raises an AttributeError."""
     return _converted(state, jnp.float32)
 
 
-_unshared.defvjp(
-    lambda state: (_unshared(state), None), lambda _, new: (_converted(new, fp32_max_grad),)
+unshare_state.defvjp(
+    lambda state: (unshare_state(state), None), lambda _, new: (_converted(new, fp32_max_grad),)
 )
 
 

@@ -1,15 +1,14 @@
 """Delayed scaling's states in a pytree that also holds other things, such as parameters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
 
-States = list[dict[str, Any]]
+from narrowbit._state import KEYS, is_state
 
-# In the order in which JAX flattens them.
-_KEYS = ("amax_history", "last_amax", "uses")
+States = list[dict[str, Any]]
 
 
 def split_states(tree: Any) -> tuple[States, Any, Callable[[States, Any], Any]]:
@@ -18,19 +17,15 @@ def split_states(tree: Any) -> tuple[States, Any, Callable[[States, Any], Any]]:
     Joining restores each state's own containers, such as NNX's variables.
     """
     structure: Any
-    nodes, structure = jax.tree.flatten(tree, _is_state)
-    states = [dict(zip(_KEYS, jax.tree.leaves(x), strict=True)) for x in nodes if _is_state(x)]
-    rest = structure.unflatten(optax.MaskedNode() if _is_state(x) else x for x in nodes)
+    nodes, structure = jax.tree.flatten(tree, is_state)
+    states = [dict(zip(KEYS, jax.tree.leaves(x), strict=True)) for x in nodes if is_state(x)]
+    rest = structure.unflatten(optax.MaskedNode() if is_state(x) else x for x in nodes)
 
     def join(states: States, rest: Any) -> Any:
-        values = ([state[key] for key in _KEYS] for state in states)
+        values = ([state[key] for key in KEYS] for state in states)
         return structure.unflatten(
-            jax.tree.unflatten(jax.tree.structure(old), next(values)) if _is_state(old) else new
+            jax.tree.unflatten(jax.tree.structure(old), next(values)) if is_state(old) else new
             for old, new in zip(nodes, structure.flatten_up_to(rest), strict=True)
         )
 
     return states, rest, join
-
-
-def _is_state(node: Any) -> bool:
-    return isinstance(node, Mapping) and set(node) == set(_KEYS)

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from narrowbit import _arguments
-
-_MAX_COUNT = 2**31 - 1
+from narrowbit._limits import MAX_COUNT
 
 
 def stripe(x: ArrayLike, parts: int, *, axis: int = 1, size: int = 1) -> jax.Array:
@@ -38,14 +37,11 @@ def unzigzag(x: ArrayLike, parts: int, *, axis: int = 1) -> jax.Array:
 
 
 def _reordered(op: str, value: ArrayLike, parts: int, axis: int, size: int = 1) -> jax.Array:
-    try:
-        x = jnp.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{op}: x is a {type(value).__name__}; pass an array.") from error
+    x = _arguments.any_array(op, "x", value)
     if x.ndim == 0:
         raise ValueError(f"{op}: x has shape (); pass an array with an axis of tokens.")
-    _arguments.check_integer(op, "parts", parts, 1, _MAX_COUNT)
-    _arguments.check_integer(op, "size", size, 1, _MAX_COUNT)
+    _arguments.check_integer(op, "parts", parts, 1, MAX_COUNT)
+    _arguments.check_integer(op, "size", size, 1, MAX_COUNT)
     _arguments.check_integer(op, "axis", axis, -x.ndim, x.ndim - 1)
     axis %= x.ndim
     is_striped = op.endswith("stripe")

@@ -12,7 +12,7 @@ from narrowbit._attention.arguments import OP, PerToken, Window
 from narrowbit._attention.autodiff import Passes, attend
 from narrowbit._attention.explicit_axes import on_any_axes
 from narrowbit._attention.problem import Inputs, Outputs, Settings
-from narrowbit._op import varying_axes
+from narrowbit._mesh import varying_axes
 
 
 def dot_product_attention(
@@ -78,7 +78,7 @@ def dot_product_attention(
         The output, [batch, queries, query heads, value width]. With `return_residual`, also the
         logits' log-sum-exp, [batch, queries, query heads], which is float32 and differentiable.
     """
-    _arguments.check_choice(OP, "implementation", implementation, _arguments.IMPLEMENTATIONS)
+    _arguments.check_implementation(OP, implementation)
     _arguments.check_flag(OP, "deterministic_grad", deterministic_grad)
     _arguments.check_flag(OP, "return_residual", return_residual)
     if not isinstance(checkpoint_name, str):

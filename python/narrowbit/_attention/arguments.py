@@ -27,13 +27,6 @@ def refuse(problem: str, cure: str, error: type[Exception] = ValueError) -> NoRe
     raise error(f"{OP}: {problem}; {cure}.")
 
 
-def _array(name: str, value: Any) -> jax.Array:
-    try:
-        return jnp.asarray(value)
-    except (TypeError, ValueError):
-        refuse(f"{name} is a {type(value).__name__}", "pass an array", TypeError)
-
-
 def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> list[jax.Array]:
     """Each as [batch, length, heads, width]."""
     shapes = f"query, key and value have shapes {query.shape}, {key.shape} and {value.shape}"
@@ -71,7 +64,7 @@ def _per_pair(name: str, array: jax.Array, pairs: tuple[int, ...]) -> jax.Array:
 
 
 def _numbers(name: str, value: ArrayLike, cure: str) -> jax.Array:
-    array = _array(name, value)
+    array = _arguments.any_array(OP, name, value)
     if array.dtype == bool or jnp.iscomplexobj(array):
         refuse(f"the dtype of {name} is {array.dtype}", cure, TypeError)
     return array if array.dtype in DTYPES else array.astype(jnp.float32)
@@ -87,7 +80,7 @@ def bias(value: ArrayLike | None, pairs: tuple[int, ...]) -> jax.Array | None:
 def mask(value: ArrayLike | None, pairs: tuple[int, ...]) -> jax.Array | None:
     if value is None:
         return None
-    array = _array("mask", value)
+    array = _arguments.any_array(OP, "mask", value)
     if array.dtype != bool:
         cure = "pass booleans, with True for visible, or pass an additive mask as bias"
         refuse(f"the dtype of mask is {array.dtype}", cure, TypeError)
@@ -104,7 +97,7 @@ def sinks(value: ArrayLike | None, query_heads: int) -> jax.Array | None:
 
 
 def _integers(name: str, value: Any) -> jax.Array:
-    array = _array(name, value)
+    array = _arguments.any_array(OP, name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         refuse(f"the dtype of {name} is {array.dtype}", "pass int32", TypeError)
     if isinstance(value, np.ndarray) and (wrapped := value[value.astype(np.int32) != value]).size:

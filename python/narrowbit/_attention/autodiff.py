@@ -11,7 +11,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from narrowbit._attention.arguments import OP
 from narrowbit._attention.ops import Backward, Forward
 from narrowbit._attention.problem import DIFFERENTIABLE, Inputs, Outputs, Settings
-from narrowbit._op import Named, varying_along, varying_axes
+from narrowbit._mesh import varying_along, varying_axes
+from narrowbit._op import Named
 
 # The inputs, the outputs, and as the keys of a dict the names of the inputs being differentiated.
 Residuals = tuple[Inputs, Outputs, dict[str, None]]

@@ -13,8 +13,7 @@ from narrowbit._attention.autodiff import Passes, attend
 from narrowbit._attention.problem import UNBOUNDED, Inputs, Outputs, Settings
 from narrowbit._attention.ranks import Ranks
 from narrowbit._attention.ring import Ring
-from narrowbit._mesh import mesh_of
-from narrowbit._op import varying_axes
+from narrowbit._mesh import mesh_of, varying_axes
 
 STRATEGIES = {"all_gather": AllGather, "ring": Ring}
 

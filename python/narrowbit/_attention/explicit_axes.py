@@ -13,7 +13,7 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from narrowbit._attention.autodiff import Residuals, materialized, named, residuals_of
 from narrowbit._attention.problem import Inputs, Outputs
-from narrowbit._mesh import mesh_of, with_automatic_axes
+from narrowbit._mesh import mesh_of, spec_of, with_automatic_axes
 
 Attend = Callable[[Inputs, Outputs | None], Outputs]
 
@@ -27,7 +27,7 @@ def on_any_axes(attend: Attend, checkpoint_name: str, x: Inputs) -> Outputs:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _on_explicit_axes(attend: Attend, checkpoint_name: str, x: Inputs) -> Outputs:
-    batch, tokens, heads, _ = (*_spec(x.query), None, None, None, None)[:4]
+    batch, tokens, heads, _ = (*spec_of(x.query), None, None, None, None)[:4]
     specs = Outputs._make([jax.P(batch, tokens, heads), jax.P(batch, heads, tokens)])
     return named(with_automatic_axes(attend, x, None, out_sharding=lambda: specs), checkpoint_name)
 
@@ -46,14 +46,10 @@ def _backward(attend: Attend, _: str, residuals: Residuals, grads: Any) -> tuple
         return jax.vjp(read, {name: getattr(x, name) for name in wanted})[1](grads)[0]
 
     x, outputs, wanted = residuals
-    specs = {name: _spec(getattr(x, name)) for name in wanted}
+    specs = {name: spec_of(getattr(x, name)) for name in wanted}
     arguments = x, outputs, materialized(grads, outputs)
     found = with_automatic_axes(pull_back, *arguments, out_sharding=lambda: specs)
     return (Inputs._make(map(found.get, Inputs._fields)),)
 
 
 _on_explicit_axes.defvjp(_forward, _backward, symbolic_zeros=True)
-
-
-def _spec(array: jax.Array) -> Any:
-    return jax.typeof(array).sharding.spec

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 
 from narrowbit._attention import native, reference
 from narrowbit._attention.problem import UNBOUNDED, Inputs, Outputs, Rows, Settings, summed_like
-from narrowbit._cast_ops import reference_kernel
 from narrowbit._device import HOPPER, Device
 from narrowbit._dimensions import Dimensions
-from narrowbit._op import Kernel, Named, Op
+from narrowbit._op import Kernel, Named, Op, reference_kernel
 
 _HEADS, _STATISTICS = "batch - head -", "batch head -"
 # Of every operand and result. A gradient goes by the name of its input.

@@ -13,7 +13,8 @@ from narrowbit._attention.autodiff import Passes
 from narrowbit._attention.ops import BlockBackward
 from narrowbit._attention.problem import EMPTY_LOG_SUM_EXP, Inputs, Outputs, Rows
 from narrowbit._attention.ranks import KeyBlock, Ranks
-from narrowbit._op import Named, varying_along, varying_axes
+from narrowbit._mesh import varying_along, varying_axes
+from narrowbit._op import Named
 
 
 class Sums(NamedTuple):

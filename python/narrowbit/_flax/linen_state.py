@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 from flax import errors
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from jax.extend.core import get_opaque_trace_state
 
 from narrowbit._dot import dot_general
@@ -15,7 +16,7 @@ from narrowbit._ragged.api import ragged_dot
 from narrowbit._recipe import Recipe, check_recipe, is_delayed, is_stochastic
 from narrowbit._state import init_state, share_state
 
-COLLECTION = "_overwrite_with_gradient"
+COLLECTION = OVERWRITE_WITH_GRADIENT
 RNG_STREAM = "sr_rng"
 
 

@@ -55,7 +55,7 @@ class Activation:
     def __call__(self, x: ArrayLike, *, implementation: str | None = None) -> jax.Array:
         """`x` is bfloat16, float16 or float32. `implementation` is as in `dense`."""
         op = "Activation"
-        _arguments.check_choice(op, "implementation", implementation, _arguments.IMPLEMENTATIONS)
+        _arguments.check_implementation(op, implementation)
         x = _arguments.float_array(op, "x", x)
         if not x.shape or (self.gated and x.shape[-2:-1] != (2,)):
             form = "[..., 2, width]" if self.gated else "[..., width]"

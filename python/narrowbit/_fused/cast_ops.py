@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit import _native
-from narrowbit._cast_ops import Amax, CastOp, Quantize, reference_kernel, shape_text
+from narrowbit._cast_ops import Amax, CastOp, Quantize
 from narrowbit._device import Device
 from narrowbit._fused.matrices import MATRICES, FusedOp
 from narrowbit._fused.sources import Source
-from narrowbit._matrix_op import Roles
-from narrowbit._op import Kernel, Named
+from narrowbit._matrix_op import Roles, shape_text
+from narrowbit._op import Kernel, Named, reference_kernel
 
 # Those that src/cuda/fused/fused.cu casts to, without the Hadamard transform and random bits.
 _PLAIN_GPU_FORMATS = ("fp8_e4m3", "fp8_e5m2", "block_1x128", "mxfp8_e4m3")

@@ -16,8 +16,16 @@ from narrowbit._fused.caster import FusedCaster
 from narrowbit._fused.chain import Chain, SharingLayer, Weights
 from narrowbit._fused.matrices import Tokens
 from narrowbit._fused.norm import DEFAULT_EPSILON, NORMS, Norm, Parameters, checked_norm, normalized
-from narrowbit._mesh import explicit_spec, mesh_of, sharding_of, spec_of
-from narrowbit._op import gathered, is_sharded, varying_along, varying_axes
+from narrowbit._mesh import (
+    explicit_spec,
+    gathered,
+    is_sharded,
+    mesh_of,
+    sharding_of,
+    spec_of,
+    varying_along,
+    varying_axes,
+)
 from narrowbit._recipe import Recipe
 
 
@@ -48,9 +56,8 @@ def layernorm_dense(
     x = _arguments.float_array(options.op, "x", x)
     stage = _optional_norm(options.op, x, scale, shift, norm, zero_centered, epsilon)
     if not isinstance(kernel, tuple | list):
-        return _run(options, x, *stage, [_weights(options, "kernel", x, kernel, bias, state, key)])[
-            0
-        ]
+        only = _weights(options, "kernel", x, kernel, bias, state, key)
+        return _run(options, x, *stage, [only])[0]
     if not kernel:
         raise ValueError(f"{options.op}: kernel is {kernel!r}; pass one kernel or more.")
     entries = zip(

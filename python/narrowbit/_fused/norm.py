@@ -13,8 +13,8 @@ from narrowbit._casts import Caster
 from narrowbit._fused.matrices import Tokens
 from narrowbit._fused.norm_ops import Normalize, NormGrad
 from narrowbit._limits import MAX_NORM_WIDTH
-from narrowbit._mesh import resharded, spec_of
-from narrowbit._op import Named, gathered, varying_along, varying_axes
+from narrowbit._mesh import gathered, resharded, spec_of, varying_along, varying_axes
+from narrowbit._op import Named
 
 NORMS = ("layernorm", "rmsnorm")
 DEFAULT_EPSILON = 1e-6
@@ -143,7 +143,7 @@ def layernorm(
         implementation: "reference", "cpu" or "cuda"; None picks the fastest.
     """
     op = "layernorm"
-    _arguments.check_choice(op, "implementation", implementation, _arguments.IMPLEMENTATIONS)
+    _arguments.check_implementation(op, implementation)
     x = _arguments.float_array(op, "x", x)
     settings, parameters = checked_norm(op, x, scale, shift, norm, zero_centered, epsilon)
     return normalized(op, implementation, settings, x, parameters)

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit import _native
-from narrowbit._cast_ops import reference_kernel, shape_text
 from narrowbit._device import Device
 from narrowbit._fused.matrices import MATRICES, FusedOp
 from narrowbit._fused.sources import Normalized, standardized
-from narrowbit._matrix_op import Roles
-from narrowbit._op import Kernel, Named
+from narrowbit._matrix_op import Roles, shape_text
+from narrowbit._op import Kernel, Named, reference_kernel
 from narrowbit._packed import ceil_div
 from narrowbit._reference import casts, floats
 

@@ -12,8 +12,9 @@ from narrowbit import _arguments
 from narrowbit._attention.api import dot_product_attention
 from narrowbit._dot import dense
 from narrowbit._fused.layers import layernorm_dense
-from narrowbit._layers.definition import MAX_FEATURES, Parameter, Scope, bias
+from narrowbit._layers.definition import Parameter, Scope, bias
 from narrowbit._layers.dense import Projecting
+from narrowbit._limits import MAX_COUNT
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,9 +102,9 @@ class Attention(Projecting):
         return dense(attended, kernel, params.get("out_bias"), **scope.arguments("out"))
 
     def _check(self, key_heads: int) -> None:
-        _arguments.check_integer(self._title, "num_heads", self.num_heads, 1, MAX_FEATURES)
-        _arguments.check_integer(self._title, "num_key_heads", key_heads, 1, MAX_FEATURES)
-        _arguments.check_integer(self._title, "head_features", self.head_features, 1, MAX_FEATURES)
+        _arguments.check_integer(self._title, "num_heads", self.num_heads, 1, MAX_COUNT)
+        _arguments.check_integer(self._title, "num_key_heads", key_heads, 1, MAX_COUNT)
+        _arguments.check_integer(self._title, "head_features", self.head_features, 1, MAX_COUNT)
         if self.num_heads % key_heads:
             raise ValueError(
                 f"{self._title}: num_key_heads is {key_heads}; pass a divisor of num_heads, "

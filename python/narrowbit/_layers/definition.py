@@ -13,13 +13,12 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._arguments import check_integer, float_array, float_dtype
+from narrowbit._limits import MAX_COUNT
 from narrowbit._recipe import Recipe, check_recipe
 
 Initializer = Callable[..., jax.Array]
 Axis = tuple[str | None, int]
 """A logical axis name, and the size."""
-
-MAX_FEATURES = 2**31 - 1
 
 
 class Parameter(NamedTuple):
@@ -82,7 +81,7 @@ class Definition(abc.ABC):
         return {}
 
     def _checked_parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
-        check_integer(self._title, "the input's width", width, 1, MAX_FEATURES)
+        check_integer(self._title, "the input's width", width, 1, MAX_COUNT)
         float_dtype(self._title, "param_dtype", self.param_dtype)
         check_recipe(self._title, getattr(self, "recipe", None))
         return self._parameters(width, x)

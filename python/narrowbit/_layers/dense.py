@@ -11,7 +11,8 @@ from narrowbit._arguments import check_choice, check_flag, check_integer
 from narrowbit._fused.activation import Activation
 from narrowbit._fused.layers import layernorm_dense, layernorm_mlp
 from narrowbit._fused.norm import DEFAULT_EPSILON, NORMS, layernorm
-from narrowbit._layers.definition import MAX_FEATURES, Definition, Parameter, Quantized, Scope, bias
+from narrowbit._layers.definition import Definition, Parameter, Quantized, Scope, bias
+from narrowbit._limits import MAX_COUNT
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -81,7 +82,7 @@ class Dense(Projecting):
     _title: ClassVar[str] = "Dense"
 
     def _parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
-        check_integer(self._title, "features", self.features, 1, MAX_FEATURES)
+        check_integer(self._title, "features", self.features, 1, MAX_COUNT)
         if not isinstance(self.kernel_axes, tuple | list) or len(self.kernel_axes) != 2:
             raise ValueError(f"{self._title}: kernel_axes is {self.kernel_axes!r}; pass two names.")
         inputs, outputs = zip(self.kernel_axes, (width, self.features), strict=True)
@@ -123,7 +124,7 @@ class MLP(Projecting):
     _title: ClassVar[str] = "MLP"
 
     def _parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
-        check_integer(self._title, "hidden_features", self.hidden_features, 1, MAX_FEATURES)
+        check_integer(self._title, "hidden_features", self.hidden_features, 1, MAX_COUNT)
         activation: object = self.activation
         if not isinstance(activation, Activation):
             raise TypeError(

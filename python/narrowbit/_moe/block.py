@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from narrowbit._arguments import check_integer, float_array
+from narrowbit._limits import MAX_COUNT
 from narrowbit._mesh import resharded, spec_of
-from narrowbit._moe.placement import MAX_COUNT
 from narrowbit._moe.routing import Score, checked_route, token_mask
 from narrowbit._moe.rows import plan_rows
 from narrowbit._moe.shards import Shards, in_shards, shown_by

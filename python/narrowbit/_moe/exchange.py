@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from narrowbit._mesh import varying_along, varying_axes
 from narrowbit._moe.placement import starts
 from narrowbit._moe.transport import take_rows
-from narrowbit._op import varying_along, varying_axes
 
 _STATIC = {"static": True}
 

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from narrowbit._arguments import check_integer
-from narrowbit._limits import MAX_CHOICES
-from narrowbit._op import gathered
+from narrowbit._arguments import any_array, check_integer
+from narrowbit._limits import MAX_CHOICES, MAX_COUNT
+from narrowbit._mesh import gathered
 
 _OP = "moe.place"
-MAX_COUNT = 2**31 - 1
 
 
 @jax.tree_util.register_dataclass
@@ -89,7 +88,7 @@ def load_of(experts: jax.Array, num_experts: int) -> jax.Array:
 
 
 def _checked_experts(experts: ArrayLike) -> jax.Array:
-    experts = jnp.asarray(experts)
+    experts = any_array(_OP, "experts", experts)
     if not jnp.issubdtype(experts.dtype, jnp.integer):
         raise TypeError(f"{_OP}: experts is {experts.dtype}; pass integers, as in routing.experts.")
     if experts.ndim == 0 or experts.shape[-1] == 0:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from narrowbit._arguments import check_choice, check_flag, check_integer, float_array
-from narrowbit._op import varying_along
+from narrowbit._arguments import any_array, check_choice, check_flag, check_integer, float_array
+from narrowbit._mesh import varying_along
 
 Score = Literal["softmax", "sigmoid"]
 
@@ -112,7 +112,7 @@ def checked_route(
 
 def token_mask(op: str, mask: ArrayLike | None, token_shape: tuple[int, ...]) -> jax.Array:
     """A call's `mask` argument as `[..., 1]`."""
-    mask = jnp.ones(token_shape, bool) if mask is None else jnp.asarray(mask)
+    mask = jnp.ones(token_shape, bool) if mask is None else any_array(op, "mask", mask)
     if mask.dtype != bool:
         raise TypeError(f"{op}: mask is {mask.dtype}; pass booleans, such as segment_ids != 0.")
     if mask.shape != token_shape:

@@ -8,8 +8,7 @@ from typing import Any
 
 import jax
 
-from narrowbit._mesh import explicit_spec, mesh_of, resharded
-from narrowbit._op import varying_axes
+from narrowbit._mesh import explicit_spec, mesh_of, resharded, varying_axes
 
 
 @dataclasses.dataclass(frozen=True)

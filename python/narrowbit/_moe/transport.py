@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from narrowbit._arguments import float_array
+from narrowbit._mesh import gathered, varying_along, varying_axes
 from narrowbit._moe.placement import Placement
-from narrowbit._op import gathered, varying_along, varying_axes
 
 
 def dispatch(x: ArrayLike, placement: Placement) -> jax.Array:

@@ -15,9 +15,9 @@ import numpy as np
 from opt_einsum.parser import parse_einsum_input
 
 from narrowbit._einsum import einsum
+from narrowbit._mesh import varying_along, varying_axes
 from narrowbit._numerics.report import OPERANDS, Damage, NumericsReport
 from narrowbit._numerics.sums import Roles, Sums, cast_sums
-from narrowbit._op import varying_along, varying_axes
 from narrowbit._recipe import Quantizer, Recipe
 from narrowbit._state import amaxes_in_use, checked_state
 

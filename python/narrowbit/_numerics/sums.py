@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._formats import FORMATS, HADAMARD, RUN_LENGTH, Element
-from narrowbit._op import gathered
+from narrowbit._mesh import gathered
 from narrowbit._quantize import quantize
 from narrowbit._recipe import Quantizer
 

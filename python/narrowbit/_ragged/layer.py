@@ -10,8 +10,7 @@ import numpy as np
 from narrowbit._casts import Casts, Operand
 from narrowbit._groups import Groups
 from narrowbit._layer import Layer
-from narrowbit._mesh import resharded, spec_of
-from narrowbit._op import gathered
+from narrowbit._mesh import gathered, resharded, spec_of
 from narrowbit._ragged.native import Ragged
 from narrowbit._ragged.op import RaggedMatmul
 from narrowbit._spread import Quantized

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowbit._cast_ops import Dequantize, reference_kernel, shape_text
+from narrowbit._cast_ops import Dequantize
 from narrowbit._device import HOPPER, Device
 from narrowbit._groups import Groups
-from narrowbit._matrix_op import MatrixOp, Roles
-from narrowbit._op import Kernel, Named, lane_by_lane
+from narrowbit._matrix_op import MatrixOp, Roles, shape_text
+from narrowbit._op import Kernel, Named, lane_by_lane, reference_kernel
 from narrowbit._packed import FlatOperand, Packed
 from narrowbit._ragged import native
 from narrowbit._ragged.bands import BandProduct

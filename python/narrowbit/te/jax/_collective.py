@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import narrowbit
-from narrowbit._collective import _cuts_blocks
+from narrowbit._recipe import cuts_blocks
 from narrowbit.te.jax.cpp_extensions.gemm import CollectiveOp
 from narrowbit.te.jax.sharding import (
     LogicalAxes,
@@ -44,9 +44,7 @@ def collective_dense(
     shards = get_mesh_axis_size(axis)
     if x.shape[sequence] % shards or kernel.shape[split] % shards:
         return None
-    if _cuts_blocks(
-        arguments["recipe"], (x.shape[sequence] // shards, *x.shape[sequence + 1 : -1])
-    ):
+    if cuts_blocks(arguments["recipe"], (x.shape[sequence] // shards, *x.shape[sequence + 1 : -1])):
         return None
     # So that the shards' gradients are added before they are rounded.
     bias = None if bias is None else bias.astype(jnp.float32)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from narrowbit._state import State, _unshared, share_state
+from narrowbit._state import State, share_state, unshare_state
 from narrowbit.te.jax.quantize._delayed import Stored, check_stored
 
 
@@ -19,7 +19,7 @@ def shared(states: Sequence[Stored]) -> list[State]:
 
 def unshared(stored: Stored, state: State) -> Stored:
     """`stored`, for one call. Its gradient goes to `state`, which `shared` made of it."""
-    return _from_native(stored, _unshared(state))
+    return _from_native(stored, unshare_state(state))
 
 
 def _mirrored(x: jax.Array) -> jax.Array:
