@@ -117,6 +117,7 @@ REFUSALS = {
     "9 queries for 4 keys.*pass positions": lambda: linen(
         X, nb.make_attention_fn(is_causal=True), call={"inputs_k": X[:, :4]}
     ),
+    "mask is float32.*as bias": lambda: nb.make_attention_fn(mask=np.float32([0, -np.inf])),
     "dropout_rate is no option": lambda: nb.make_attention_fn(dropout_rate=0.1),
 }
 

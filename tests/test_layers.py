@@ -20,6 +20,7 @@ SEGMENT_IDS = np.array([[1] * 9 + [2] * 7, [1] * 13 + [0] * 3], np.int32)
 POSITIONS = np.array([[*range(9), *range(7)], range(16)], np.int32)
 TOKENS = {"segment_ids": SEGMENT_IDS, "positions": POSITIONS}
 DELAYED = nb.DelayedScaling(amax_history_len=2)
+SWIGLU = nb.Activation("silu", gated=True)
 
 
 def make_block(framework, recipe=None, experts=False, dtype=None, **attention_settings):
@@ -195,6 +196,7 @@ ERRORS = {
     "MLP: hidden_features is 0": ("MLP", (0,), {}),
     "Dense: kernel_axes is 'mlp'; pass two": ("Dense", (8,), {"kernel_axes": "mlp"}),
     "Dense: recipe is 'fp8'": ("Dense", (8,), {"recipe": "fp8"}),
+    "MoE: activation is .* gate alone": ("MoE", (4, 2, 8), {"activation": SWIGLU}),
     "Norm: norm is None; use one of": ("Norm", (), {"norm": None}),
 }
 
@@ -206,3 +208,22 @@ def test_both_refuse_bad_settings(message):
         jax.eval_shape(getattr(nb.linen, name)(*args, **settings).init, jax.random.key(0), X)
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(lambda: getattr(nb.nnx, name)(WIDTH, *args, **settings, rngs=nnx.Rngs(0))(X))
+
+
+def test_nnx_layers_explain_missing_keys():
+    for rngs, message in [
+        (0, "rngs is 0; pass nnx.Rngs"),
+        (nnx.Rngs(params=0), r"rounds stochastically.*nnx.Rngs\(params=seed, sr_rng=seed\)"),
+        (nnx.Rngs(sr_rng=0), "give it the stream 'params'"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=f"Dense: .*{message}"):
+            nb.nnx.Dense(WIDTH, 8, recipe=nb.NVFP4BlockScaling(), rngs=rngs)
+
+
+def test_an_nnx_layer_can_be_subclassed():
+    class Doubled(nb.nnx.Norm):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    plain, doubled = (cls(WIDTH, rngs=nnx.Rngs(0))(X) for cls in (nb.nnx.Norm, Doubled))
+    np.testing.assert_array_equal(doubled, 2 * plain)

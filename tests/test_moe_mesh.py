@@ -192,6 +192,28 @@ def test_inside_shard_map_shards_draw_distinct_bits():
     assert 0.01 < np.linalg.norm(dx[:4] - dx[4:]) / np.linalg.norm(dx[:4]) < 0.5
 
 
+def test_bfloat16_gradients_are_summed_beside_automatic_axes():
+    """XLA's CPU back end aborts on such a sum in bfloat16."""
+
+    def gradients(apply):
+        return jax.grad(lambda variables, x: apply(variables, x).sum(dtype=F32))
+
+    alone, variables = block(dtype=jnp.bfloat16), variables_of(None)
+    specs = specs_of(variables, "expert"), P(("data", "expert"))
+    mapped = jax.shard_map(
+        alone.clone(data_axes="data", expert_axis="expert").apply,
+        in_specs=specs,
+        out_specs=specs[1],
+        axis_names={"data", "expert"},
+    )
+    mesh = mesh_of(data=2, expert=2, model=2)
+
+    found, _ = run_sharded(gradients(mapped), mesh, [variables, X], list(specs))
+
+    for name, expected in run_alone(gradients(alone.apply), variables, X)["params"].items():
+        assert np.linalg.norm(found["params"][name] - expected) < 2**-7 * np.linalg.norm(expected)
+
+
 def test_shards_initialize_the_experts_of_one_device():
     def init(layer, x):
         layer = layer.clone(kernel_init=lambda key, shape, dtype: jnp.full(shape, key[0], dtype))

@@ -216,6 +216,13 @@ def test_softmax_with_a_sink():
     assert_same_function(lambda x, o: module.apply({}, x, None, bias, o), plain, logits, offset)
 
 
+def test_softmax_reads_its_type_from_a_string():
+    logits = np.zeros((1, 1, 1, 3), F32)
+    assert (modules.Softmax(softmax_type="off_by_one").apply({}, logits) == 0.25).all()
+    with pytest.raises(ValueError, match="softmax_type is 'sparse'; use one of"):
+        modules.Softmax(softmax_type="sparse").apply({}, logits)
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_autocast_fuses_the_norm_and_shows_in_the_jaxpr(name):
     for module, op in [

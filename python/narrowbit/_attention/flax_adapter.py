@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from narrowbit._arguments import any_array
 from narrowbit._attention.api import dot_product_attention
 
 _OP = "make_attention_fn"
@@ -46,6 +47,7 @@ def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
             f"{_OP}: {unknown[0]} is no option; set dropout on the module, and pass only "
             f"{', '.join(sorted(allowed))}."
         )
+    _check_mask(options.get("mask"))
 
     # Linen drops every keyword that this signature does not name.
     def attention_fn(
@@ -91,6 +93,15 @@ def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
         return out.reshape(*query.shape[:-1], value.shape[-1])
 
     return attention_fn
+
+
+def _check_mask(mask: Any) -> None:
+    """The module's mask is read as Flax reads it, but an option of floats may be additive."""
+    if mask is not None and (dtype := any_array(_OP, "mask", mask).dtype) != jnp.bool:
+        raise TypeError(
+            f"{_OP}: the dtype of mask is {dtype}; pass booleans, with True for visible, or pass "
+            "an additive mask as bias."
+        )
 
 
 def _check_module(module: Any, einsum_hooks: tuple[Any, Any], shares_dropout: bool) -> None:

@@ -10,7 +10,12 @@ from flax import nnx
 
 from narrowbit._flax import selection
 from narrowbit._flax.linen_state import RNG_STREAM
-from narrowbit._flax.nnx_state import QuantizedDotGeneral, QuantizedEinsum, QuantizedMatmul
+from narrowbit._flax.nnx_state import (
+    QuantizedDotGeneral,
+    QuantizedEinsum,
+    QuantizedMatmul,
+    check_rngs,
+)
 from narrowbit._flax.selection import OP
 from narrowbit._numerics.measure import measure
 from narrowbit._numerics.report import NumericsReport
@@ -59,7 +64,7 @@ def quantize_model(
     check_recipe(OP, recipe)
     patterns = selection.checked_patterns(skip)
     selection.check_matches(patterns, [path for path, x in modules.items() if _parameters(x)])
-    _check_rngs(recipe, rngs)
+    check_rngs(OP, recipe, rngs)
 
     def hook(path: selection.Path, layer: _Layer) -> Any:
         is_einsum = isinstance(layer, nnx.Einsum)
@@ -130,17 +135,6 @@ def _modules(op: str, model: object) -> dict[selection.Path, nnx.Module]:
 
 def _parameters(module: nnx.Module) -> list[Any]:
     return jax.tree.leaves([x for x in vars(module).values() if isinstance(x, nnx.Param)])
-
-
-def _check_rngs(recipe: Recipe | None, rngs: object) -> None:
-    if not isinstance(rngs, nnx.Rngs | None):
-        raise TypeError(f"{OP}: rngs is {rngs!r}; pass nnx.Rngs({RNG_STREAM}=seed).")
-    if is_stochastic(recipe) and not (rngs and (RNG_STREAM in rngs or "default" in rngs)):
-        found = "is None" if rngs is None else f"has only the streams {list(rngs)}"
-        raise ValueError(
-            f"{OP}: {recipe} rounds stochastically, but rngs {found}; pass "
-            f"rngs=nnx.Rngs({RNG_STREAM}=seed), or turn stochastic rounding off."
-        )
 
 
 def _hook_name(layer: _Layer) -> str:

@@ -12,7 +12,7 @@ from narrowbit._dot import dot_general
 from narrowbit._einsum import einsum
 from narrowbit._flax.linen_state import RNG_STREAM
 from narrowbit._flax.selection import Tap
-from narrowbit._recipe import Recipe, is_delayed
+from narrowbit._recipe import Recipe, is_delayed, is_stochastic
 from narrowbit._state import init_state, share_state
 
 
@@ -80,6 +80,24 @@ class QuantizedDotGeneral(QuantizedMatmul):
 class QuantizedEinsum(QuantizedMatmul):
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         return self.multiply(einsum, *args, **kwargs)
+
+
+def check_rngs(op: str, recipe: Recipe | None, rngs: object, streams: tuple[str, ...] = ()) -> None:
+    """`streams` are those that the caller draws from, besides that of stochastic rounding."""
+    if not isinstance(rngs, nnx.Rngs | None):
+        raise TypeError(f"{op}: rngs is {rngs!r}; pass nnx.Rngs(seed).")
+    present = list(rngs or ())
+    if "default" in present:
+        return
+    found = "is None" if rngs is None else f"has only the streams {present}"
+    if is_stochastic(recipe) and RNG_STREAM not in present:
+        seeds = ", ".join(f"{name}=seed" for name in (*streams, RNG_STREAM))
+        raise ValueError(
+            f"{op}: {recipe} rounds stochastically, but rngs {found}; pass "
+            f"rngs=nnx.Rngs({seeds}), or turn stochastic rounding off."
+        )
+    if missing := [name for name in streams if name not in present]:
+        raise ValueError(f"{op}: rngs {found}; give it the stream {missing[0]!r}, or a default.")
 
 
 def value_and_grad(

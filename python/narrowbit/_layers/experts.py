@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._layers.definition import Initializer, Parameter, Quantized, Scope, Statistic
-from narrowbit._moe.block import OP, Activation, Kernels, Settings, gated_experts
+from narrowbit._moe.block import OP, GateFunction, Kernels, Settings, gated_experts
 from narrowbit._moe.routing import Score
 from narrowbit._moe.shards import Shards, find_shards
 
@@ -53,7 +53,7 @@ class MoE(Quantized):
     top_k: int
     expert_features: int
     _: dataclasses.KW_ONLY
-    activation: Activation = jax.nn.silu
+    activation: GateFunction = jax.nn.silu
     score: Score = "softmax"
     normalize: bool = False
     capacity_factor: float | None = None

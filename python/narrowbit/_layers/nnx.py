@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from narrowbit._flax.linen_state import RNG_STREAM
-from narrowbit._flax.nnx_state import QuantizedMatmul
+from narrowbit._flax.nnx_state import QuantizedMatmul, check_rngs
 from narrowbit._layers import attention, dense, experts
 from narrowbit._layers.block import transformer_block
 from narrowbit._layers.definition import Definition, Scope
@@ -22,9 +22,12 @@ class _Layer(nnx.Module):
 
     _define: ClassVar[type[Definition]]
 
-    def __init_subclass__(cls, *, definition: type[Definition], **options: Any) -> None:
+    def __init_subclass__(
+        cls, *, definition: type[Definition] | None = None, **options: Any
+    ) -> None:
         super().__init_subclass__(**options)
-        cls._define, cls.__doc__ = definition, definition.__doc__
+        if definition is not None:
+            cls._define, cls.__doc__ = definition, definition.__doc__
 
     def __init__(self, in_features: int, *args: Any, rngs: nnx.Rngs, **settings: Any) -> None:
         layer = self._define(*args, **settings)
@@ -32,7 +35,9 @@ class _Layer(nnx.Module):
         # Static and hashable, so that equal layers share their compilations.
         self._settings = nnx.static(tuple(_hashable(layer)))
         self.recipe = recipe = getattr(layer, "recipe", None)
-        for name, parameter in layer._checked_parameters(in_features, None).items():
+        parameters = layer._checked_parameters(in_features, None)
+        check_rngs(layer._title, recipe, rngs, streams=("params",))
+        for name, parameter in parameters.items():
             value = parameter.init(rngs.params(), parameter.shape, layer.param_dtype)
             # The names are logical, so they ask for no mesh yet.
             setattr(

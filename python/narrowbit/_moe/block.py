@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from narrowbit._arguments import check_integer, float_array
 from narrowbit._limits import MAX_COUNT
-from narrowbit._mesh import resharded, spec_of
+from narrowbit._mesh import resharded, spec_of, varying_along, varying_axes
 from narrowbit._moe.routing import Score, checked_route, token_mask
 from narrowbit._moe.rows import plan_rows
 from narrowbit._moe.shards import Shards, in_shards, shown_by
@@ -22,7 +22,7 @@ from narrowbit._state import State, checked_state
 
 OP = "MoE"
 
-Activation = Callable[[jax.Array], jax.Array]
+GateFunction = Callable[[jax.Array], jax.Array]
 
 
 class Kernels(NamedTuple):
@@ -49,7 +49,7 @@ class Settings:
     num_experts: int
     top_k: int
     expert_features: int
-    activation: Activation
+    activation: GateFunction
     score: Score
     normalize: bool
     capacity_factor: float | None
@@ -60,6 +60,11 @@ class Settings:
         if not callable(self.activation):
             raise TypeError(
                 f"{OP}: activation is {self.activation!r}; pass a function, such as jax.nn.silu."
+            )
+        if getattr(self.activation, "gated", False):
+            raise ValueError(
+                f"{OP}: activation is {self.activation!r}, but the layer applies it to the gate "
+                "alone; pass one with gated=False."
             )
         factor: object = self.capacity_factor
         if factor is None:
@@ -116,7 +121,8 @@ def _on_shard(
 ) -> Output:
     # A zero gradient of the logits would not keep a padding token's NaN from the router's.
     real_x = jnp.where(mask[..., None], x, 0)
-    logits = jnp.dot(real_x, kernels.router, preferred_element_type=jnp.float32)
+    router = varying_along(varying_axes(real_x), kernels.router)
+    logits = jnp.dot(real_x, router, preferred_element_type=jnp.float32)
     options = settings.top_k, settings.score, settings.normalize, selection_bias, mask
     routing = checked_route(OP, logits, *options, shards.token_axes)
     choices = routing.experts.size * shards.count
@@ -139,6 +145,6 @@ def _capacity(factor: float | None, choices: int, experts: int) -> int | None:
     return max(1, math.ceil(min(factor * choices / experts, choices)))
 
 
-def gated(activation: Activation, gate_up: jax.Array) -> jax.Array:
+def gated(activation: GateFunction, gate_up: jax.Array) -> jax.Array:
     gate, up = (half.astype(jnp.float32) for half in jnp.split(gate_up, 2, axis=-1))
     return (activation(gate) * up).astype(gate_up.dtype)

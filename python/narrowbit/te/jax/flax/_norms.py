@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from narrowbit.te.jax.attention import AttnSoftmaxType
+from narrowbit.te.jax.attention._kinds import named
 from narrowbit.te.jax.flax._parameters import Initializer, with_norm
 from narrowbit.te.jax.sharding import LogicalAxes
 from narrowbit.te.jax.softmax import SoftmaxFusionType, softmax_with_sink
@@ -51,13 +52,14 @@ class Softmax(nn.Module):
         bias: jax.Array | None = None,
         softmax_offset: jax.Array | None = None,
     ) -> jax.Array:
-        is_learnable = self.softmax_type == AttnSoftmaxType.LEARNABLE_SOFTMAX
+        kind = named(AttnSoftmaxType, "softmax_type", self.softmax_type, "_SOFTMAX")
+        is_learnable = kind is AttnSoftmaxType.LEARNABLE_SOFTMAX
         if is_learnable != (softmax_offset is not None):
             raise ValueError(
                 f"Softmax: softmax_type is {self.softmax_type} and softmax_offset is "
                 f"{'None' if is_learnable else 'given'}; pass one for LEARNABLE_SOFTMAX alone."
             )
-        is_off_by_one = self.softmax_type == AttnSoftmaxType.OFF_BY_ONE_SOFTMAX
+        is_off_by_one = kind is AttnSoftmaxType.OFF_BY_ONE_SOFTMAX
         sink = jnp.zeros(()) if is_off_by_one else softmax_offset
         logits = inputs if bias is None else inputs.astype(jnp.float32) + bias.astype(jnp.float32)
         y = softmax_with_sink(logits, mask, self.scale_factor, self.softmax_fusion_type, sink)
