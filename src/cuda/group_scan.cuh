@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/group_walk.h"
-#include "cuda/quantize/values.cuh"
+#include "cuda/values.cuh"
 
 namespace narrowbit::cuda {
 

@@ -1,7 +1,7 @@
 #include "core/visibility.h"
 #include "cuda/attention/row_stats.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/quantize/values.cuh"
+#include "cuda/values.cuh"
 
 namespace narrowbit::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/convert.cuh"
-#include "cuda/quantize/values.cuh"
+#include "cuda/values.cuh"
 
 namespace narrowbit::cuda {
 

@@ -8,7 +8,7 @@
 #include <cuda/ptx>
 
 #include "cuda/ptx/warpgroup.cuh"
-#include "cuda/quantize/values.cuh"
+#include "cuda/values.cuh"
 
 namespace narrowbit::hopper {
 

@@ -13,7 +13,7 @@
 #include "cuda/group_scan.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/quantize/values.cuh"
+#include "cuda/values.cuh"
 #include "narrowbit/tensor.h"
 
 namespace narrowbit::cuda {

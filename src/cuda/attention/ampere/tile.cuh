@@ -6,7 +6,7 @@
 #include "core/visibility.h"
 #include "cuda/attention/ampere/variants.h"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/quantize/values.cuh"
+#include "cuda/values.cuh"
 
 namespace narrowbit::cuda::ampere {
 

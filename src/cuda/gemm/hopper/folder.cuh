@@ -12,7 +12,7 @@
 #include "core/hopper_plan.h"
 #include "cuda/ptx/half_codes.cuh"
 #include "cuda/ptx/math.cuh"
-#include "cuda/quantize/values.cuh"
+#include "cuda/values.cuh"
 
 namespace narrowbit::hopper {
 
