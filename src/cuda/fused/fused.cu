@@ -38,9 +38,11 @@ template <Element kElement, Scaling kScaling>
 __device__ __forceinline__ void cast_both(const Bfloat16Tile& tile, const CastParams& casts,
                                           const TilePlace& place, const TileSource& rows) {
   constexpr bool kPlain = kScaling != Scaling::kNv;
+  if constexpr (is_nv(kScaling)) __syncthreads();  // An earlier cast may be reading its scales.
   Caster<Direction::kRowwise, kElement, kScaling, kPlain> rowwise(casts.rowwise, place, rows);
   Caster<Direction::kColumnwise, kElement, kScaling, kPlain> columnwise(casts.columnwise, place,
                                                                         rows);
+  if constexpr (is_nv(kScaling)) __syncthreads();
   TileAmax tile_amax;
   rowwise.cast(tile, tile_amax);
   columnwise.cast(tile, tile_amax);

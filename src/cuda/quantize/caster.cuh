@@ -7,6 +7,7 @@
 
 #include "core/scales.h"
 #include "cuda/quantize/encode.cuh"
+#include "cuda/quantize/nv_scales.cuh"
 #include "cuda/quantize/tile.cuh"
 #include "narrowbit/quantize.h"
 
@@ -72,7 +73,8 @@ class TileAmax {
 template <Direction kDirection, Element kElement, Scaling kScaling, bool kPlain>
 class Caster {
  public:
-  /// Reads what the cast needs from global memory, which overlaps with the tile's load.
+  /// Reads what the cast needs from global memory, which overlaps with the tile's load. For
+  /// NVFP4, the thread block must synchronize before it casts.
   __device__ __forceinline__ Caster(const Copy& copy, const TilePlace& place,
                                     const TileSource& source)
       : copy_(copy),
@@ -80,23 +82,32 @@ class Caster {
         first_row_(kDirection == Direction::kRowwise ? place.row : place.column),
         first_column_(kDirection == Direction::kRowwise ? place.column : place.row) {
     if (!copy.wanted) return;
-    if constexpr (has_tensor_scale(kScaling)) amax_ = copy.cast.amax[source.tensor];
-    if (stochastic()) {
-      const Origins origins{copy.cast.origins, copy.cast.out.shape};
-      // A warp's lines are one run of rows, and all of a thread's runs start at one column.
-      const uint32_t first_line = threadIdx.x / kWarpSize * kRunLength;
-      noise_row_ = origins.row(first_row_ + first_line) - first_line;
-      noise_column_ = origins.column(first_column_ + threadIdx.x % kRunsPerLine * kRunLength);
-      noise_ = {{copy.cast.seed[2 * place.tensor], copy.cast.seed[2 * place.tensor + 1]},
-                copy.cast.stream,
-                origins.batch_index(place.matrix - place.tensor * copy.cast.out.shape.batch)};
-    }
+    if (stochastic()) locate_noise();
+    if constexpr (kScaling == Scaling::kTensor) amax_ = copy.cast.amax[source.tensor];
+    if constexpr (is_nv(kScaling)) nv_.tabulate(copy.cast.amax + source.tensor);
   }
 
   template <DType kDType>
   __device__ __forceinline__ void cast(const Tile<kDType>& tile, TileAmax& tile_amax) {
     if (!copy_.wanted) return;
     derive_shared_scales(tile, tile_amax);
+    // NVFP4 trains with both roundings, so each is worth a loop of its own.
+    if (kScaling != Scaling::kNv) {
+      cast_runs(tile, stochastic());
+    } else if (stochastic()) {
+      cast_runs(tile, true);
+    } else {
+      cast_runs(tile, false);
+    }
+  }
+
+ private:
+  using Stored = std::conditional_t<is_block128(kScaling), float, uint8_t>;
+  static constexpr bool kHasLineScales =
+      kScaling != Scaling::kTensor && kScaling != Scaling::kBlock128x128;
+
+  template <DType kDType>
+  __device__ __forceinline__ void cast_runs(const Tile<kDType>& tile, bool is_stochastic) const {
     const ScaledLayout& layout = copy_.layout;
     const uint32_t column = first_column_ + tile.run_start();
     const auto row_bytes = static_cast<uint32_t>(layout.columns) / codes_per_byte(kElement);
@@ -115,9 +126,9 @@ class Caster {
       keep_in_register(scale_lines);
     }
 
-    const auto cast_run = [&](int line, const Run& run, float amax) {
+    const auto cast_run = [&](int line, Run& run, float amax) {
       const Scale<Stored> scale = scale_of(run, amax);
-      const auto packed = stochastic()
+      const auto packed = is_stochastic
                               ? encode_run<kElement>(run, scale.multiplier,
                                                      noise_.run(noise_row_ + line, noise_column_))
                               : encode_run<kElement>(run, scale.multiplier);
@@ -136,11 +147,6 @@ class Caster {
     }
   }
 
- private:
-  using Stored = std::conditional_t<is_block128(kScaling), float, uint8_t>;
-  static constexpr bool kHasLineScales =
-      kScaling != Scaling::kTensor && kScaling != Scaling::kBlock128x128;
-
   __device__ __forceinline__ bool hadamard() const { return !kPlain && copy_.cast.out.hadamard; }
   __device__ __forceinline__ bool stochastic() const {
     return !kPlain && copy_.cast.seed != nullptr;
@@ -153,6 +159,23 @@ class Caster {
 
   __device__ __forceinline__ Stored* scales() const {
     return static_cast<Stored*>(copy_.cast.out.scales) + place_.matrix * copy_.scale_count;
+  }
+
+  __device__ __forceinline__ void locate_noise() {
+    const Cast& cast = copy_.cast;
+    noise_ = {{cast.seed[2 * place_.tensor], cast.seed[2 * place_.tensor + 1]},
+              cast.stream,
+              static_cast<uint32_t>(place_.matrix - place_.tensor * cast.out.shape.batch)};
+    // A warp's lines are one run of rows, and all of a thread's runs start at one column.
+    noise_row_ = first_row_;
+    noise_column_ = first_column_ + threadIdx.x % kRunsPerLine * kRunLength;
+    // Origins would do without this test, but in predicated instructions that every thread issues.
+    if (cast.origins == nullptr) return;
+    const Origins origins{cast.origins, cast.out.shape};
+    const uint32_t first_line = threadIdx.x / kWarpSize * kRunLength;
+    noise_row_ = origins.row(first_row_ + first_line) - first_line;
+    noise_column_ = origins.column(noise_column_);
+    noise_.batch_index = origins.batch_index(noise_.batch_index);
   }
 
   /// Derives the scales that all of this thread's runs have in common.
@@ -169,9 +192,9 @@ class Caster {
     } else if constexpr (kScaling == Scaling::kMx) {
       if (sharing() == Sharing::kTiles) amax_ = tile_amax.of(tile);
     } else if constexpr (is_nv(kScaling)) {
-      nv_ = nv_tensor_scale(amax_);
+      nv_.load();
       if constexpr (kScaling == Scaling::kNv2d) {
-        shared_ = nv_block_scale(lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, hadamard())));
+        shared_ = nv_.block(lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, hadamard())));
       }
     }
   }
@@ -188,7 +211,7 @@ class Caster {
       }
       return mx_scale<kElement>(amax);
     } else if constexpr (kScaling == Scaling::kNv) {
-      return nv_block_scale(amax);
+      return nv_.block(amax);
     } else {
       return shared_;
     }
@@ -202,12 +225,6 @@ class Caster {
     for (int i = 1; i < kRunLength; ++i) least = fminf(least, fabsf(run[i]));
     least = fminf(least, __shfl_xor_sync(kAllLanes, least, 1));
     return multiply(least, multiplier) >= float_of(ElementTraits<kElement>::kMinNormal);
-  }
-
-  /// `NvTensorScale::block`, with the hardware's conversions.
-  __device__ __forceinline__ Scale<uint8_t> nv_block_scale(float amax) const {
-    const uint32_t code = ptx::to_fp8x2<Element::kE4M3>(multiply(amax, nv_.to_block_scale), 0.0F);
-    return {nv_.multiplier(ptx::from_fp8x2<Element::kE4M3>(code).x), static_cast<uint8_t>(code)};
   }
 
   /// The last tile of a row of tiles also fills the slots that pad it.
@@ -229,7 +246,7 @@ class Caster {
   RoundingNoise noise_{};
   uint32_t noise_row_ = 0;  ///< Of line 0, as this thread's random bits count it.
   uint32_t noise_column_ = 0;
-  NvTensorScale nv_{};
+  NvScales<kDirection> nv_;
   Scale<Stored> shared_{};
 };
 

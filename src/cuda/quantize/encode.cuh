@@ -6,7 +6,7 @@
 #include "core/codes.h"
 #include "core/random.h"
 #include "cuda/ptx/convert.cuh"
-#include "cuda/quantize/values.cuh"
+#include "cuda/values.cuh"
 
 namespace narrowbit::cuda {
 
@@ -70,13 +70,20 @@ __device__ __forceinline__ uint2 encode_fp4(const Run& run, float multiplier) {
   return {pack_fp4<true>(0, pair), pack_fp4<true>(8, pair)};
 }
 
-__device__ __forceinline__ uint2 encode_fp4(const Run& run, float multiplier,
-                                            const RandomWords& noise) {
-  const auto scaled = [&](int i) { return multiply(run[i], multiplier) * kFp4InFloat16; };
+/// May change `run`.
+__device__ __forceinline__ uint2 encode_fp4(Run& run, float multiplier, const RandomWords& noise) {
+  // The multiplier takes the factor for float16, unless it would become subnormal and lose bits.
+  float factor = multiplier * kFp4InFloat16;
+  if (factor < 0x1p-125F) {
+    factor = multiplier;
+#pragma unroll
+    for (float& value : run) value *= kFp4InFloat16;
+  }
+  const auto scaled = [&](int i) { return multiply(run[i], factor); };
   const auto pair = [&](int i) {
     // Twice each byte plus one: the one rounds the nine fraction bits to eight.
     const uint32_t addends =
-        __byte_perm(noise.word[i / 4], 0x80, i % 2 == 0 ? 0x2404 : 0x3414) >> 7;
+        __byte_perm(0x80, noise.word[i / 4], i % 2 == 0 ? 0x6040 : 0x7050) >> 7;
     return fp4_positions(scaled(i), scaled(i + 2)) + addends;
   };
   return {pack_fp4<false>(0, pair), pack_fp4<false>(8, pair)};
@@ -84,8 +91,7 @@ __device__ __forceinline__ uint2 encode_fp4(const Run& run, float multiplier,
 
 /// Rounds to nearest without `noise`, and stochastically with it.
 template <Element kElement, typename... Noise>
-__device__ __forceinline__ auto encode_run(const Run& run, float multiplier,
-                                           const Noise&... noise) {
+__device__ __forceinline__ auto encode_run(Run& run, float multiplier, const Noise&... noise) {
   if constexpr (kElement == Element::kE2M1) {
     return encode_fp4(run, multiplier, noise...);
   } else {
