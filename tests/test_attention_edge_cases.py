@@ -34,6 +34,13 @@ def test_rows_that_see_no_key_give_zeros(any_backend):
     np.testing.assert_array_equal(results["log_sum_exp"][query_ids != 1], attention_oracle.EMPTY)
 
 
+def test_gradients_cancel_where_one_key_takes_nearly_all(any_native):
+    call = inputs(LENGTH, heads=(4, 1)) | {"is_causal": True, "local_window_size": (128, 0)}
+    call["query"] *= 8
+
+    check(any_native, call, out_grad=run(any_native, call)["out"])
+
+
 def test_a_row_with_only_its_sink_gives_zeros(any_backend):
     sinks = np.array([-2, 0, 3, 50], F32)
     call = inputs(LENGTH) | {"is_causal": True, "sinks": sinks}

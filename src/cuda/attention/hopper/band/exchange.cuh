@@ -44,6 +44,12 @@ __device__ __forceinline__ float in_base_two(float log_sum) {
   return log_sum == kEmptyLogSumExp ? INFINITY : log_sum * cuda::kLog2E;
 }
 
+/// Over the four lanes that share a row.
+__device__ __forceinline__ float row_sum(float part) {
+  part += __shfl_xor_sync(kAllLanes, part, 1);
+  return part + __shfl_xor_sync(kAllLanes, part, 2);
+}
+
 /// For a buffer that one warpgroup writes in each step, and both read.
 struct Handover {
   Barrier full;
@@ -71,6 +77,9 @@ struct Shared {
   SharedTile<kWarpgroupRows, kKeyWidth> query_grad;
   /// In base 2, for the step whose probabilities come next. It is handed over with their buffer.
   float log_sums[kWarpgroupRows];
+  /// The sum of each row's probabilities, over that of the rounded ones. Without it, delta would
+  /// not cancel the gradient of a probability near 1.
+  float rounding_factors[kWarpgroupRows];
   Barrier rows_full[kStages];
   // These complete once a stretch.
   Barrier keys_full;

@@ -108,24 +108,24 @@ class KeySide {
     ptx::wgmma_commit();
     const float next_log_sum =
         load_log_sum(params_, chunk_, now_.rows.next(chunk_), own_row(lane() % 2));
-    float deltas[2] = {};
-    if (params_.log_sum_exp_grad != nullptr && holds_row()) {
-      const float given = -__ldg(params_.log_sum_exp_grad + row_index());
-      for (int half = 0; half < 2; ++half) deltas[half] = lane() % 2 == half ? given : 0.0F;
-    }
+    const float given = params_.log_sum_exp_grad != nullptr && holds_row()
+                            ? -__ldg(params_.log_sum_exp_grad + row_index())
+                            : 0.0F;
     ptx::wgmma_wait<0>();
     ptx::pin(grads.values);
     shared_.of_probabilities.wait_full(now_.steps);
     if (now_.rows.step == params_.plan.steps - 1) slide_both();
 
+    float deltas[2] = {};
     for_each_slot([&](int slot, const uint32_t* words) {
 #pragma unroll
       for (int i = 0; i < kSlotScores; ++i)
         deltas[Scores::half(i)] += cuda::widen<kDType>(words, i) * grads[slot * kSlotScores + i];
     });
-    for (float& delta : deltas) {
-      delta += __shfl_xor_sync(kAllLanes, delta, 1);
-      delta += __shfl_xor_sync(kAllLanes, delta, 2);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      deltas[half] = row_sum(deltas[half] * shared_.rounding_factors[own_row(half)] +
+                             (lane() % 2 == half ? given : 0.0F));
     }
 
     shared_.of_score_grads.wait_empty(now_.steps);

@@ -71,13 +71,30 @@ class ValueSide {
 
     visible.apply(scores);
     const uint32_t target = weights_address(shared_.probabilities);
+    float exact_sums[2] = {};
+    float rounded_sums[2] = {};
 #pragma unroll
     for (int slot = 0; slot < kLiveRuns; ++slot) {
-      ptx::store_matrices_transposed(
-          target + slot * kSlotBytes, rounded<kDType>([&](int i) {
-            return ptx::exp2(fmaf(scores[slot * kSlotScores + i], params_.scale * cuda::kLog2E,
-                                  -log_sums[Scores::half(i)]));
-          }));
+      const uint4 pairs = rounded<kDType>([&](int i) {
+        const float probability =
+            ptx::exp2(fmaf(scores[slot * kSlotScores + i], params_.scale * cuda::kLog2E,
+                           -log_sums[Scores::half(i)]));
+        exact_sums[Scores::half(i)] += probability;
+        return probability;
+      });
+      ptx::store_matrices_transposed(target + slot * kSlotBytes, pairs);
+      uint32_t words[4];
+      cuda::unpack(pairs, words);
+#pragma unroll
+      for (int i = 0; i < kSlotScores; ++i)
+        rounded_sums[Scores::half(i)] += cuda::widen<kDType>(words, i);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float exact = row_sum(exact_sums[half]);
+      const float inexact = fmaxf(row_sum(rounded_sums[half]), 0x1p-126F);
+      if (lane() % 4 == 0)
+        shared_.rounding_factors[own_row(half)] = exact * ptx::reciprocal(inexact);
     }
   }
 
