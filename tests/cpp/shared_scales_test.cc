@@ -171,6 +171,16 @@ TEST_P(HopperSharedScalesTest, RestoresTheCodesWhereFoldingLostTooMuch) {
   EXPECT_EQ(multiply(large_first_blocks(40), skips_first_blocks), 1);
 }
 
+TEST_P(HopperSharedScalesTest, RedoesTheTilesOfAFaintRowOfWeights) {
+  const auto faint_row = [](int exponent) -> Shaping {
+    return [=](float value, int64_t row, int64_t) {
+      return std::ldexp(value, row == 518 ? -exponent : 0);
+    };
+  };
+  EXPECT_EQ(multiply(unchanged, faint_row(7)), 0);
+  EXPECT_EQ(multiply(unchanged, faint_row(12)), 0.5);
+}
+
 TEST_P(HopperSharedScalesTest, IsAccurateHoweverFarTheTilesRunInOppositeDirections) {
   const auto ramp = [](int step) -> Shaping {
     return [=](float value, int64_t, int64_t column) {

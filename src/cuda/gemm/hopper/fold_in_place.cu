@@ -96,6 +96,7 @@ __device__ __forceinline__ void fold_tiles(const Operand& rhs, uint32_t block) {
   __syncthreads();
   bounds = {};
   for (const float3 own : of_warp) bounds += {own.x, own.y, own.z};
+  if (band.has_faint_row()) bounds.error_square = bounds.error_sum = quiet_nan();
   band.store_rows(bounds.row(0.0F));
 }
 

@@ -100,12 +100,30 @@ class WeightBand {
         matrix_(index / per_matrix(operand)),
         first_row_(index % per_matrix(operand) * kBandRows),
         own_row_(first_row_ + threadIdx.x % kWarpSize * kRowsPerLane) {
-    uint32_t largest = kLeastExponent;
+    uint4 of_rows{};
 #pragma unroll 4
     for (int tile = first_tile(); tile < panels_of(operand_); tile += kWarps) {
-      largest = max(largest, largest_of(scales(tile)));
+      of_rows = each_largest(of_rows, scales(tile));
     }
-    largest_ = bits_of(cuda::block_amax(float_of(largest)));
+    __shared__ uint4 of_warps[kWarps][kWarpSize];
+    of_warps[first_tile()][threadIdx.x % kWarpSize] = of_rows;
+    __syncthreads();
+    for (const auto& of_warp : of_warps) {
+      const uint4 other = of_warp[threadIdx.x % kWarpSize];
+      of_rows = {max(of_rows.x, other.x), max(of_rows.y, other.y), max(of_rows.z, other.z),
+                 max(of_rows.w, other.w)};
+    }
+    const auto [a, b, c, d] = of_rows;
+    largest_ = __reduce_max_sync(kAllLanes, max(max(max(a, b), max(c, d)), kLeastExponent));
+    // A row of zeros wraps around, and so does not count.
+    below_least_ = __reduce_min_sync(kAllLanes, min(min(a - 1, b - 1), min(c - 1, d - 1)));
+  }
+
+  /// Whether a row lies so far below the others that it would lose bits throughout. The guard would
+  /// miss that, since it spoils only a small column of the result.
+  [[nodiscard]] __device__ __forceinline__ bool has_faint_row() const {
+    constexpr uint32_t kMaxSpread = 9;
+    return below_least_ < largest_ && largest_ - (below_least_ + 1) > kMaxSpread;
   }
 
   static NARROWBIT_INLINE uint32_t per_matrix(const Operand& operand) {
@@ -165,6 +183,11 @@ class WeightBand {
     return largest_byte(__vmaxu4(__vmaxu4(words.x, words.y), __vmaxu4(words.z, words.w)));
   }
 
+  static __device__ __forceinline__ uint4 each_largest(uint4 so_far, uint4 words) {
+    return {max(so_far.x, largest_byte(words.x)), max(so_far.y, largest_byte(words.y)),
+            max(so_far.z, largest_byte(words.z)), max(so_far.w, largest_byte(words.w))};
+  }
+
   /// A word for each of this lane's rows. Rows come in eights, so it has all or none.
   [[nodiscard]] __device__ __forceinline__ uint4 scales(int tile) const {
     if (own_row_ >= operand_.rows) return {};
@@ -190,6 +213,7 @@ class WeightBand {
   uint32_t first_row_;
   uint32_t own_row_;
   uint32_t largest_;
+  uint32_t below_least_;  ///< One less than the least of the rows' largest scales.
 };
 
 }  // namespace narrowbit::hopper
