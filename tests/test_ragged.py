@@ -270,3 +270,35 @@ def test_weights_that_are_already_quantized(any_native, name, format, stacked):
 
     stored = np.asarray(frozen.dequantize(jnp.float32))
     assert_accurate(step(x, frozen, dy), expected_layer(recipe, x, stored, dy, SIZES)[:2])
+
+
+def test_a_faint_column_of_weights_is_as_accurate_as_the_others(any_native):
+    recipe, (x, w, dy) = RECIPES["mxfp8"], grouped_operands()
+    w[:, :, 5] *= 2.0**-16
+
+    def layer(x):
+        return nb.ragged_dot(x, w, SIZES, recipe=recipe, implementation=any_native)
+
+    # The lanes of `vmap` share one cast of the weights.
+    first, second = jax.jit(jax.vmap(layer))(np.stack([x, x]))
+
+    assert_accurate(first[:, 5:6].T, expected_layer(recipe, x, w, dy, SIZES)[0][:, 5:6].T)
+    np.testing.assert_array_equal(second, first)
+
+
+def test_scanned_layers_overwrite_no_saved_weights(any_native):
+    recipe, (x, w, dy) = RECIPES["mxfp8"], grouped_operands()
+    w[:, ::7, ::5] *= 2.0**-12
+
+    def layers(x):
+        def layer(_, w):
+            return None, nb.ragged_dot(x, w, SIZES, recipe=recipe, implementation=any_native)
+
+        return jax.lax.scan(layer, None, np.stack([w, w]))[1]
+
+    @jax.jit
+    def both_passes(x):
+        y, pullback = jax.vjp(layers, x)
+        return y[1], pullback(np.stack([dy, np.zeros_like(dy)]))[0]
+
+    assert_accurate(both_passes(x), expected_layer(recipe, x, w, dy, SIZES)[:2])

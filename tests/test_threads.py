@@ -72,11 +72,11 @@ def race_to_first_use(implementation):
     """Whether each handler was registered once, though that is made slow enough to overlap."""
     targets, register = [], jax.ffi.register_ffi_target
 
-    def slowly(target, *args, **options):
+    def slowly(target, stages, platform="cpu", **options):
         if target.startswith("narrowbit"):
-            targets.append(target)
+            targets.append((target, platform))
             time.sleep(0.05)
-        register(target, *args, **options)
+        register(target, stages, platform, **options)
 
     with mock.patch.object(jax.ffi, "register_ffi_target", slowly):
         race(implementation)

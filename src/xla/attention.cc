@@ -90,13 +90,10 @@ AttentionBackwardArgs decode_backward(Call& call) {
   args.bias_grad =
       optional<float>(call, kResult, "bias_grad", DataType::F32, spec.bias_grad.size());
   args.delta = call.floats(kResult, "delta", counts.rows);
-  const auto sums = [&](Call::Side side) {
-    return optional<float>(call, side, "query_grad_sums", DataType::F32, counts.query);
-  };
-  args.query_grad_sums = sums(kResult);
-  if (sums(kOperand) != args.query_grad_sums) {
-    call.accept(Status::invalid_argument(
-        "attention_backward: query_grad_sums is two buffers; alias the result to the operand"));
+  if (const std::string name = "query_grad_sums"; call.flag(name)) {
+    const float* const sums = call.floats(kOperand, name, counts.query);
+    args.query_grad_sums =
+        static_cast<float*>(call.updated(sums, name, DataType::F32, counts.query));
   }
   return args;
 }

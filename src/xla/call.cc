@@ -109,6 +109,14 @@ std::span<std::byte> Call::bytes(const std::string& name) {
   return {};
 }
 
+void* Call::updated(const void* operand, const std::string& name, DataType type, int64_t count) {
+  void* const result = array(Side::kResult, name, type, count);
+  if (result != operand && count > 0) {
+    due_copies_.push_back({result, operand, count * xla::ffi::ByteWidth(type)});
+  }
+  return result;
+}
+
 Status Call::finish() {
   if (operands_taken_ != operands_.size() || results_taken_ != results_.size()) {
     accept(Status::invalid_argument(op_, ": got ", operands_.size(), " operands and ",

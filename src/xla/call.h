@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "narrowbit/groups.h"
 #include "narrowbit/status.h"
@@ -63,6 +64,19 @@ class Call {
     return static_cast<float*>(array(side, name, DataType::F32, count));
   }
 
+  struct Copy {
+    void* to;
+    const void* from;
+    size_t bytes;
+  };
+
+  /// The next result, which must start as `operand`, an array like it. The two are declared
+  /// aliases, but XLA parts them when it fuses a slice into the call, as in a loop. Then a copy is
+  /// due.
+  void* updated(const void* operand, const std::string& name, DataType type, int64_t count);
+
+  [[nodiscard]] const std::vector<Copy>& due_copies() const { return due_copies_; }
+
   /// Whether `status` is a success. If not, the call fails.
   bool accept(const Status& status);
 
@@ -78,6 +92,7 @@ class Call {
   xla::ffi::Dictionary attributes_;
   size_t operands_taken_ = 0;
   size_t results_taken_ = 0;
+  std::vector<Copy> due_copies_;
   Status status_;
 };
 

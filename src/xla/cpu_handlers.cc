@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <latch>
 #include <memory>
@@ -37,11 +38,16 @@ void run_on_pool(xla::ffi::ThreadPool& pool, int64_t count, const Task& task) {
   progress->unfinished.wait();
 }
 
+Status make_copy(const Call::Copy& copy) {
+  std::memcpy(copy.to, copy.from, copy.bytes);
+  return {};
+}
+
 template <const auto& kDecoder, auto kEntryPoint>
 xla::ffi::Error handle(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs operands,
                        xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
   // NOLINTNEXTLINE(readability-redundant-parentheses): Clang adds them to a reference parameter.
-  return kDecoder.run(operands, results, attributes, [&](const auto& args) {
+  return kDecoder.run(operands, results, attributes, make_copy, [&](const auto& args) {
     return kEntryPoint(args,
                        [&](int64_t count, const Task& task) { run_on_pool(pool, count, task); });
   });

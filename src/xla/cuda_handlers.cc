@@ -1,4 +1,6 @@
 // The symbols of libnarrowbit_xla_cuda.so: the CUDA back end on XLA's stream.
+#include <cuda_runtime_api.h>
+
 #include "xla/attention.h"
 #include "xla/decode.h"
 
@@ -8,8 +10,14 @@ namespace {
 template <const auto& kDecoder, auto kEntryPoint>
 xla::ffi::Error handle(cuda::Stream stream, xla::ffi::RemainingArgs operands,
                        xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
+  const auto make_copy = [&](const Call::Copy& copy) {
+    const cudaError_t error =
+        cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDeviceToDevice, stream);
+    if (error == cudaSuccess) return Status{};
+    return Status::internal(kDecoder.op, ": CUDA failed with ", cudaGetErrorName(error));
+  };
   // NOLINTNEXTLINE(readability-redundant-parentheses): Clang adds them to a reference parameter.
-  return kDecoder.run(operands, results, attributes,
+  return kDecoder.run(operands, results, attributes, make_copy,
                       [&](const auto& args) { return kEntryPoint(args, stream); });
 }
 

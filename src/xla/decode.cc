@@ -174,14 +174,12 @@ RaggedMatmulArgs decode_ragged_matmul(Call& call) {
   args.fast_accumulation = call.flag("fast_accumulation");
   take_workspace(call, args);
   args.may_overwrite_codes = call.flag("overwrites_codes");
-  if (args.may_overwrite_codes) {
-    const auto* const scaled = std::get_if<ScaledOperands>(&args.operands);
-    const void* const lhs = call.bytes("lhs codes").data();
-    const void* const rhs = call.bytes("rhs codes").data();
-    if (scaled == nullptr || lhs != scaled->lhs.codes || rhs != scaled->rhs.codes) {
-      call.accept(
-          Status::invalid_argument("ragged_matmul: overwrites_codes is set; make the last two "
-                                   "results aliases of the operands' codes"));
+  if (auto* scaled = std::get_if<ScaledOperands>(&args.operands);
+      scaled != nullptr && args.may_overwrite_codes) {
+    for (ScaledView* operand : {&scaled->lhs, &scaled->rhs}) {
+      const int64_t bytes = operand->shape.matrices() * operand->layout().code_bytes();
+      operand->codes =
+          static_cast<uint8_t*>(call.updated(operand->codes, "codes", DataType::U8, bytes));
     }
   }
   return args;

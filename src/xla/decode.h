@@ -17,15 +17,18 @@ struct Decoder {
   const char* op;
   Args (*decode)(Call&);
 
-  /// Decodes a call and, if it is sound, passes it to `entry_point`.
-  template <typename EntryPoint>
+  /// Decodes a call and, if it is sound, makes its due copies and passes it to `entry_point`.
+  template <typename MakeCopy, typename EntryPoint>
   [[nodiscard]] xla::ffi::Error run(xla::ffi::RemainingArgs operands,
                                     xla::ffi::RemainingRets results,
-                                    xla::ffi::Dictionary attributes,
+                                    xla::ffi::Dictionary attributes, const MakeCopy& make_copy,
                                     const EntryPoint& entry_point) const {
     Call call(op, operands, results, attributes);
     const Args args = decode(call);
-    const Status status = call.finish();
+    Status status = call.finish();
+    for (const Call::Copy& copy : call.due_copies()) {
+      if (status.ok()) status = make_copy(copy);
+    }
     return to_error(status.ok() ? entry_point(args) : status);
   }
 };
