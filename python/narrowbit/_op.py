@@ -44,8 +44,6 @@ import narrowbit
 from narrowbit import _device, _limits, _mesh, _partitioner
 from narrowbit._device import Device
 from narrowbit._dimensions import Dimensions, Labelled, Shard, Signature, labelled
-from narrowbit._mesh import varying_along as varying_along
-from narrowbit._mesh import varying_axes as varying_axes
 
 # Pytrees of arrays, or of their shapes and types, by name.
 Named = dict[str, Any]

@@ -14,7 +14,7 @@ from jax import lax
 
 from narrowbit._formats import Scaling
 from narrowbit._groups import BAND, Groups, Spans
-from narrowbit._op import varying_along, varying_axes
+from narrowbit._mesh import varying_along, varying_axes
 from narrowbit._packed import FlatOperand, Packed, pad_to
 
 
