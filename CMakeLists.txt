@@ -1,9 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
-project(narrowbit LANGUAGES CXX)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version ${version_line})
+project(narrowbit VERSION ${version} LANGUAGES CXX)
 
 set(NARROWBIT_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO if nvcc is found")
 option(NARROWBIT_XLA "Build the XLA FFI handlers that the Python package loads" OFF)
 option(NARROWBIT_TESTS "Build the C++ tests" OFF)
+option(NARROWBIT_SANITIZE "Run the C++ tests' host code under ASan and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -15,6 +18,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # The formats are defined one rounded operation at a time, so no product may fuse into a sum.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off>")
+
+include(cmake/sanitizers.cmake)
 
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
@@ -31,6 +36,8 @@ if(NARROWBIT_CUDA)
   enable_language(CUDA)
   add_subdirectory(src/cuda)
 endif()
+
+include(cmake/package.cmake)
 
 if(NARROWBIT_XLA)
   add_subdirectory(src/xla)

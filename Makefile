@@ -2,18 +2,25 @@
 #
 #   make train     trains the example; ARGS="--help" lists its flags
 #   make test      runs the C++ and Python tests; ARGS go to pytest
+#   make test-cpp  runs the C++ ones alone, SANITIZE=ON under ASan and UBSan; likewise test-python
 #   make bench     times each workload beside its peer
 #   make page      rewrites the performance page; ARGS name new results to merge in
 #   make docs      builds the manual into build/site
 #   make lint      checks formatting, lints and types
 #   make format    rewrites the sources in the project's style
 #   make build     only builds and installs the package
+#   make wheel     builds a wheel for every supported GPU into dist/
 
 PYTHON ?= python3
 VENV ?= .venv
+ifneq ($(filter wheel,$(MAKECMDGOALS)),)
+  BUILD ?= build/wheel
+  CUDA_ARCHS ?= 80 89 90 100 120
+endif
 # A folder for each toolkit, since CMake forgets its flags when a compiler changes.
 BUILD ?= build/make-$(if $(CUDA_ARCHS),$(notdir $(CUDA_ROOT)),cpu)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+SANITIZE ?= OFF
 
 # The compute capabilities of this machine's NVIDIA GPUs, such as 90.
 GPUS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
@@ -28,37 +35,52 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 SITE_PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 CUDA_WHEELS = $(SITE_PACKAGES)/nvidia/cu13
+# The program itself, since its launcher in $(BIN) does not run in pip's isolated builds.
+CMAKE ?= $(SITE_PACKAGES)/cmake/data/bin/cmake
 
 # Prerequisites that stand for extras of pyproject.toml.
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-CMAKE_FLAGS = -DNARROWBIT_XLA=ON -DPython_EXECUTABLE=$(BIN)/python \
-              -DNARROWBIT_TESTS=$(if $(filter test lint,$(MAKECMDGOALS)),ON,OFF) \
-              -DNARROWBIT_CUDA=$(if $(CUDA_ARCHS),ON,OFF)
+CUDA_OPTIONS = NARROWBIT_CUDA=$(if $(CUDA_ARCHS),ON,OFF)
 ifneq ($(CUDA_ARCHS),)
   TOOLKIT := $(if $(NVCC),,$(VENV)/.toolkit-links)
   CUDA_ROOT = $(if $(NVCC),$(abspath $(realpath $(NVCC))/../..),$(CUDA_WHEELS))
-  CMAKE_FLAGS += -DCMAKE_CUDA_COMPILER=$(CUDA_ROOT)/bin/nvcc \
-                 -DCMAKE_CUDA_ARCHITECTURES="$(subst $() ,;,$(CUDA_ARCHS:=-real))"
+  # The newest architecture keeps its PTX, which the driver compiles for later GPUs.
+  CUDA_TARGETS = $(patsubst 120-real,120,$(CUDA_ARCHS:=-real))
+  CUDA_OPTIONS += CMAKE_CUDA_COMPILER=$(CUDA_ROOT)/bin/nvcc \
+                  CMAKE_CUDA_ARCHITECTURES="$(subst $() ,;,$(CUDA_TARGETS))"
 endif
+CONFIGURE = $(CMAKE) -S . -G Ninja $(addprefix -D,$(CUDA_OPTIONS)) -DPython_EXECUTABLE=$(BIN)/python
 # clang-tidy cannot read nvcc's command lines.
 CLANG_CUDA_FLAGS = -xcuda -std=c++20 --cuda-host-only --cuda-path=$(CUDA_ROOT) \
                    -I$(CURDIR)/include -I$(CURDIR)/src -isystem $(CUDA_ROOT)/include/cccl \
                    -Wno-unknown-cuda-version
 
-CPP_FILES = $(filter %.h %.cc %.cu %.cuh,$(shell find include src tests -type f))
+CPP_FILES = $(filter %.h %.cc %.cu %.cuh,$(shell find examples include src tests -type f))
 
 .DEFAULT_GOAL := build
-.PHONY: train test bench page docs lint format build configure
+.PHONY: train test test-cpp test-python bench page docs lint format build wheel tools
 # Two pips must not write to one environment. The build and the tests are parallel within.
 .NOTPARALLEL:
 
 train: $(call extras,examples) build
 	$(BIN)/python examples/train.py $(ARGS)
 
-# Workers share the GPU, so none may claim most of its memory at the start, as JAX would.
-test: $(call extras,test) build
+test: test-cpp test-python
+
+# The example is built as a user's project is, against the installed package.
+test-cpp: tools
+	$(CONFIGURE) -B $(BUILD) -DNARROWBIT_TESTS=ON -DNARROWBIT_SANITIZE=$(SANITIZE)
+	$(CMAKE) --build $(BUILD) --parallel $(JOBS)
 	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(CMAKE) --install $(BUILD) --prefix $(abspath $(BUILD))/installed
+	$(CMAKE) -S examples/cpp -B $(BUILD)/example -G Ninja \
+	  -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed $(CUDA_ROOT:%=-DCUDAToolkit_ROOT=%)
+	$(CMAKE) --build $(BUILD)/example
+	$(BUILD)/example/example
+
+# Workers share the GPU, so none may claim most of its memory at the start, as JAX would.
+test-python: $(call extras,test) build
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -n $(JOBS) --maxprocesses 8 $(ARGS)
 
 bench: $(call extras,examples) build
@@ -70,17 +92,21 @@ page: $(call extras,examples)
 docs: $(call extras,docs)
 	$(BIN)/zensical build --strict --clean
 
-lint: $(call extras,examples lint) configure
+# clang-tidy gets a folder of its own, since it cannot read GCC's precompiled headers.
+lint: $(call extras,examples lint) tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/mypy python examples
 	$(BIN)/mypy benchmarks
-	$(BIN)/run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -p $(BUILD) \
+	$(CONFIGURE) -B $(BUILD)-lint -DNARROWBIT_XLA=ON -DNARROWBIT_TESTS=ON \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	$(BIN)/run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -p $(BUILD)-lint \
 	  '^$(CURDIR)/(src|tests)/.*\.cc$$'
 ifneq ($(CUDA_ARCHS),)
 	find src -name '*.cu' | \
 	  xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {} -- $(CLANG_CUDA_FLAGS)
+	$(BIN)/clang-tidy --quiet examples/cpp/*.cc -- -std=c++20 -Iinclude -isystem $(CUDA_ROOT)/include
 endif
 
 format: $(call extras,lint)
@@ -88,18 +114,27 @@ format: $(call extras,lint)
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CPP_FILES)
 
-build: configure
-	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
-	$(BIN)/cmake --install $(BUILD) --component python --prefix python
+build: $(call extras,build $(if $(GPUS),cuda)) tools
+	$(CONFIGURE) -B $(BUILD) -DNARROWBIT_XLA=ON -DNARROWBIT_TESTS=OFF
+	$(CMAKE) --build $(BUILD) --parallel $(JOBS)
+	$(CMAKE) --install $(BUILD) --component python --prefix python
 
-configure: $(call extras,build $(if $(GPUS),cuda)) $(TOOLKIT)
-	$(BIN)/cmake -S . -B $(BUILD) -G Ninja $(CMAKE_FLAGS)
+# auditwheel finds the oldest glibc that will do, and tags the wheel. JAX brings cuBLASLt.
+wheel: $(call extras,wheel) tools
+	rm -rf $(BUILD)/untagged
+	CMAKE_EXECUTABLE=$(CMAKE) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	  $(BIN)/pip wheel --verbose --no-deps --wheel-dir $(BUILD)/untagged . -C build-dir=$(BUILD) \
+	  $(addprefix -C cmake.define.,$(CUDA_OPTIONS) NARROWBIT_TESTS=OFF)
+	$(BIN)/auditwheel repair --exclude libcublasLt.so.13 --wheel-dir dist $(BUILD)/untagged/*.whl
+
+# What the C++ code needs, which does not include JAX.
+tools: $(VENV)/.created $(TOOLKIT)
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	  { echo "narrowbit needs Python 3.11 or later; name one with PYTHON=..." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet 'scikit-build-core>=1.0'
+	$(BIN)/pip install --quiet 'cmake>=3.25' ninja 'scikit-build-core>=1.0'
 	@touch $@
 
 # pip only puts python/ on the path. `build` compiles, once for both the package and the C++ tests.

@@ -32,6 +32,7 @@ plugins:
 
 nav:
   - Overview: index.md
+  - Installing: install.md
   - Support and limits: support.md
   - Performance: performance.md
   - Tutorials:

@@ -1,4 +1,6 @@
 add_library(narrowbit_core STATIC attention_checks.cc checks.cc fused_checks.cc hopper_plan.cc
                                   matmul_plan.cc ragged_plan.cc)
-target_include_directories(narrowbit_core PUBLIC ${PROJECT_SOURCE_DIR}/include
-                                                 ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(narrowbit_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                                 $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+target_compile_features(narrowbit_core INTERFACE cxx_std_20)
+add_sanitized_copy(narrowbit_core)

@@ -8,3 +8,4 @@ target_link_libraries(narrowbit_cpu PUBLIC narrowbit_core)
 target_compile_options(narrowbit_cpu PRIVATE -fopenmp-simd -fno-trapping-math)
 # Attention, unlike the casts, is held to an error bound, and fused multiply-adds double its speed.
 set_source_files_properties(${attention_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+add_sanitized_copy(narrowbit_cpu)

@@ -5,6 +5,11 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
+# Each architecture adds megabytes of machine code, which nvcc does not compress unasked.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES ";")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=size;-Xfatbin=-compress-all>")
+endif()
+
 add_library(narrowbit_cuda STATIC attention/ampere/attention.cc attention/ampere/backward.cu
                                   attention/ampere/forward.cu
                                   attention/row_stats.cu attention/tile_map.cu

@@ -12,13 +12,16 @@ function(add_handler_library back_end)
   add_library(${name} MODULE ${ARGN})
   target_link_libraries(${name} PRIVATE narrowbit_xla narrowbit_${back_end})
   target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
-  install(TARGETS ${name} DESTINATION narrowbit/lib COMPONENT python)
+  install(TARGETS ${name} DESTINATION narrowbit/lib COMPONENT python EXCLUDE_FROM_ALL)
 endfunction()
 
 add_handler_library(cpu cpu_handlers.cc plans.cc)
 if(NARROWBIT_CUDA)
   add_handler_library(cuda cuda_handlers.cc)
-  # cuBLASLt comes from the wheel that JAX uses, else from the toolkit that built this.
-  set_target_properties(narrowbit_xla_cuda PROPERTIES INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib"
-                                                      INSTALL_RPATH_USE_LINK_PATH ON)
+  # cuBLASLt comes from the wheel that JAX uses. Only a build that stays on this machine may also
+  # look in the toolkit that built it.
+  set_target_properties(narrowbit_xla_cuda PROPERTIES INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib")
+  if(NOT SKBUILD)
+    set_target_properties(narrowbit_xla_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
 endif()

@@ -2,6 +2,14 @@ find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
 include(GoogleTest)
 
+# The oracles take most of the tests' time, so they alone are fully optimized and never sanitized.
+add_library(narrowbit_oracles OBJECT support/array.cc support/attention_oracle.cc support/oracle.cc)
+target_include_directories(narrowbit_oracles PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(narrowbit_oracles PUBLIC narrowbit_core GTest::gmock)
+target_compile_options(narrowbit_oracles PRIVATE -fopenmp-simd)
+# Designated initializers leave members at their defaults on purpose.
+target_compile_options(narrowbit_oracles PUBLIC -Wno-missing-field-initializers)
+
 add_executable(
   narrowbit_tests
   amax_test.cc
@@ -22,18 +30,18 @@ add_executable(
   random_test.cc
   scales_test.cc
   visibility_test.cc
-  support/array.cc
-  support/attention_oracle.cc
   support/attention_problem.cc
-  support/cpu_backend.cc
-  support/oracle.cc)
-target_include_directories(narrowbit_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(narrowbit_tests PRIVATE narrowbit_cpu GTest::gmock GTest::gtest_main
+  support/cpu_backend.cc)
+target_link_libraries(narrowbit_tests PRIVATE narrowbit_cpu narrowbit_oracles GTest::gtest_main
                                               Threads::Threads)
-# Designated initializers leave members at their defaults on purpose.
-target_compile_options(narrowbit_tests PRIVATE -Wno-missing-field-initializers)
-# Attention's oracle is the slowest part of the tests.
-set_source_files_properties(support/attention_oracle.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+# The rest takes longer to compile than to run.
+target_compile_options(narrowbit_tests PRIVATE -Og)
+target_precompile_headers(narrowbit_tests PRIVATE <gmock/gmock.h> <cmath> <random>)
+
+if(NARROWBIT_SANITIZE)
+  # The linker prefers objects to the members of a library.
+  target_link_libraries(narrowbit_tests PRIVATE narrowbit_core_sanitized narrowbit_cpu_sanitized)
+endif()
 
 if(TARGET narrowbit_cuda)
   target_sources(narrowbit_tests PRIVATE ragged_matmul_test.cc support/ragged_problem.cc)
