@@ -1,7 +1,7 @@
 """Many shapes of one op: series over size and length, and unaligned and small neighbours.
 
-Compiling takes longer than timing, so a sweep compiles and checks all its shapes in threads. It
-then times them one after another, with the device otherwise idle.
+Compiling takes longer than timing, so a sweep first compiles and checks all its shapes, in threads
+where it can. It then times them one after another, with the device otherwise idle.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,6 +46,11 @@ class Sweep(NamedTuple):
     on_cpu: Sequence[Any]
     round_seconds: float
     """Shorter for a series. A neighbour needs the clocks at which its listed shape was timed."""
+
+    @property
+    def threads(self) -> int:
+        """With cuDNN's attention as the peer, threads break each other's capture of CUDA graphs."""
+        return 1 if self.passes in (_attention, _block) else _THREADS
 
 
 def _dense_series(tokens: Sequence[int], widths: Sequence[int]) -> list[dense.Shape]:
@@ -112,7 +117,7 @@ WORKLOADS = {
 def run(workload: str, rounds: int) -> Iterator[Result]:
     sweep = WORKLOADS[workload]
     points = sweep.on_gpu if jax.default_backend() == "gpu" else sweep.on_cpu
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(sweep.threads) as pool:
         prepared = list(pool.map(sweep.passes, points))
     for point, calls in zip(points, prepared, strict=True):
         times = median_milliseconds(calls, min(rounds, _ROUNDS), sweep.round_seconds)
