@@ -178,7 +178,8 @@ TEST_P(HopperSharedScalesTest, RedoesTheTilesOfAFaintRowOfWeights) {
     };
   };
   EXPECT_EQ(multiply(unchanged, faint_row(7)), 0);
-  EXPECT_EQ(multiply(unchanged, faint_row(12)), 0.5);
+  // E5M2 holds a far fainter row exactly, at the scale of the others.
+  EXPECT_EQ(multiply(unchanged, faint_row(GetParam() == kMxfp8 ? 12 : 28)), 0.5);
 }
 
 TEST_P(HopperSharedScalesTest, IsAccurateHoweverFarTheTilesRunInOppositeDirections) {
