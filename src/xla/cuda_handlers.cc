@@ -14,7 +14,8 @@ xla::ffi::Error handle(cuda::Stream stream, xla::ffi::RemainingArgs operands,
     const cudaError_t error =
         cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDeviceToDevice, stream);
     if (error == cudaSuccess) return Status{};
-    return Status::internal(kDecoder.op, ": CUDA failed with ", cudaGetErrorName(error));
+    return Status::internal("could not copy an operand: CUDA failed with ",
+                            cudaGetErrorName(error));
   };
   // NOLINTNEXTLINE(readability-redundant-parentheses): Clang adds them to a reference parameter.
   return kDecoder.run(operands, results, attributes, make_copy,
