@@ -140,3 +140,8 @@ def test_integers_without_a_recipe():
     a = np.arange(6, dtype=np.int32).reshape(2, 3)
     np.testing.assert_array_equal(nb.einsum("ij,kj", a, a, recipe=None), a @ a.T, strict=True)
     np.testing.assert_array_equal(nb.dense(a, a.T, a[0, :2], recipe=None), a @ a.T + a[0, :2])
+
+
+def test_an_unquantized_complex_kernel_keeps_its_imaginary_part():
+    y = nb.dense(np.ones((2, 3), np.float32), np.full((3, 1), 1j, np.complex64), recipe=None)
+    np.testing.assert_array_equal(y, np.full((2, 1), 3j))

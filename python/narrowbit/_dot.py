@@ -57,7 +57,8 @@ def dense(
     )
     x, kernel, bias = dense_operands(options, x, kernel, bias)
     is_float = not isinstance(x, ScaledTensor) and jnp.issubdtype(x.dtype, jnp.floating)
-    dtype = promoted_dtype(x) if is_float else promoted_dtype(x, kernel)
+    is_complex = not isinstance(kernel, ScaledTensor) and jnp.iscomplexobj(kernel)
+    dtype = promoted_dtype(x) if is_float and not is_complex else promoted_dtype(x, kernel)
     if out_sharding is None:
         out_sharding = inherited_sharding("dense", x, kernel)
     options = dataclasses.replace(options, out_sharding=out_sharding)
