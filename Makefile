@@ -139,7 +139,7 @@ $(VENV)/.created:
 
 # pip only puts python/ on the path. `build` compiles, once for both the package and the C++ tests.
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
-	$(BIN)/pip install --quiet --no-build-isolation --editable '.[$*]' \
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[$*]' \
 	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	@touch $@
 

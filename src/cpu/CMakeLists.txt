@@ -8,4 +8,6 @@ target_link_libraries(narrowbit_cpu PUBLIC narrowbit_core)
 target_compile_options(narrowbit_cpu PRIVATE -fopenmp-simd -fno-trapping-math)
 # Attention, unlike the casts, is held to an error bound, and fused multiply-adds double its speed.
 set_source_files_properties(${attention_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+# Its sums stay in registers only then, which halves the time of the sanitized tests.
+set_property(SOURCE attention/product.cc APPEND PROPERTY COMPILE_OPTIONS -O3)
 add_sanitized_copy(narrowbit_cpu)

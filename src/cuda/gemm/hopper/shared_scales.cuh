@@ -145,8 +145,8 @@ class WeightBand {
       for (uint32_t left = to_fold; left != 0; left &= left - 1) {
         const int row = (__ffs(static_cast<int>(left)) - 1) / kBlocksPerPanel;
         const int block = (__ffs(static_cast<int>(left)) - 1) % kBlocksPerPanel;
-        const uint32_t word =
-            row < 2 ? (row == 0 ? words.x : words.y) : (row == 2 ? words.z : words.w);
+        const uint2 pair = row < 2 ? uint2{words.x, words.y} : uint2{words.z, words.w};
+        const uint32_t word = row % 2 == 0 ? pair.x : pair.y;
         visit_block((matrix_ * operand_.rows + own_row_ + row) * operand_.columns +
                         tile * kPanelBytes + block * kBlockBytes,
                     exponent - (word >> 8 * block & 0xFF));
