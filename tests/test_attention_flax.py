@@ -89,6 +89,10 @@ def through_nnx(attention_fn, **call):
         return jax.jit(run)(X)
 
 
+@pytest.mark.skipif(
+    "is_causal" not in inspect.signature(nnx.MultiHeadAttention.__call__).parameters,
+    reason="this Flax's attention takes no is_causal",
+)
 def test_nnx_is_causal_if_the_call_or_the_options_say_so():
     expected = through_nnx(nnx.dot_product_attention, is_causal=True)
 
