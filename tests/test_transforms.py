@@ -128,8 +128,9 @@ def test_scan_over_layers_equals_a_loop(native):
 
 
 def two_layers(recipe, x, w):
-    hidden = jnp.tanh(nb.dense(x, w, recipe=recipe))
-    return jnp.tanh(nb.dense(hidden, w.T, recipe=recipe))
+    """A square's derivative is one product, which XLA cannot round differently in two programs."""
+    hidden = jnp.square(nb.dense(x, w, recipe=recipe))
+    return jnp.square(nb.dense(hidden, w.T, recipe=recipe))
 
 
 # With the matmuls and casts of both passes through two layers.
