@@ -6,9 +6,12 @@
 
 #include "cuda/gemm/hopper/main_loops.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
-#include "cuda/gemm/hopper/unaligned_stores.cuh"
+#include "cuda/ptx/memory.cuh"
 
 namespace narrowbit::hopper {
+
+/// The storing warp counts in 16-bit *units*, whatever the result's type.
+inline constexpr int kPanelUnits = kPanelRowBytes / 2;
 
 template <typename Shared>
 __device__ constexpr int rounds_for(DType dtype) {
@@ -85,6 +88,14 @@ class Stager {
   Cursor<1> at_;
 };
 
+/// The part of the result that one round covers.
+struct Region {
+  int32_t row;
+  int32_t rows;
+  int32_t unit;
+  int32_t units;  ///< Up to the tile's end.
+};
+
 template <int kPanels>
 __device__ __forceinline__ void store_by_tma(const CUtensorMap& map, const Region& region,
                                              const char* panels) {
@@ -102,10 +113,42 @@ __device__ __forceinline__ void store_by_tma(const CUtensorMap& map, const Regio
   toolkit::cp_async_bulk_wait_group_read(toolkit::n32_t<0>());
 }
 
-/// Calls `send(region)` for each round, once it is in shared memory.
-template <typename Shared, typename Send>
-__device__ __forceinline__ void for_each_round(const View& out, Shared& shared, const Send& send) {
+/// For rows that do not start at multiples of 16 bytes, which the TMA cannot write.
+template <int kPanels>
+__device__ __forceinline__ void store_by_lanes(uint16_t* out, int32_t pitch, const Region& region,
+                                               const char* panels) {
+  constexpr int kInFlight = 4;
+  uint16_t* target = out + int64_t{region.row} * pitch + region.unit + 2 * lane();
+  const int units = region.units - 2 * lane();
+#pragma unroll 1
+  for (int first = 0; first < region.rows; first += kInFlight) {
+    uint32_t words[kInFlight][kPanels];
+#pragma unroll
+    for (int row = 0; row < kInFlight; ++row) {
+      const char* const source = panels + swizzled(first + row, lane() / 4) + lane() % 4 * 4;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        words[row][panel] = *reinterpret_cast<const uint32_t*>(source + panel * kOutPanelBytes);
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < kInFlight; ++row, target += pitch) {
+      const int own_units = first + row < region.rows ? units : 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kPanels; ++i) {
+        const int unit = i / 2 * kPanelUnits + i % 2;
+        ptx::store_if(unit < own_units, target + unit,
+                      static_cast<uint16_t>(words[row][i / 2] >> i % 2 * 16));
+      }
+    }
+  }
+}
+
+/// By one warp.
+template <typename Shared>
+__device__ __forceinline__ void store_tiles(const Params& params, Shared& shared) {
   constexpr int kPanels = Shared::kOutPanels;
+  const View& out = params.problem.out;
   const int units_per_value = size_of(out.dtype) / 2;
   Cursor<1> at;
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
@@ -116,30 +159,19 @@ __device__ __forceinline__ void for_each_round(const View& out, Shared& shared, 
 #pragma unroll 1
     for (int round = 0; round < rounds_for<Shared>(out.dtype); ++round, at.advance()) {
       shared.stores.wait_full(at);
-      send(region);
+      if (params.stores_by_tma) {
+        store_by_tma<kPanels>(params.out, region, shared.out);
+      } else {
+        store_by_lanes<kPanels>(static_cast<uint16_t*>(out.data),
+                                static_cast<int32_t>(out.shape.columns) * units_per_value, region,
+                                shared.out);
+      }
       __syncwarp();
       shared.stores.release(at);
       region.unit += kPanels * kPanelUnits;
       region.units -= kPanels * kPanelUnits;
     }
   });
-}
-
-/// By one warp. Each way has a loop of its own, so that they do not compete for its few registers.
-template <typename Shared>
-__device__ __forceinline__ void store_tiles(const Params& params, Shared& shared) {
-  constexpr int kPanels = Shared::kOutPanels;
-  const View& out = params.problem.out;
-  if (params.stores_by_tma) {
-    for_each_round(out, shared, [&](const Region& region) {
-      store_by_tma<kPanels>(params.out, region, shared.out);
-    });
-  } else {
-    const int32_t pitch = static_cast<int32_t>(out.shape.columns) * (size_of(out.dtype) / 2);
-    for_each_round(out, shared, [&](const Region& region) {
-      store_by_lanes<kPanels>(static_cast<uint16_t*>(out.data), pitch, region, shared.out);
-    });
-  }
 }
 
 }  // namespace narrowbit::hopper
