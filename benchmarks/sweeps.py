@@ -49,7 +49,7 @@ class Sweep(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """With cuDNN's attention as the peer, threads break each other's capture of CUDA graphs."""
+        """Sweeps that call cuDNN's attention fail in threads, with broken CUDA graph captures."""
         return 1 if self.passes in (_attention, _block) else _THREADS
 
 

@@ -1,6 +1,5 @@
 // The symbols of libnarrowbit_xla_cuda.so: the CUDA back end on XLA's stream.
-#include <cuda_runtime_api.h>
-
+#include "cuda/launch.cuh"
 #include "xla/attention.h"
 #include "xla/decode.h"
 
@@ -11,11 +10,8 @@ template <const auto& kDecoder, auto kEntryPoint>
 xla::ffi::Error handle(cuda::Stream stream, xla::ffi::RemainingArgs operands,
                        xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
   const auto make_copy = [&](const Call::Copy& copy) {
-    const cudaError_t error =
-        cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDeviceToDevice, stream);
-    if (error == cudaSuccess) return Status{};
-    return Status::internal("could not copy an operand: CUDA failed with ",
-                            cudaGetErrorName(error));
+    return cuda::checked("copying an operand", cudaMemcpyAsync(copy.to, copy.from, copy.bytes,
+                                                               cudaMemcpyDeviceToDevice, stream));
   };
   // NOLINTNEXTLINE(readability-redundant-parentheses): Clang adds them to a reference parameter.
   return kDecoder.run(operands, results, attributes, make_copy,

@@ -37,4 +37,10 @@ __device__ __forceinline__ int warp_row() { return threadIdx.x / kWarpSize * 16;
 __device__ __forceinline__ int first_row() { return warp_row() + lane() / 4; }
 __device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
 
+/// Over the four lanes that share a row.
+__device__ __forceinline__ float row_sum(float part) {
+  part += __shfl_xor_sync(kAllLanes, part, 1);
+  return part + __shfl_xor_sync(kAllLanes, part, 2);
+}
+
 }  // namespace narrowbit::hopper

@@ -86,9 +86,7 @@ class OnlineSoftmax {
 
   /// `sink` is minus infinity if there is none.
   [[nodiscard]] __device__ __forceinline__ Total finish(int half, float sink) const {
-    float sum = sum_[half];
-    sum += __shfl_xor_sync(kAllLanes, sum, 1);
-    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    float sum = row_sum(sum_[half]);
     if (sum == 0.0F) return {0.0F, fmaxf(sink, kEmptyLogSumExp)};
     const float largest = fmaxf(maximum_[half], sink * kLog2E);
     const float decay = ptx::exp2(maximum_[half] - largest);

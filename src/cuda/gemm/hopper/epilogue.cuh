@@ -39,9 +39,7 @@ __device__ __forceinline__ bool is_within_budget(const Work& work, const Finish&
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row() + 8 * half;
-    float square = squares[2 * half] + squares[2 * half + 1];
-    square += __shfl_xor_sync(kAllLanes, square, 1);
-    square += __shfl_xor_sync(kAllLanes, square, 2);
+    const float square = row_sum(squares[2 * half] + squares[2 * half + 1]);
     const float least = finish.error_bounds[row] * (1.0F / kFoldingBudget);
     is_within &= row >= work.rows || least * least <= square;
   }

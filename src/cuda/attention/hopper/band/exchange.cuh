@@ -44,12 +44,6 @@ __device__ __forceinline__ float in_base_two(float log_sum) {
   return log_sum == kEmptyLogSumExp ? INFINITY : log_sum * cuda::kLog2E;
 }
 
-/// Over the four lanes that share a row.
-__device__ __forceinline__ float row_sum(float part) {
-  part += __shfl_xor_sync(kAllLanes, part, 1);
-  return part + __shfl_xor_sync(kAllLanes, part, 2);
-}
-
 /// For a buffer that one warpgroup writes in each step, and both read.
 struct Handover {
   Barrier full;
