@@ -165,14 +165,14 @@ def apply_layer(
     )
     layer = layer_type(
         recipe=recipe,
-        caster=Caster(op, options.implementation, recipe.margin, options.mesh_axes(), rank),
+        caster=Caster(op, options.implementation, recipe._margin, options.mesh_axes(), rank),
         x=_layer.side_of(x, depth_last[0]),
         w=_layer.side_of(w, depth_last[1]),
         bias=None if bias is None else _layer.side_of(bias, depth_last=False),
         dtype=_arguments.float_dtype(op, "preferred_element_type", dtype),
         unquantized_dtype=unquantized_dtype,
         precision=options.precision,
-        fast_accumulation=not options.asks_for_precision() and recipe.fast_accumulation,
+        fast_accumulation=not options.asks_for_precision() and recipe._fast_accumulation,
         out_spec=out_spec,
     )
     inputs = x, w, bias, options.seed(), groups

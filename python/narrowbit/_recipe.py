@@ -79,11 +79,6 @@ class Recipe:
     input_grad: Pair | None = None
     weight_grad: Pair | None = None
 
-    # What holds unless a preset makes it an argument.
-    fast_accumulation = False
-    margin = 0
-    amax_history_len = 1024
-    amax_compute_algo = "max"
     # The checkpoint names of the quantized operands that the backward pass reads, and of the
     # first result inside a fused MLP.
     _residuals_name = "quantization"
@@ -93,6 +88,23 @@ class Recipe:
         for name in _MATMULS:
             if (pair := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _checked_pair(name, pair))
+
+    # What the ops read: a preset's argument, or what holds for a recipe without that argument.
+    @property
+    def _fast_accumulation(self) -> bool:
+        return getattr(self, "fast_accumulation", False)
+
+    @property
+    def _margin(self) -> int:
+        return getattr(self, "margin", DelayedScaling.margin)
+
+    @property
+    def _amax_history_len(self) -> int:
+        return getattr(self, "amax_history_len", DelayedScaling.amax_history_len)
+
+    @property
+    def _amax_compute_algo(self) -> str:
+        return getattr(self, "amax_compute_algo", DelayedScaling.amax_compute_algo)
 
 
 def _checked_pair(name: str, pair: Any) -> Pair:
@@ -146,7 +158,7 @@ class _Preset(Recipe):
         self, fp8_format: Format, x: Quantizer, w: Quantizer, hybrid_dy_format: str
     ) -> None:
         check_choice(type(self).__name__, "fp8_format", fp8_format, list(Format))
-        check_flag(type(self).__name__, "fast_accumulation", self.fast_accumulation)
+        check_flag(type(self).__name__, "fast_accumulation", self._fast_accumulation)
         dy = dataclasses.replace(x, format=hybrid_dy_format) if fp8_format == Format.HYBRID else x
         self._fill((x, w), (dy, w), (x, dy))
 

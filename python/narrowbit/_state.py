@@ -112,7 +112,7 @@ def amaxes_in_use(recipe: Recipe, state: State) -> jax.Array:
     """The amax that each row's scale is derived from; 0, for a scale of 1, before any is known."""
     state = _restored(state)
     history = state["amax_history"]
-    amax = history.max(axis=-1) if recipe.amax_compute_algo == "max" else history[..., -1]
+    amax = history.max(axis=-1) if recipe._amax_compute_algo == "max" else history[..., -1]
     return jnp.where((amax > 0) & jnp.isfinite(amax), amax, state["last_amax"])
 
 
@@ -133,7 +133,7 @@ def next_state(state: State, in_use: jax.Array, observed: Sequence[jax.Array | N
 
 def _shapes(recipe: Recipe, groups: int | None) -> dict[str, tuple[int, ...]]:
     leading = () if groups is None else (groups,)
-    history = (*leading, 3, recipe.amax_history_len)
+    history = (*leading, 3, recipe._amax_history_len)
     return {"amax_history": history, "last_amax": history[:-1], "uses": leading}
 
 

@@ -232,7 +232,7 @@ def _quantized(
     recipe, axes = common.recipe or Recipe(), varying_axes(arrays)
     tokens = Tokens.of(arrays, x.shape[:-1], *(own.w.shape[1:] for own in weights))
     caster = FusedCaster(
-        common.op, common.implementation, recipe.margin, common.mesh_axes(), tokens.rank
+        common.op, common.implementation, recipe._margin, common.mesh_axes(), tokens.rank
     )
     inputs = tokens.matrices(x, x.shape[-1:]), jax.tree.map(tokens.columns, parameters)
     side = _layer.Side(True, x.dtype, varying_axes(inputs), spec_of(inputs[0]))
@@ -250,7 +250,7 @@ def _quantized(
             dtype=x.dtype,
             unquantized_dtype=x.dtype,
             precision=None,
-            fast_accumulation=recipe.fast_accumulation,
+            fast_accumulation=recipe._fast_accumulation,
             out_spec=out_spec,
         )
         layers.append(layer)

@@ -68,7 +68,7 @@ def _probed(probe: jax.Array, op: Callable[..., jax.Array], *args: Any, **kwargs
     x, w = args[1:3] if op is einsum else args[:2]
     labels = _einsum_labels(*args) if op is einsum else _dot_general_labels(*args)
     state = checked_state(_OP, recipe, kwargs["state"])
-    ranges = None if state is None else amaxes_in_use(recipe, state) * 2.0**recipe.margin
+    ranges = None if state is None else amaxes_in_use(recipe, state) * 2.0**recipe._margin
     # Inside `shard_map`, this adds up the shards' sums.
     probe = varying_along(varying_axes(y), probe)
     return _observed(_casts(recipe, *labels), y, probe, (x, w, ranges, kwargs["key"]))
