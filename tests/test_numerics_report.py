@@ -25,6 +25,13 @@ def spread(*shape, seed):
 X, W, DY = spread(24, 40, seed=1), spread(40, 48, seed=2), spread(24, 48, seed=3)
 
 
+def figures(report):
+    return {
+        path: {name: (x.error, x.flushed, x.clipped) for name, x in operands.items()}
+        for path, operands in report.layers.items()
+    }
+
+
 def damage(x, stored, clipped=0):
     nonzero = np.count_nonzero(x)
     error = np.linalg.norm(stored - x) / np.linalg.norm(x)
@@ -59,7 +66,7 @@ def dense_report(recipe, state=None):
 def test_each_operand_is_measured_along_its_contraction(name):
     recipe = RECIPES[name]
     (x, w), (dy, _) = recipe.forward, recipe.input_grad
-    assert dense_report(recipe).layers == {
+    assert figures(dense_report(recipe)) == {
         ".": {"x": nearest(X, x.format), "w": nearest(W.T, w.format), "dy": nearest(DY, dy.format)}
     }
 
@@ -67,7 +74,7 @@ def test_each_operand_is_measured_along_its_contraction(name):
 def test_delayed_scaling_clips_what_outgrew_its_state():
     recipe = nb.DelayedScaling(margin=1, amax_history_len=4)
 
-    layer = dense_report(recipe, primed_state(recipe, [5], [0], [1e-3])).layers["."]
+    layer = figures(dense_report(recipe, primed_state(recipe, [5], [0], [1e-3])))["."]
 
     def expected(x, ceiling, format):
         topped = np.append(x.clip(-ceiling, ceiling), F32.type(ceiling))
@@ -92,10 +99,10 @@ def test_a_custom_recipe_is_measured_where_it_quantizes():
         values = oracle.rotated(x.T).astype(jnp.bfloat16).astype(F32)
         return damage(values, oracle.stored(values, "mxfp8_e4m3"))
 
-    layer = report.layers["."]
+    layer = figures(report)["."]
     assert set(layer) == {"x", "dy"}
     assert layer["x"] == expected(X)
-    assert 1.1 < layer["dy"].error / expected(DY).expected[0] < 2
+    assert 1.1 < report.layers["."]["dy"].error / expected(DY).expected[0] < 2
     assert str(report).splitlines()[-1].split()[4:7] == ["-"] * 3
 
 
@@ -108,7 +115,7 @@ def test_an_nnx_einsum_is_measured_and_the_model_does_not_move():
         return (model.mix(x) * DY.reshape(24, 6, 8).transpose(1, 0, 2)).sum()
 
     expected = {"x": X, "w": W.T, "dy": DY}
-    assert nb.nnx.report_numerics(loss, model, X).layers == {
+    assert figures(nb.nnx.report_numerics(loss, model, X)) == {
         "mix": {name: nearest(x, "mxfp8_e4m3") for name, x in expected.items()}
     }
 
@@ -133,7 +140,7 @@ def test_a_sharded_batch_is_measured_whole(mapped):
     with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
         report = nb.linen.report_numerics(loss, model, jax.device_put(X, jax.P("data")))
 
-    assert report.layers == {".": {"x": nearest(X, "block_1x128")}}
+    assert figures(report) == {".": {"x": nearest(X, "block_1x128")}}
 
 
 class Step(nn.Module):
@@ -165,7 +172,7 @@ def network_report():
 
 def test_the_steps_of_a_scan_are_pooled(network_report):
     stored = np.concatenate([oracle.stored(x, "fp8_e4m3") for x in X.reshape(2, 12, 40)])
-    assert network_report.layers == {
+    assert figures(network_report) == {
         "stack/Dense_0": {"x": damage(X, stored), "w": (0, 0, 0), "dy": (0, 0, 0)},
         "frozen": {},
     }
@@ -183,7 +190,7 @@ def test_the_table_and_the_plot_show_the_figures(network_report):
         ["stack/Dense_0", f"{x.error:.2%}", f"{x.flushed:.2%}"],
         ["frozen", "-", "-"],
     ]
-    assert {panel.get_title(): panel.lines[0].get_xdata()[0] for panel in panels} == x._asdict()
+    assert {panel.get_title(): panel.lines[0].get_xdata()[0] for panel in panels} == vars(x)
     assert [label.get_text() for label in panels[0].get_yticklabels()] == list(
         network_report.layers
     )

@@ -5,13 +5,17 @@ import enum
 import importlib
 import inspect
 import pkgutil
+import typing
 from pathlib import Path
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import narrowbit
+from narrowbit.te.common import recipe as te_recipe
 
 STORED = Path(__file__).parent / "stored" / "public_surface.txt"
 # Flax adds these to every Linen module.
@@ -79,19 +83,62 @@ def class_entries(name, cls):
     constructor = cls if issubclass(cls, tuple) else cls.__init__
     is_made = has_init and not issubclass(cls, enum.Enum)
     yield name, signature_text(constructor, hidden) if is_made else ""
+    yield from member_entries(name, cls)
+
+
+def is_public(member):
+    return not member.startswith("_") or member == "__call__"
+
+
+def member_entries(name, cls):
+    bases = filter(is_ours, cls.__mro__)
     members = {m for base in bases for m in (*vars(base), *inspect.get_annotations(base))}
     # A Linen module's fields are those of its constructor.
-    hidden = hidden | set(cls.__dataclass_fields__) if hidden else hidden
-    for member in members - hidden:
-        if not member.startswith("_") or member == "__call__":
-            value = getattr(cls, member, None)
-            is_method = inspect.isfunction(value) or inspect.ismethod(value)
-            yield f"{name}.{member}", signature_text(value) if is_method else ""
+    hidden = {*LINEN_FIELDS, *cls.__dataclass_fields__} if issubclass(cls, nn.Module) else set()
+    for member in filter(is_public, members - hidden):
+        value = getattr(cls, member, None)
+        is_method = inspect.isfunction(value) or inspect.ismethod(value)
+        yield f"{name}.{member}", signature_text(value) if is_method else ""
+
+
+def classes_given_by(value):
+    """Ours, in the annotations of a function's result, or of a class's public members."""
+
+    def classes_in(hint):
+        if inspect.isclass(hint) and is_ours(hint):
+            yield hint
+        for argument in typing.get_args(hint):
+            yield from classes_in(argument)
+
+    if not inspect.isclass(value):
+        yield from classes_in(getattr(value, "__annotations__", {}).get("return"))
+        return
+    for base in filter(is_ours, value.__mro__):
+        for name, hint in inspect.get_annotations(base).items():
+            yield from () if name.startswith("_") else classes_in(hint)
+        for name in vars(base):
+            member = getattr(base, name, None)
+            if is_public(name) and not inspect.isclass(member):
+                yield from classes_given_by(getattr(member, "fget", member))
+
+
+def result_entries(exported):
+    """The members of the classes that users get but cannot import, each as `<Class>.member`."""
+    # No public annotation names these two.
+    pending = [type(narrowbit.wrap_optimizer(optax.identity()).init({}))]
+    pending += [type(te_recipe.Format.E4M3.value)]
+    pending += [cls for value in exported for cls in classes_given_by(value)]
+    seen = set(exported)
+    while pending:
+        if (cls := pending.pop()) not in seen:
+            seen.add(cls)
+            pending += classes_given_by(cls)
+            yield from member_entries(f"<{cls.__name__}>", cls)
 
 
 def surface():
     """Each public name, with its signature if it has one. A class is spelt out once."""
-    entries, classes = {}, set()
+    entries, exported = {}, set()
     for module in public_modules():
         entries[module.__name__] = ""
         for own_name in sorted(public_names(module)):
@@ -100,11 +147,11 @@ def surface():
             if not is_ours(value):
                 continue
             if inspect.isclass(value):
-                entries |= {} if value in classes else dict(class_entries(name, value))
-                classes.add(value)
+                entries |= {} if value in exported else dict(class_entries(name, value))
             elif callable(value):
                 entries[name] = signature_text(value)
-    return entries
+            exported.add(value)
+    return entries | dict(result_entries(exported))
 
 
 def stored_surface():
@@ -141,6 +188,20 @@ def test_the_public_surface_is_the_stored_one():
     current = surface()
     assert not broken_promises(current), "This breaks users' code: keep the old form working."
     assert current == stored_surface(), f"If the addition is meant for ever, run python {__file__}"
+
+
+def test_the_optimizer_state_keeps_the_paths_that_checkpoints_hold():
+    state = narrowbit.init_state(narrowbit.DelayedScaling())
+    accumulating = narrowbit.wrap_optimizer(optax.apply_every(2))
+
+    leaves = jax.tree.leaves_with_path(accumulating.init({"w": jnp.zeros(1), "state": state}))
+
+    paths = [jax.tree_util.keystr(path) for path, _ in leaves]
+    assert paths == [
+        ".inner_state.count",
+        ".inner_state.grad_acc['w']",
+        *(f".pending[0][{name!r}]" for name in ("amax_history", "last_amax", "uses")),
+    ]
 
 
 @pytest.mark.parametrize(

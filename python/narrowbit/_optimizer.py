@@ -15,6 +15,8 @@ _OP = "wrap_optimizer"
 
 
 class WrappedState(NamedTuple):
+    """The wrapped optimizer's state. Checkpoints hold it under these fields' names."""
+
     inner_state: optax.OptState
     pending: States
     """The merged next states of this step's micro-batches; empty if the optimizer has none."""

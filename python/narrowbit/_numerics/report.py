@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 OPERANDS = ("x", "w", "dy")
 
 
-class Damage(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Damage:
     """What a cast did to an operand."""
 
     error: float
@@ -20,6 +21,9 @@ class Damage(NamedTuple):
     """The share of the nonzero elements that became zero."""
     clipped: float
     """The share of the nonzero elements that lay beyond the largest value of their scale."""
+
+
+_FIGURES = [field.name for field in dataclasses.fields(Damage)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +43,12 @@ class NumericsReport:
             return f"{first:{width}}" + "".join(f"{cell:>9}" for cell in cells)
 
         def cells(damage: Damage | None) -> list[str]:
-            return [f"{x:.2%}" for x in damage] if damage else ["-"] * len(Damage._fields)
+            return [f"{getattr(damage, name):.2%}" if damage else "-" for name in _FIGURES]
 
         width = max(map(len, ["layer", *self.layers]))
         lines = [
-            line("", [operand for operand in OPERANDS for _ in Damage._fields]),
-            line("layer", [*Damage._fields] * len(OPERANDS)),
+            line("", [operand for operand in OPERANDS for _ in _FIGURES]),
+            line("layer", _FIGURES * len(OPERANDS)),
         ]
         for path, operands in self.layers.items():
             lines.append(line(path, [x for name in OPERANDS for x in cells(operands.get(name))]))
@@ -60,8 +64,8 @@ class NumericsReport:
 
         rows = range(len(self.layers))
         figure = Figure(figsize=(11, 1.5 + 0.16 * len(rows)), layout="constrained")
-        panels = figure.subplots(1, len(Damage._fields), sharey=True)
-        for panel, field in zip(panels, Damage._fields, strict=True):
+        panels = figure.subplots(1, len(_FIGURES), sharey=True)
+        for panel, field in zip(panels, _FIGURES, strict=True):
             for name, marker in zip(OPERANDS, "os^", strict=True):
                 shares = [getattr(x.get(name), field, math.nan) for x in self.layers.values()]
                 panel.plot(shares, rows, marker, markersize=4, label=name, clip_on=False)
