@@ -129,6 +129,29 @@ CHOICES = {
 }
 
 
+@pytest.mark.parametrize(
+    "experts",
+    [
+        np.int64([[2**32, 3], [1, 2**32 + 2], [4 - 2**32, 1]]),
+        np.uint64([[2**32, 3], [1, 2**63 + 2], [2**64 - 1, 1]]),
+        [[2**32, 3], [1, 2**32 + 2], [4 - 2**32, 1]],
+    ],
+    ids=["int64", "uint64", "list"],
+)
+@pytest.mark.parametrize("x64", [False, True])
+def test_ids_past_32_bits_are_dropped(experts, x64):
+    def place(experts):
+        # Without x64, jit itself would cut an argument to 32 bits.
+        given = jnp.asarray(experts) if x64 else experts
+        return jax.tree.map(lambda x: x.tolist(), jax.jit(lambda: moe.place(given, EXPERTS))())
+
+    with jax.enable_x64(x64):
+        placement = place(experts)
+
+    assert placement.group_sizes == [0, 2, 0, 1, 0]
+    assert placement == place(np.int32([[-1, 3], [1, -1], [-1, 1]]))
+
+
 @pytest.mark.parametrize("capacity", [None, 4, 100])
 @pytest.mark.parametrize("case", CHOICES)
 def test_dropped_choices_and_unused_rows_reach_nothing(native, case, capacity):

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -88,7 +89,7 @@ def load_of(experts: jax.Array, num_experts: int) -> jax.Array:
 
 
 def _checked_experts(experts: ArrayLike) -> jax.Array:
-    experts = any_array(_OP, "experts", experts)
+    experts = any_array(_OP, "experts", jax.tree.map(_narrowed, experts))
     if not jnp.issubdtype(experts.dtype, jnp.integer):
         raise TypeError(f"{_OP}: experts is {experts.dtype}; pass integers, as in routing.experts.")
     if experts.ndim == 0 or experts.shape[-1] == 0:
@@ -97,6 +98,13 @@ def _checked_experts(experts: ArrayLike) -> jax.Array:
             "choice per token."
         )
     return experts
+
+
+def _narrowed(ids: ArrayLike) -> ArrayLike:
+    """Without x64, JAX keeps the low 32 bits of the host's integers, which may name an expert."""
+    if isinstance(ids, jax.Array) or (host := np.asarray(ids)).dtype not in (np.int64, np.uint64):
+        return ids
+    return np.where((host >= 0) & (host <= MAX_COUNT), host.astype(np.int32), np.int32(-1))
 
 
 def _as_keys(experts: jax.Array, num_experts: int) -> jax.Array:
