@@ -99,6 +99,9 @@ def member_entries(name, cls):
         value = getattr(cls, member, None)
         is_method = inspect.isfunction(value) or inspect.ismethod(value)
         yield f"{name}.{member}", signature_text(value) if is_method else ""
+    # A layer's `__call__` hands its keywords on to its definition.
+    if compute := getattr(getattr(cls, "_define", cls), "_compute", None):
+        yield f"{name}.__call__", signature_text(compute, {"scope"})
 
 
 def classes_given_by(value):

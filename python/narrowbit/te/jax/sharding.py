@@ -13,6 +13,30 @@ from flax.linen import spmd
 from jax._src.mesh import thread_resources
 from jax.sharding import AbstractMesh, Mesh
 
+__all__ = [
+    "BATCH_AXES",
+    "HEAD_AXES",
+    "HIDDEN_AXES",
+    "HIDDEN_TP_AXES",
+    "JOINED_AXES",
+    "SEQLEN_AXES",
+    "SEQLEN_CP_AXES",
+    "SEQLEN_TP_AXES",
+    "W_FSDP_AXES",
+    "W_JOINED_AXES",
+    "W_NO_SHARD_AXES",
+    "W_TP_AXES",
+    "MeshResource",
+    "get_mesh_axis_size",
+    "get_sharding_map_logic_axis_to_mesh_axis",
+    "global_mesh_resource",
+    "global_shard_guard",
+    "is_mesh_available",
+    "num_of_devices",
+    "with_sharding_constraint",
+    "with_sharding_constraint_by_logical_axes",
+]
+
 BATCH_AXES = "nvte_batch"
 SEQLEN_AXES = "nvte_seqlen"
 SEQLEN_TP_AXES = "nvte_seqlen_tp"
