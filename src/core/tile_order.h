@@ -37,15 +37,19 @@ struct TileOrder {
   /// Tile `rank` of a pair. The very last may lie one column outside the result.
   [[nodiscard]] NARROWBIT_INLINE constexpr TilePlace place(int32_t pair, int rank) const {
     constexpr int32_t kStripeRows = 16;
-    const int32_t stripes = rows < kStripeRows ? 1 : (rows + kStripeRows / 2) / kStripeRows;
-    const int32_t full_height = (rows + 2 * stripes - 1) / (2 * stripes) * 2;
-    const int32_t pairs_per_stripe = full_height / 2 * columns;
-    const int32_t top = pair / pairs_per_stripe * full_height;
-    const int32_t height = rows - top < full_height ? rows - top : full_height;
+    int32_t top = 0;
+    int32_t height = rows;
+    if (const int32_t stripes = (rows + kStripeRows / 2) / kStripeRows; stripes > 1) {
+      const int32_t full_height = (rows + 2 * stripes - 1) / (2 * stripes) * 2;
+      const int32_t pairs_per_stripe = full_height / 2 * columns;
+      top = pair / pairs_per_stripe * full_height;
+      height = rows - top < full_height ? rows - top : full_height;
+      pair %= pairs_per_stripe;
+    }
 
     // Two columns of a stripe hold `height` pairs: those of the first, the odd row's, the rest.
-    const int32_t left = pair % pairs_per_stripe / height * 2;
-    const int32_t within = pair % pairs_per_stripe % height;
+    const int32_t left = pair / height * 2;
+    const int32_t within = pair % height;
     if (within < height / 2) return {top + 2 * within + rank, left, false};
     if (2 * within + 1 == height) return {top + height - 1, left + rank, true};
     return {top + 2 * (within - (height + 1) / 2) + rank, left + 1, false};

@@ -132,6 +132,17 @@ TEST_P(RaggedMatmulTest, WritesEveryDTypeAtAnyWidth) {
   }
 }
 
+// Hopper stores such rows by a rule that turns on how far they reach into a chunk, a panel and a
+// tile, and on where they start.
+TEST_P(RaggedMatmulTest, WritesUnalignedRowsThatEndAnywhereInATile) {
+  const OperandKind kinds[] = {{.dtype = DType::kBfloat16}, pair_of(kMxfp8, kMxfp8)};
+  for (const DType dtype : {DType::kBfloat16, DType::kFloat32}) {
+    for (const int64_t columns : {3, 7, 9, 15, 31, 63, 65, 121, 127, 129, 249, 255, 257, 510}) {
+      expect_accurate({ragged(), {{3, 141, 0, 9}, 155}, 141, columns, dtype}, kinds);
+    }
+  }
+}
+
 TEST_P(RaggedMatmulTest, ClampsSizesAndZeroesWhatNoGroupCovers) {
   for (const Division& division : degenerate_divisions()) {
     expect_accurate({ragged(), division, 40, 24});

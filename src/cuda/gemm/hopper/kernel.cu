@@ -21,7 +21,7 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
   constexpr Folding kFolding =
       std::is_same_v<typename Loop::Scales, Factors> ? Folding::kInPlace : Folding::kByRows;
   Steps steps(shared, warpgroup);
-  Stager stager(shared, params.problem.out.dtype);
+  Stager stager(params, shared);
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
     const Work& work = shared.work[slot.stage];
     const int32_t count = uniform(work.steps);
@@ -38,8 +38,9 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
     if constexpr (kFolded) shared.folds_found[slot.stage].wait(slot.parity);
     finish<kFolded ? kFolding : Folding::kNone>(params.problem, work, shared.finish[slot.stage],
                                                 sums);
+    const Region region(work, params.problem.out.dtype);
     shared.tiles.release(slot);
-    stager.stage(sums);
+    stager.stage(sums, region);
   });
 }
 
@@ -56,7 +57,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kBlockThreads, 1)
   ptx::cluster_sync();
   take_roles<40>(
       [&](int warp) {
-        if (warp == 0 && lane() == 0) load_operands(params, shared);
+        if (warp == 0 && ptx::elect()) load_operands(params, shared);
         if (warp == 1) schedule(params, shared);
         if constexpr (Loop::Scales::kLoaded) {
           if (warp == 2) load_scales(problem, shared);
@@ -78,6 +79,16 @@ Status encode_windows(CUtensorMap& map, const void* data, int64_t rows, int64_t 
   return encode_tensor_map(kMatmulOp, map, data, 2, units,
                            {{Window::kLength, pitch, box_rows},
                             {rows + 1, pitch, 1},
+                            {Window::kLength + 1, Window::kWrappingStride - pitch, 1}});
+}
+
+/// The map through which a `RotatedTile` leaves. It takes eight rows for one.
+Status encode_alike_rows(CUtensorMap& map, const void* data, int64_t rows, int64_t units) {
+  const int64_t pitch = 2 * units * kChunkUnits;
+  return encode_tensor_map(kMatmulOp, map, data, 2, chunk_window(static_cast<int32_t>(units)),
+                           {{units, cuda::kChunkBytes, 1},
+                            {Window::kLength, pitch, kAlikeRows},
+                            {rows / kChunkUnits + 2, pitch, 1},
                             {Window::kLength + 1, Window::kWrappingStride - pitch, 1}});
 }
 
@@ -112,18 +123,18 @@ Status launch_with(const Params& params, cudaStream_t stream) {
 
 Status launch(const Problem& problem, cuda::Stream stream) {
   const View& out = problem.out;
-  const int64_t out_units = out.shape.columns * (size_of(out.dtype) / 2);
-  Params params{.problem = problem, .stores_by_tma = 2 * out_units % kBufferAlignment == 0};
+  const int64_t out_rows = out.shape.matrices() * out.shape.rows;
+  const int64_t out_units = units_per_row(out);
+  Params params{.problem = problem, .has_aligned_rows = out_units % kChunkUnits == 0};
   // The scheduler divides by these, even if there is no matrix to read.
   params.problem.lhs.matrices = std::max(problem.lhs.matrices, 1);
   params.problem.rhs.matrices = std::max(problem.rhs.matrices, 1);
   const int element_bytes = problem.loop == MainLoop::kValues ? 2 : 1;
   NARROWBIT_RETURN_IF_ERROR(encode_operand(params.lhs, problem.lhs, element_bytes));
   NARROWBIT_RETURN_IF_ERROR(encode_operand(params.rhs, problem.rhs, element_bytes));
-  if (params.stores_by_tma) {
-    NARROWBIT_RETURN_IF_ERROR(encode_windows(
-        params.out, out.data, out.shape.matrices() * out.shape.rows, out_units, kTileRows));
-  }
+  NARROWBIT_RETURN_IF_ERROR(
+      params.has_aligned_rows ? encode_windows(params.out, out.data, out_rows, out_units, kTileRows)
+                              : encode_alike_rows(params.out, out.data, out_rows, out_units));
   switch (problem.loop) {
     case MainLoop::kPromoted:
       if (problem.rhs.factors != nullptr) {

@@ -12,6 +12,9 @@ namespace narrowbit::hopper {
 
 using Sums = Fragment<kTileColumns>;
 
+/// A *part* is half of a tile's columns. One that lies outside the result is not multiplied.
+inline constexpr int kPartColumns = kTileColumns / 2;
+
 /// A product takes this many bytes of the depth, and so a step four products.
 inline constexpr int kSliceBytes = 32;
 inline constexpr int kSlices = kPanelRowBytes / kSliceBytes;
@@ -94,14 +97,24 @@ struct DirectLoop {
 
   template <typename Steps>
   static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, int32_t count,
-                                             int32_t /*columns*/, Sums& sums) {
+                                             int32_t columns, Sums& sums) {
+    if (columns > kPartColumns) {
+      of_width<kTileColumns>(problem, steps, count, sums);
+    } else {
+      of_width<kPartColumns>(problem, steps, count, sums);
+    }
+  }
+
+  template <int kColumns, typename Steps>
+  static __device__ __forceinline__ void of_width(const Problem& problem, Steps& steps,
+                                                  int32_t count, Sums& sums) {
     using ptx::Major;
     const auto of_values = [&]<DType kDType, Major kLhs, Major kRhs>() {
       const auto offset = [](Major major, int slice) {
         return slice * (major == Major::kDepth ? kSliceBytes : kBoxBytes / kSlices);
       };
       sum(steps, count, sums, [&](ptx::Descriptor lhs, ptx::Descriptor rhs, int slice) {
-        ptx::Wgmma<kDType, kTileColumns>::template shared<kLhs, kRhs>(
+        ptx::Wgmma<kDType, kColumns>::template shared<kLhs, kRhs>(
             sums.values, lhs.at(offset(kLhs, slice)), rhs.at(offset(kRhs, slice)), true);
       });
     };
@@ -117,7 +130,7 @@ struct DirectLoop {
     if (problem.loop == MainLoop::kFast) {
       with_elements(problem, [&]<Element kLhs, Element kRhs>() {
         sum(steps, count, sums, [&](ptx::Descriptor lhs, ptx::Descriptor rhs, int slice) {
-          ptx::Fp8Wgmma<kLhs, kRhs, kTileColumns>::shared(sums.values, lhs.at(slice * kSliceBytes),
+          ptx::Fp8Wgmma<kLhs, kRhs, kColumns>::shared(sums.values, lhs.at(slice * kSliceBytes),
                                                           rhs.at(slice * kSliceBytes), true);
         });
       });
@@ -148,9 +161,7 @@ struct DirectLoop {
 
 // FP8 tensor cores truncate long sums. So in the loops below they sum only a block of the depth,
 // and the warpgroup adds that to float32 sums, times the block's scales. Its registers hold such
-// partial sums for one *part*, half of the columns. While it adds, the other warpgroup has the
-// tensor cores.
-inline constexpr int kPartColumns = kTileColumns / 2;
+// partial sums for one part. While it adds, the other warpgroup has the tensor cores.
 using Partial = Fragment<kPartColumns>;
 
 /// Starts a part's products of `kCount` slices, from slice `first`.

@@ -65,6 +65,12 @@ class Claims {
   uint32_t parity_ = 0;
 };
 
+/// `index % count`. The scheduler can hold up shallow tiles, so it avoids the division where it can.
+__device__ __forceinline__ int32_t wrapped(int32_t index, int32_t count) {
+  if (count == 1) return 0;
+  return index < count ? index : index % count;
+}
+
 /// Turns the rising numbers of pairs into tiles.
 class TileFinder {
  public:
@@ -109,8 +115,8 @@ class TileFinder {
     work.pair = pair;
     work.first_depth = ragged_depth ? start : 0;
     work.depth = depth;
-    work.lhs = {group() % problem_.lhs.matrices, row + (ragged_rows ? start : 0)};
-    work.rhs = {group() % problem_.rhs.matrices, column};
+    work.lhs = {wrapped(group(), problem_.lhs.matrices), row + (ragged_rows ? start : 0)};
+    work.rhs = {wrapped(group(), problem_.rhs.matrices), column};
     work.out_row = row + (ragged_rows ? span_.first_row : group() * rows());
     work.shares_lhs = place.shares_lhs;
   }
@@ -131,6 +137,13 @@ class TileFinder {
   GroupSpan span_;
   int32_t first_pair_ = 0;
 };
+
+__device__ __forceinline__ float tensor_scale(const Problem& problem, const Operand& operand,
+                                              int32_t group) {
+  if (operand.tensor_scales == nullptr || group == problem.groups.count) return 1.0F;
+  if (problem.groups_per_tensor > 1) group /= problem.groups_per_tensor;
+  return operand.tensor_scales[wrapped(group, operand.tensors)];
+}
 
 __device__ __forceinline__ void look_up_bias(const Problem& problem, const Work& work,
                                              Finish& finish) {
@@ -158,18 +171,21 @@ __device__ __forceinline__ void schedule(const Params& params, Shared& shared) {
     Finish& finish = shared.finish[slot.stage];
     const int32_t pair = claims.next();
     const bool found = pair < params.problem.pairs && finder.find_group(pair);
-    if (lane() == 0) found ? finder.describe(pair, work) : static_cast<void>(work.steps = -1);
-    __syncwarp();
-    if (found && work.steps > 0 && problem.has_tensor_scales()) {
-      const auto scale = [&](const Operand& operand) {
-        const int32_t tensor = finder.group() / problem.groups_per_tensor % operand.tensors;
-        return operand.tensor_scales == nullptr ? 1.0F : operand.tensor_scales[tensor];
-      };
-      if (lane() == 0) finish.factor = scale(problem.lhs) * scale(problem.rhs);
+    if (!found) {
+      if (lane() == 0) work.steps = -1;
+      shared.tiles.full[slot.stage].arrive();
+      return;
     }
-    if (found && problem.bias != nullptr) look_up_bias(problem, work, finish);
+    if (lane() == 0) {
+      // The scales travel while the tile is found.
+      const float lhs_scale = tensor_scale(problem, problem.lhs, finder.group());
+      const float rhs_scale = tensor_scale(problem, problem.rhs, finder.group());
+      finder.describe(pair, work);
+      finish.factor = lhs_scale * rhs_scale;
+    }
+    __syncwarp();
+    if (problem.bias != nullptr) look_up_bias(problem, work, finish);
     shared.tiles.full[slot.stage].arrive();
-    if (!found) return;
     if (work.steps > kClaimAheadSteps) shared.nearly_loaded.wait(long_tiles++ % 2);
   }
 }

@@ -24,6 +24,13 @@ inline constexpr int kRhsBoxes = kTileColumns / kBoxRows;
 /// A panel of a tile of the result.
 inline constexpr int kOutPanelBytes = kTileRows * kPanelRowBytes;
 
+/// Stores count in 16-bit *units*, whatever the result's type.
+inline constexpr int kPanelUnits = kPanelRowBytes / 2;
+
+NARROWBIT_INLINE constexpr int64_t units_per_row(const View& out) {
+  return out.shape.columns * (size_of(out.dtype) / 2);
+}
+
 /// After a tile of more steps than this, the next is claimed only when that many are left to load.
 /// That is early enough to hide the lookup, and late enough to balance the thread blocks.
 inline constexpr int kClaimAheadSteps = 10;
@@ -33,7 +40,7 @@ struct Params {
   CUtensorMap rhs;
   CUtensorMap out;
   Problem problem;
-  bool stores_by_tma;
+  bool has_aligned_rows;  ///< Of the result.
 };
 
 /// A tensor map can bound a box by a row that only the device knows. Its second dimension is then a
@@ -43,7 +50,7 @@ struct Params {
 /// instead would fault, since the TMA touches a map's first address for what is out of bounds.
 struct Window {
   static constexpr int32_t kLength = 1 << 30;
-  static constexpr int64_t kWrappingStride = int64_t{1} << 34;
+  static constexpr int64_t kWrappingStride = int64_t{1} << 36;
 
   int32_t within;
   int32_t end;
@@ -73,6 +80,25 @@ struct Work {
   bool shares_lhs;
 };
 
+/// The part of a tile of the result that has yet to be stored.
+struct Region {
+  int32_t row;
+  int32_t rows;
+  int32_t unit;
+  int32_t units;
+
+  __device__ __forceinline__ Region(const Work& work, DType dtype)
+      : row(work.out_row),
+        rows(work.rows),
+        unit(work.rhs.row * (size_of(dtype) / 2)),
+        units(work.columns * (size_of(dtype) / 2)) {}
+
+  __device__ __forceinline__ void advance(int panels) {
+    unit += panels * kPanelUnits;
+    units -= panels * kPanelUnits;
+  }
+};
+
 /// out = sum * column factor * row factor + bias. Unless the operands are folded, all the row
 /// factors are `factor`, and there are no others.
 struct alignas(16) Finish {
@@ -96,7 +122,7 @@ struct SharedState {
   };
 
   alignas(1024) Stage stages[kStages];
-  char out[kOutPanels * kOutPanelBytes];
+  char out[kOutPanels * kOutPanelBytes + 1024];  ///< With the gaps of a `RotatedTile`.
   Scales scales[kStages];
   Finish finish[kSlots];
   Work work[kSlots];

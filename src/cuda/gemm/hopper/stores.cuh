@@ -5,13 +5,10 @@
 #include <cstdint>
 
 #include "cuda/gemm/hopper/main_loops.cuh"
+#include "cuda/gemm/hopper/rotated_tile.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
-#include "cuda/ptx/memory.cuh"
 
 namespace narrowbit::hopper {
-
-/// The storing warp counts in 16-bit *units*, whatever the result's type.
-inline constexpr int kPanelUnits = kPanelRowBytes / 2;
 
 template <typename Shared>
 __device__ constexpr int rounds_for(DType dtype) {
@@ -22,19 +19,21 @@ __device__ constexpr int rounds_for(DType dtype) {
 template <typename Shared>
 class Stager {
  public:
-  __device__ __forceinline__ Stager(Shared& shared, DType dtype) : shared_(shared), dtype_(dtype) {}
+  __device__ __forceinline__ Stager(const Params& params, Shared& shared)
+      : params_(params), shared_(shared) {}
 
-  __device__ __forceinline__ void stage(Sums& sums) {
-    switch (dtype_) {
-      case DType::kBfloat16: return stage_as<DType::kBfloat16>(sums);
-      case DType::kFloat16: return stage_as<DType::kFloat16>(sums);
-      default: return stage_as<DType::kFloat32>(sums);
+  __device__ __forceinline__ void stage(Sums& sums, const Region& region) {
+    switch (params_.problem.out.dtype) {
+      case DType::kBfloat16: return stage_as<DType::kBfloat16>(sums, region);
+      case DType::kFloat16: return stage_as<DType::kFloat16>(sums, region);
+      default: return stage_as<DType::kFloat32>(sums, region);
     }
   }
 
   /// For a warpgroup whose rows all lie outside the result.
   __device__ __forceinline__ void skip() {
-    for (int round = 0; round < rounds_for<Shared>(dtype_); ++round) take_round([] {});
+    for (int round = 0; round < rounds_for<Shared>(params_.problem.out.dtype); ++round)
+      take_round([] {});
   }
 
  private:
@@ -47,16 +46,20 @@ class Stager {
   }
 
   template <DType kDType>
-  __device__ __forceinline__ void stage_as(Sums& sums) {
+  __device__ __forceinline__ void stage_as(Sums& sums, Region region) {
+    constexpr int kPanels = Shared::kOutPanels;
     constexpr int kSumsPerPanel = kPanelRowBytes / size_of(kDType) / 2;
 #pragma unroll
-    for (int round = 0; round < rounds_for<Shared>(kDType); ++round) {
+    for (int round = 0; round < rounds_for<Shared>(kDType); ++round, region.advance(kPanels)) {
+      const float* const values = sums.values + round * kPanels * kSumsPerPanel;
       take_round([&] {
-#pragma unroll
-        for (int panel = 0; panel < Shared::kOutPanels; ++panel) {
-          write_panel<kDType>(sums.values + (round * Shared::kOutPanels + panel) * kSumsPerPanel,
-                              shared_.out + panel * kOutPanelBytes);
+        if (!params_.has_aligned_rows) {
+          const RotatedTile<kPanels> tile(shared_.out, params_.problem.out, region);
+          return tile.template write<kDType>(values);
         }
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel)
+          write_panel<kDType>(values + panel * kSumsPerPanel, shared_.out + panel * kOutPanelBytes);
       });
     }
   }
@@ -83,25 +86,15 @@ class Stager {
     }
   }
 
+  const Params& params_;
   Shared& shared_;
-  DType dtype_;
   Cursor<1> at_;
 };
 
-/// The part of the result that one round covers.
-struct Region {
-  int32_t row;
-  int32_t rows;
-  int32_t unit;
-  int32_t units;  ///< Up to the tile's end.
-};
-
 template <int kPanels>
-__device__ __forceinline__ void store_by_tma(const CUtensorMap& map, const Region& region,
+__device__ __forceinline__ void send_aligned(const CUtensorMap& map, const Region& region,
                                              const char* panels) {
   namespace toolkit = ::cuda::ptx;
-  publish_to_async();
-  if (lane() != 0) return;
   const Window window(region.row, region.rows);
   for (int panel = 0; panel < kPanels && panel * kPanelUnits < region.units; ++panel) {
     const int32_t corner[] = {region.unit + panel * kPanelUnits, window.within, window.end,
@@ -109,67 +102,31 @@ __device__ __forceinline__ void store_by_tma(const CUtensorMap& map, const Regio
     toolkit::cp_async_bulk_tensor(toolkit::space_global, toolkit::space_shared, &map, corner,
                                   panels + panel * kOutPanelBytes);
   }
-  toolkit::cp_async_bulk_commit_group();
-  toolkit::cp_async_bulk_wait_group_read(toolkit::n32_t<0>());
-}
-
-/// For rows that do not start at multiples of 16 bytes, which the TMA cannot write.
-template <int kPanels>
-__device__ __forceinline__ void store_by_lanes(uint16_t* out, int32_t pitch, const Region& region,
-                                               const char* panels) {
-  constexpr int kInFlight = 4;
-  uint16_t* target = out + int64_t{region.row} * pitch + region.unit + 2 * lane();
-  const int units = region.units - 2 * lane();
-#pragma unroll 1
-  for (int first = 0; first < region.rows; first += kInFlight) {
-    uint32_t words[kInFlight][kPanels];
-#pragma unroll
-    for (int row = 0; row < kInFlight; ++row) {
-      const char* const source = panels + swizzled(first + row, lane() / 4) + lane() % 4 * 4;
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        words[row][panel] = *reinterpret_cast<const uint32_t*>(source + panel * kOutPanelBytes);
-      }
-    }
-#pragma unroll
-    for (int row = 0; row < kInFlight; ++row, target += pitch) {
-      const int own_units = first + row < region.rows ? units : 0;
-#pragma unroll
-      for (int i = 0; i < 2 * kPanels; ++i) {
-        const int unit = i / 2 * kPanelUnits + i % 2;
-        ptx::store_if(unit < own_units, target + unit,
-                      static_cast<uint16_t>(words[row][i / 2] >> i % 2 * 16));
-      }
-    }
-  }
 }
 
 /// By one warp.
 template <typename Shared>
 __device__ __forceinline__ void store_tiles(const Params& params, Shared& shared) {
+  namespace toolkit = ::cuda::ptx;
   constexpr int kPanels = Shared::kOutPanels;
   const View& out = params.problem.out;
-  const int units_per_value = size_of(out.dtype) / 2;
   Cursor<1> at;
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
-    const Work& work = shared.work[slot.stage];
-    Region region{work.out_row, work.rows, work.rhs.row * units_per_value,
-                  work.columns * units_per_value};
+    Region region(shared.work[slot.stage], out.dtype);
     shared.tiles.release(slot);
 #pragma unroll 1
     for (int round = 0; round < rounds_for<Shared>(out.dtype); ++round, at.advance()) {
       shared.stores.wait_full(at);
-      if (params.stores_by_tma) {
-        store_by_tma<kPanels>(params.out, region, shared.out);
-      } else {
-        store_by_lanes<kPanels>(static_cast<uint16_t*>(out.data),
-                                static_cast<int32_t>(out.shape.columns) * units_per_value, region,
-                                shared.out);
+      publish_to_async();
+      if (!params.has_aligned_rows) {
+        RotatedTile<kPanels>(shared.out, out, region).send(params.out);
+      } else if (ptx::elect()) {
+        send_aligned<kPanels>(params.out, region, shared.out);
       }
-      __syncwarp();
+      toolkit::cp_async_bulk_commit_group();
+      toolkit::cp_async_bulk_wait_group_read(toolkit::n32_t<0>());
       shared.stores.release(at);
-      region.unit += kPanels * kPanelUnits;
-      region.units -= kPanels * kPanelUnits;
+      region.advance(kPanels);
     }
   });
 }
