@@ -101,6 +101,12 @@ def test_many_groups_and_several_tiles_each_way(any_native, name):
     check_layer(RECIPES_AND_NONE[name], any_native, *arrays, sizes)
 
 
+@pytest.mark.parametrize("widths", [(515, 517), (520, 517), (515, 37)])
+def test_wide_unaligned_values(any_native, widths):
+    sizes = [131, 0, 18]
+    check_layer(None, any_native, *grouped_operands(sizes, (3, 150, *widths)), sizes)
+
+
 @pytest.mark.parametrize("name", RECIPES_AND_NONE)
 @pytest.mark.parametrize("deep", range(3), ids=["y", "dx", "dw"])
 def test_positive_operands_at_depth_32768(any_native, name, deep):

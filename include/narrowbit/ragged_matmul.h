@@ -16,7 +16,8 @@ enum class Ragged : int32_t {
   kDepth,  ///< out[g] = lhs[rows of g]^T * rhs[rows of g]; an empty group gives zeros.
 };
 
-/// Values of one 16-bit type. Their rows are padded with zeros to a multiple of 8 elements.
+/// Values of one 16-bit type. Rows that are no multiple of 8 elements long are padded with zeros to
+/// the next one; or to the next multiple of 64, whose whole cache lines load faster.
 ///
 /// | Ragged | lhs             | rhs                                  |
 /// | kRows  | [1, 1, rows, k] | [count, 1, n, k] or [count, 1, k, n] |

@@ -54,8 +54,9 @@ Status check_result(const RaggedMatmulArgs& args) {
 }
 
 Status check_operand(const char* name, const ConstView& operand, const Shape& unpadded) {
-  NARROWBIT_RETURN_IF_ERROR(
-      check_shape(name, operand.shape, with_columns(unpadded, round_up(unpadded.columns, 8))));
+  const bool fills_lines = unpadded.columns % 8 != 0 && operand.shape.columns % 64 == 0;
+  const int64_t columns = round_up(unpadded.columns, fills_lines ? 64 : 8);
+  NARROWBIT_RETURN_IF_ERROR(check_shape(name, operand.shape, with_columns(unpadded, columns)));
   return check_buffer(name, "data", operand.data, operand.shape.size());
 }
 

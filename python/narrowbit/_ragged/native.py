@@ -13,8 +13,8 @@ from narrowbit._formats import DTYPES
 from narrowbit._groups import Groups
 from narrowbit._packed import FlatOperand, Packed, pad_to, round_up
 
-# Rows of values are whole multiples of 16 bytes.
-_ROW_MULTIPLE = 8
+# Rows of values must be multiples of 16 bytes, and load faster as whole cache lines.
+_CHUNK, _LINE = 8, 64
 
 
 class Ragged(enum.IntEnum):
@@ -38,9 +38,15 @@ def _rank4(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1, *shape)[-4:]
 
 
+def _padded_width(columns: int) -> int:
+    """A copy that is needed anyway fills cache lines, unless that makes it much larger."""
+    is_cheap = columns % _CHUNK != 0 and columns > 8 * _LINE
+    return round_up(columns, _LINE if is_cheap else _CHUNK)
+
+
 def _kernel_shape(x: FlatOperand) -> tuple[int, ...]:
     *leading, columns = _rank4(x.shape)
-    return (*leading, columns if isinstance(x, Packed) else round_up(columns, _ROW_MULTIPLE))
+    return (*leading, columns if isinstance(x, Packed) else _padded_width(columns))
 
 
 def _planned(x: Any, shape: tuple[int, ...]) -> tuple[int, ...]:

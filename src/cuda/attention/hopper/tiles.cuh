@@ -34,7 +34,7 @@ class Loader {
                                        const Copy& copy, const Scrub& scrub) {
     Barrier& barrier = has_padding ? arrival_ : full;
     __syncwarp();
-    if (lane() == 0) {
+    if (ptx::elect()) {
       barrier.expect(bytes);
       copy(barrier);
     } else {
