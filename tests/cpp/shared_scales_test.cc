@@ -133,6 +133,14 @@ TEST_P(HopperSharedScalesTest, CastLeavesFewBlocksTheirOwnScale) {
   }
 }
 
+TEST_P(HopperSharedScalesTest, CastSharesTheScalesOfBlocksThatEndInPadding) {
+  const auto [rowwise, columnwise] =
+      cast(Array::normal(DType::kBfloat16, {1, 1, 127, 125}), Sharing::kTiles);
+  for (const Bytes& scales : {rowwise.scales, columnwise.scales}) {
+    EXPECT_GT(std::ranges::count(scales, std::ranges::max(scales)), 0.97 * 4 * 125);
+  }
+}
+
 TEST_P(HopperSharedScalesTest, KeepsOrdinaryDataOnTheFastPath) {
   const Shaping uneven_tiles = [](float value, int64_t row, int64_t column) {
     return std::ldexp(value, static_cast<int>(row / 128 + column / 128 + row % 2) % 5);

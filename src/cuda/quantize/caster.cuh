@@ -91,6 +91,7 @@ class Caster {
   __device__ __forceinline__ void cast(const Tile<kDType>& tile, TileAmax& tile_amax) {
     if (!copy_.wanted) return;
     derive_shared_scales(tile, tile_amax);
+    if (__all_sync(kAllLanes, first_row_ + first_line() >= copy_.layout.rows)) return;
     // NVFP4 trains with both roundings, so each is worth a loop of its own.
     if (kScaling != Scaling::kNv) {
       cast_runs(tile, stochastic());
@@ -126,8 +127,8 @@ class Caster {
       keep_in_register(scale_lines);
     }
 
-    const auto cast_run = [&](int line, Run& run, float amax) {
-      const Scale<Stored> scale = scale_of(run, amax);
+    const auto cast_run = [&](int line, Run& run, float amax, int length = kRunLength) {
+      const Scale<Stored> scale = scale_of(run, amax, length);
       const auto packed = is_stochastic
                               ? encode_run<kElement>(run, scale.multiplier,
                                                      noise_.run(noise_row_ + line, noise_column_))
@@ -142,9 +143,20 @@ class Caster {
     if (hadamard()) {
       tile.template for_each_run<kDirection>(
           [&](int line, Run& run, float) { cast_run(line, run, transform_and_round(run)); });
+    } else if (const int64_t columns = copy_.cast.out.shape.columns;
+               kScaling == Scaling::kMx && sharing() != Sharing::kNone &&
+               columns - first_column_ < kTileSide) {
+      tile.template for_each_run<kDirection>([&](int line, Run& run, float amax) {
+        cast_run(line, run, amax, static_cast<int>(columns - column));
+      });
     } else {
       tile.template for_each_run<kDirection>(cast_run);
     }
+  }
+
+  /// Of this warp.
+  static __device__ __forceinline__ uint32_t first_line() {
+    return threadIdx.x / kWarpSize * kRunLength;
   }
 
   __device__ __forceinline__ bool hadamard() const { return !kPlain && copy_.cast.out.hadamard; }
@@ -172,8 +184,7 @@ class Caster {
     // Origins would do without this test, but in predicated instructions that every thread issues.
     if (cast.origins == nullptr) return;
     const Origins origins{cast.origins, cast.out.shape};
-    const uint32_t first_line = threadIdx.x / kWarpSize * kRunLength;
-    noise_row_ = origins.row(first_row_ + first_line) - first_line;
+    noise_row_ = origins.row(first_row_ + first_line()) - first_line();
     noise_column_ = origins.column(noise_column_);
     noise_.batch_index = origins.batch_index(noise_.batch_index);
   }
@@ -199,15 +210,15 @@ class Caster {
     }
   }
 
-  /// The scale of the block that holds a run with this amax.
-  __device__ __forceinline__ Scale<Stored> scale_of(const Run& run, float amax) const {
+  /// The scale of the block that holds a run with this amax. The padding follows its `length`.
+  __device__ __forceinline__ Scale<Stored> scale_of(const Run& run, float amax, int length) const {
     if constexpr (kScaling == Scaling::kBlock1x128) {
       return block128_scale(lanes_amax<kRunLanes>(amax), kElement);
     } else if constexpr (kScaling == Scaling::kMx) {
       amax = lanes_amax<1>(amax);
       if (sharing() != Sharing::kNone) {
         const float shared = sharing() == Sharing::kTiles ? amax_ : lanes_amax<kRunLanes - 1>(amax);
-        if (fits(run, mx_scale<kElement>(shared).multiplier)) amax = shared;
+        if (fits(run, length, mx_scale<kElement>(shared).multiplier) && amax > 0.0F) amax = shared;
       }
       return mx_scale<kElement>(amax);
     } else if constexpr (kScaling == Scaling::kNv) {
@@ -219,10 +230,10 @@ class Caster {
 
   /// Whether every code of the run's block is normal at another scale, and so rounds as it does
   /// at its own.
-  __device__ __forceinline__ bool fits(const Run& run, float multiplier) const {
-    float least = fabsf(run[0]);
+  __device__ __forceinline__ bool fits(const Run& run, int length, float multiplier) const {
+    float least = INFINITY;
 #pragma unroll
-    for (int i = 1; i < kRunLength; ++i) least = fminf(least, fabsf(run[i]));
+    for (int i = 0; i < kRunLength; ++i) least = i < length ? fminf(least, fabsf(run[i])) : least;
     least = fminf(least, __shfl_xor_sync(kAllLanes, least, 1));
     return multiply(least, multiplier) >= float_of(ElementTraits<kElement>::kMinNormal);
   }

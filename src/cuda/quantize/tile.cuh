@@ -107,6 +107,7 @@ class Tile {
   static constexpr int kChunkLength = kChunkBytes / kElementBytes;
   static constexpr int kChunksPerRow = kTileSide / kChunkLength;
   static constexpr int kRowsPerStep = kThreads / kChunksPerRow;
+  static constexpr int kWarps = kThreads / kWarpSize;
 
   /// Takes the `index`-th `kBytes` of the kernel's dynamic shared memory.
   __device__ explicit Tile(int index = 0) {
@@ -130,10 +131,8 @@ class Tile {
                                         bool aligned) const {
     if (aligned) {
       fetch_chunks(corner, pitch, rows, columns);
-    } else if (columns >= kTileSide + 2) {
-      fetch_words(corner, pitch, rows);
     } else {
-      fetch_elements(corner, pitch, rows, columns);
+      fetch_skewed(corner, pitch, rows, columns);
     }
   }
 
@@ -202,55 +201,83 @@ class Tile {
     }
   }
 
-  /// For rows that do not start on a chunk's boundary: loads the aligned 32-bit words that cover
-  /// a chunk, and shifts them into place. They may reach two elements into the next tile.
-  __device__ __forceinline__ void fetch_words(const Word* corner, uint32_t pitch, int rows) const {
-    constexpr int kInFlight = 4;
-    const int column = threadIdx.x % kChunksPerRow * kChunkLength;
-    const int first_row = threadIdx.x / kChunksPerRow;
-    const auto* start =
-        reinterpret_cast<const char*>(corner + uint64_t{pitch} * first_row + column);
-    // Steps are an even number of rows, so a thread's misalignment stays the same.
-    const uint32_t misalignment = reinterpret_cast<uintptr_t>(start) % 4;
-    const uint32_t shift = misalignment * 8;
-    const auto* source = reinterpret_cast<const uint32_t*>(start - misalignment);
-#pragma unroll 1
-    for (int band = 0; band < kTileSide; band += kInFlight * kRowsPerStep) {
-      uint32_t words[kInFlight][5] = {};
+  /// For rows that start within a chunk. A warp takes every eighth row, since those have the same
+  /// *skew*. It copies aligned chunks, shifts them into place, and adds what the next chunk holds.
+  __device__ __forceinline__ void fetch_skewed(const Word* corner, uint32_t pitch, int rows,
+                                               int columns) const {
+    // The shuffle shows that a warp branches as one, which keeps the casts in their registers.
+    int thread = threadIdx.x;
+    keep_in_register(thread);
+    const int warp = __shfl_sync(kAllLanes, thread, 0) / kWarpSize;
+    const int lane = thread % kWarpSize;
+    corner += uint64_t{pitch} * warp;
+    columns = min(columns, kTileSide);
+    const int skew = reinterpret_cast<uintptr_t>(corner) % kChunkBytes / kElementBytes;
+
+    const int column = lane % kChunksPerRow * kChunkLength;
+    const int below = lane / kChunksPerRow * kWarps;
+    const int bytes = min(max(skew + columns - column, 0), kChunkLength) * kElementBytes;
+    const Word* source = corner + uint64_t{pitch} * below + column - skew;
 #pragma unroll
-      for (int step = 0; step < kInFlight; ++step) {
-        if (step * kRowsPerStep < rows - band - first_row) {
+    for (int row = 0; row < kTileSide; row += kRowsPerStep) {
+      ptx::copy_part_async(address(row, column) + (warp + below) * kRowBytes, source,
+                           row < rows - warp - below ? bytes : 0);
+      source += uint64_t{pitch} * kRowsPerStep;
+    }
+
+    constexpr int kLastStep = kThreads / kChunkLength;
+    const int last_column = kTileSide - 1 - lane % kChunkLength;
+    const int last_below = lane / kChunkLength * kWarps;
+    const bool is_missing = lane % kChunkLength < skew;
+    const int last_rows = is_missing && last_column < columns ? rows - warp - last_below : 0;
+    Word last[kTileSide / kLastStep];
+    source = corner + uint64_t{pitch} * last_below + last_column;
 #pragma unroll
-          for (int i = 0; i < (kElementBytes == 2 ? 5 : 4); ++i) words[step][i] = __ldg(source + i);
-        }
-        source += uint64_t{pitch} * (kRowsPerStep * kElementBytes / 4);
-      }
+    for (int row = 0; row < kTileSide; row += kLastStep, source += uint64_t{pitch} * kLastStep)
+      last[row / kLastStep] = row < last_rows ? __ldg(source) : 0;
+
+    if (skew == 0) return;
+    ptx::wait_for_copies();
+    __syncwarp();
+    const int bits = skew * kElementBytes % 4 * 8;
+    switch (skew * kElementBytes / 4) {
+      case 0: shift_rows<0>(warp + below, column, bits); break;
+      case 1: shift_rows<1>(warp + below, column, bits); break;
+      case 2: shift_rows<2>(warp + below, column, bits); break;
+      default: shift_rows<3>(warp + below, column, bits);
+    }
+    __syncwarp();
+    if (!is_missing) return;
 #pragma unroll
-      for (int step = 0; step < kInFlight; ++step) {
-        const auto word = [&](int i) {
-          return __funnelshift_r(words[step][i], words[step][i + 1], shift);
-        };
-        char* target = address(band + step * kRowsPerStep, column) + first_row * kRowBytes;
-        *reinterpret_cast<uint4*>(target) = {word(0), word(1), word(2), word(3)};
-      }
+    for (int row = 0; row < kTileSide; row += kLastStep) {
+      *reinterpret_cast<Word*>(address(row + warp + last_below, last_column)) =
+          last[row / kLastStep];
     }
   }
 
-  /// For the right edge of such rows.
-  __device__ __forceinline__ void fetch_elements(const Word* corner, uint32_t pitch, int rows,
-                                                 int columns) const {
-    const int column = threadIdx.x % kTileSide;
-    const int first_row = threadIdx.x / kTileSide;
-    const Word* source = corner + uint64_t{pitch} * first_row + column;
-    const int own_rows = column < columns ? rows - first_row : 0;
+  /// Moves this thread's chunks `kWords` words and `bits` to the left. The last of a row wraps.
+  template <int kWords>
+  __device__ __forceinline__ void shift_rows(int first_row, int column, int bits) const {
+    constexpr int kInFlight = 2;
 #pragma unroll 1
-    for (int band = 0; band < kTileSide; band += kRunLength) {
-      char* const target = address(band + first_row, column);
+    for (int band = 0; band < kTileSide; band += kInFlight * kRowsPerStep) {
+      const auto own = [&](int step, int at) -> uint4& {
+        return *reinterpret_cast<uint4*>(address(band + step * kRowsPerStep, at % kTileSide) +
+                                         first_row * kRowBytes);
+      };
+      uint32_t words[kInFlight][8];
 #pragma unroll
-      for (int row = 0; row < kRunLength; row += kThreads / kTileSide) {
-        *reinterpret_cast<Word*>(target + row * kRowBytes) =
-            row < own_rows - band ? __ldg(source) : 0;
-        source += uint64_t{pitch} * (kThreads / kTileSide);
+      for (int step = 0; step < kInFlight; ++step) {
+        unpack(own(step, column), words[step]);
+        unpack(own(step, column + kChunkLength), words[step] + 4);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int step = 0; step < kInFlight; ++step) {
+        const auto word = [&](int i) {
+          return __funnelshift_r(words[step][kWords + i], words[step][kWords + i + 1], bits);
+        };
+        own(step, column) = {word(0), word(1), word(2), word(3)};
       }
     }
   }

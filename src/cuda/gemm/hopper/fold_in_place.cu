@@ -78,8 +78,9 @@ __device__ __forceinline__ void fold_rows(const Operand& lhs, const Groups& grou
 }
 
 template <Element kElement>
-__device__ __forceinline__ void fold_tiles(const Operand& rhs, uint32_t block) {
-  const WeightBand band(rhs, block);
+__device__ __forceinline__ void fold_tiles(const Problem& problem, uint32_t block) {
+  const Operand& rhs = problem.rhs;
+  const WeightBand band(problem, block);
   Folder<kElement> folder;
   Bounds<kElement> bounds;
   band.for_each_tile(
@@ -111,8 +112,8 @@ __global__ void __launch_bounds__(kThreads, 5)
   const Operand& lhs = problem.lhs;
   const Operand& rhs = problem.rhs;
   if (blockIdx.x < rhs_blocks(problem)) {
-    rhs.element == Element::kE4M3 ? fold_tiles<Element::kE4M3>(rhs, blockIdx.x)
-                                  : fold_tiles<Element::kE5M2>(rhs, blockIdx.x);
+    rhs.element == Element::kE4M3 ? fold_tiles<Element::kE4M3>(problem, blockIdx.x)
+                                  : fold_tiles<Element::kE5M2>(problem, blockIdx.x);
     return;
   }
   const uint32_t block = blockIdx.x - rhs_blocks(problem);
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(kThreads)
   };
   const auto nothing = [](int, float, int) {};
   if (blockIdx.x < rhs_blocks(problem)) {
-    WeightBand(operand, blockIdx.x).for_each_tile(put_back, nothing);
+    WeightBand(problem, blockIdx.x).for_each_tile(put_back, nothing);
   } else {
     BandedRow(operand, problem.groups, blockIdx.x - rhs_blocks(problem))
         .for_each_panel(put_back, nothing);

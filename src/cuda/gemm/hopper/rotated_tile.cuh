@@ -23,14 +23,15 @@ NARROWBIT_INLINE constexpr int32_t chunk_window(int32_t pitch) {
   return pitch < kPanelUnits ? pitch / kChunkUnits * kChunkUnits : kPanelUnits;
 }
 
-/// One round of a tile, as a thread sees it. Its four lanes have the set of alike rows `lane() / 4`.
+/// One round of a tile, as a lane sees it. Four lanes work on each *set* of alike rows.
 template <int kPanels>
 class RotatedTile {
  public:
-  __device__ __forceinline__ RotatedTile(char* data, const View& out, const Region& region)
+  __device__ __forceinline__ RotatedTile(char* data, const View& out, const Region& region, int lane)
       : data_(data),
         out_(static_cast<uint16_t*>(out.data)),
         region_(region),
+        lane_(lane),
         pitch_(static_cast<uint32_t>(units_per_row(out))),
         lead_(-((region.row + set()) * pitch_) % kChunkUnits) {}
 
@@ -42,18 +43,29 @@ class RotatedTile {
     } else {
       write_pairs<kDType>(values);
     }
-    __syncwarp();
-    store_units(kChunks - 1);
-    if (region_.units < kUnits) store_units(whole_chunks());
   }
 
-  /// By one warp. Each lane must then wait for its own copies.
-  __device__ __forceinline__ void send(const CUtensorMap& map) const {
+  /// By one warp. It calls `release()` once it has started the copies and read all else.
+  template <typename Release>
+  __device__ __forceinline__ void send(const CUtensorMap& map, const Release& release) const {
+    start_copies(map);
+#pragma unroll 1
+    for (int left = region_.units < kUnits ? 2 : 1; left > 0; --left) {
+      store_units(left == 1 ? kChunks - 1 : whole_chunks(), [&] {
+        if (left == 1) release();
+      });
+    }
+  }
+
+ private:
+  static constexpr int kUnits = kPanels * kPanelUnits;
+  static constexpr int kChunks = kPanels * kPanelChunks;
+
+  __device__ __forceinline__ void start_copies(const CUtensorMap& map) const {
     namespace toolkit = ::cuda::ptx;
     const uint32_t row = region_.row + set();
-    const int rows = (region_.rows - set() + kChunkUnits - 1) / kChunkUnits;
-    const Window window(row / kChunkUnits, rows);
-    const int32_t own_chunks = rows > 0 ? whole_chunks() : 0;
+    const Window window(row / kChunkUnits, rows());
+    const int32_t own_chunks = rows() > 0 ? whole_chunks() : 0;
     const auto own_start = static_cast<int32_t>(
         (uint64_t{row % kChunkUnits} * pitch_ + region_.unit + lead_) / kChunkUnits);
     const int32_t window_chunks = chunk_window(pitch_) / kChunkUnits;
@@ -77,11 +89,11 @@ class RotatedTile {
     }
   }
 
- private:
-  static constexpr int kUnits = kPanels * kPanelUnits;
-  static constexpr int kChunks = kPanels * kPanelChunks;
+  [[nodiscard]] __device__ __forceinline__ int set() const { return lane_ / 4; }
 
-  static __device__ __forceinline__ int set() { return lane() / 4; }
+  [[nodiscard]] __device__ __forceinline__ int rows() const {
+    return (region_.rows - set() + kChunkUnits - 1) / kChunkUnits;
+  }
 
   /// How many of a row's chunks the TMA writes.
   [[nodiscard]] __device__ __forceinline__ int whole_chunks() const {
@@ -129,6 +141,7 @@ class RotatedTile {
     const uint32_t upper_row = lead_ % 2 == 0 ? 0x5410 : 0x1054;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      if (chunk >= kPanelChunks && chunk < kChunks - 2 && region_.units <= kPanelUnits) continue;
       uint32_t words[4];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -142,19 +155,30 @@ class RotatedTile {
     }
   }
 
-  /// Stores what lies inside the result of one chunk of the thread's rows.
-  __device__ __forceinline__ void store_units(int chunk) const {
-    const int place = chunk * kChunkUnits + first_column();
-    uint32_t words[2];
-    for (int half = 0; half < 2; ++half)
-      words[half] = *at<uint32_t>(set(), warp_row() / 8 + half, place);
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row() + 8 * half;
-      uint16_t* const target = out_ + int64_t{region_.row + row} * pitch_ + region_.unit;
-      for (int i = 0; i < 2; ++i) {
-        const int unit = (place + i + lead_) % kUnits;
-        ptx::store_if(row < region_.rows && unit < region_.units, target + unit,
-                      static_cast<uint16_t>(words[half] >> 16 * i));
+  /// Stores what lies inside the result of one chunk of each of the set's rows.
+  template <typename AfterReads>
+  __device__ __forceinline__ void store_units(int chunk, const AfterReads& after_reads) const {
+    int place = chunk * kChunkUnits + lane_ % 4 * 2;
+    cuda::keep_in_register(place);
+    uint32_t words[kAlikeRows];
+#pragma unroll
+    for (int i = 0; i < kAlikeRows / 2; ++i) {
+      const uint32_t* const word = at<uint32_t>(set(), i, place);
+      words[i] = *word;
+      words[i + kAlikeRows / 2] = word[kAlikeRows / 2 * kPanelRowBytes / 4];
+    }
+    // Else the compiler would wait for each word before it reads the next.
+    __syncwarp();
+    after_reads();
+#pragma unroll 1
+    for (int odd = 0; odd < 2; ++odd) {
+      const int unit = (place + odd + lead_) % kUnits;
+      const int count = unit < region_.units ? rows() : 0;
+      uint16_t* target = out_ + int64_t{region_.row + set()} * pitch_ + region_.unit + unit;
+#pragma unroll
+      for (int i = 0; i < kAlikeRows; ++i, target += uint64_t{pitch_} * kChunkUnits) {
+        cuda::keep_in_register(target);
+        ptx::store_if(i < count, target, static_cast<uint16_t>(words[i] >> 16 * odd));
       }
     }
   }
@@ -162,6 +186,7 @@ class RotatedTile {
   char* data_;
   uint16_t* out_;
   Region region_;
+  uint32_t lane_;
   uint32_t pitch_;
   uint32_t lead_;
 };

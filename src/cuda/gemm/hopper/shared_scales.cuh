@@ -92,14 +92,15 @@ class BandedRow {
   uint32_t largest_ = kLeastExponent;
 };
 
-/// The 128 rows of a matrix that a thread block works on. Its warps take turns at the tiles.
+/// The 128 rows of a matrix of rhs that a thread block works on. Its warps take turns at the tiles.
 class WeightBand {
  public:
-  __device__ __forceinline__ WeightBand(const Operand& operand, uint32_t index)
-      : operand_(operand),
-        matrix_(index / per_matrix(operand)),
-        first_row_(index % per_matrix(operand) * kBandRows),
-        own_row_(first_row_ + threadIdx.x % kWarpSize * kRowsPerLane) {
+  __device__ __forceinline__ WeightBand(const Problem& problem, uint32_t index)
+      : operand_(problem.rhs),
+        matrix_(index / per_matrix(operand_)),
+        first_row_(index % per_matrix(operand_) * kBandRows),
+        own_row_(first_row_ + threadIdx.x % kWarpSize * kRowsPerLane),
+        own_rows_(min(max(static_cast<int>(problem.out.shape.columns - own_row_), 0), kRowsPerLane)) {
     uint4 of_rows{};
 #pragma unroll 4
     for (int tile = first_tile(); tile < panels_of(operand_); tile += kWarps) {
@@ -198,7 +199,7 @@ class WeightBand {
 
   // These two give a bit for each of this lane's blocks, row by row.
   [[nodiscard]] __device__ __forceinline__ uint32_t blocks_inside(int tile) const {
-    return own_row_ < operand_.rows ? ((1U << blocks_of(operand_, tile)) - 1) * 0x1111 : 0;
+    return ((1U << blocks_of(operand_, tile)) - 1) * (0x1111 >> 4 * (kRowsPerLane - own_rows_));
   }
 
   static __device__ __forceinline__ uint32_t blocks_unlike(uint4 words, uint32_t exponent) {
@@ -212,6 +213,7 @@ class WeightBand {
   int64_t matrix_;
   uint32_t first_row_;
   uint32_t own_row_;
+  int own_rows_;  ///< Without those of the padding.
   uint32_t largest_;
   uint32_t below_least_;  ///< One less than the least of the rows' largest scales.
 };

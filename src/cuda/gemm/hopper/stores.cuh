@@ -54,7 +54,7 @@ class Stager {
       const float* const values = sums.values + round * kPanels * kSumsPerPanel;
       take_round([&] {
         if (!params_.has_aligned_rows) {
-          const RotatedTile<kPanels> tile(shared_.out, params_.problem.out, region);
+          const RotatedTile<kPanels> tile(shared_.out, params_.problem.out, region, lane());
           return tile.template write<kDType>(values);
         }
 #pragma unroll
@@ -104,30 +104,45 @@ __device__ __forceinline__ void send_aligned(const CUtensorMap& map, const Regio
   }
 }
 
-/// By one warp.
-template <typename Shared>
-__device__ __forceinline__ void store_tiles(const Params& params, Shared& shared) {
+/// Calls `send(region, release)` for each round, once it is in shared memory.
+template <typename Shared, typename Send>
+__device__ __forceinline__ void for_each_round(DType dtype, Shared& shared, const Send& send) {
   namespace toolkit = ::cuda::ptx;
-  constexpr int kPanels = Shared::kOutPanels;
-  const View& out = params.problem.out;
   Cursor<1> at;
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
-    Region region(shared.work[slot.stage], out.dtype);
+    Region region(shared.work[slot.stage], dtype);
     shared.tiles.release(slot);
 #pragma unroll 1
-    for (int round = 0; round < rounds_for<Shared>(out.dtype); ++round, at.advance()) {
+    for (int round = 0; round < rounds_for<Shared>(dtype); ++round, at.advance()) {
       shared.stores.wait_full(at);
       publish_to_async();
-      if (!params.has_aligned_rows) {
-        RotatedTile<kPanels>(shared.out, out, region).send(params.out);
-      } else if (ptx::elect()) {
-        send_aligned<kPanels>(params.out, region, shared.out);
-      }
-      toolkit::cp_async_bulk_commit_group();
-      toolkit::cp_async_bulk_wait_group_read(toolkit::n32_t<0>());
-      shared.stores.release(at);
-      region.advance(kPanels);
+      send(region, [&] {
+        toolkit::cp_async_bulk_commit_group();
+        toolkit::cp_async_bulk_wait_group_read(toolkit::n32_t<0>());
+        shared.stores.release(at);
+      });
+      region.advance(Shared::kOutPanels);
     }
+  });
+}
+
+/// By one warp. Each way has a loop of its own, so that they do not compete for its few registers.
+template <typename Shared>
+__device__ __forceinline__ void store_tiles(const Params& params, Shared& shared) {
+  constexpr int kPanels = Shared::kOutPanels;
+  const View& out = params.problem.out;
+  if (params.has_aligned_rows) {
+    for_each_round(out.dtype, shared, [&](const Region& region, const auto& release) {
+      if (ptx::elect()) send_aligned<kPanels>(params.out, region, shared.out);
+      release();
+    });
+    return;
+  }
+  for_each_round(out.dtype, shared, [&](const Region& region, const auto& release) {
+    // Nor has it any for all that the compiler would derive from this ahead of time.
+    int own_lane = lane();
+    cuda::keep_in_register(own_lane);
+    RotatedTile<kPanels>(shared.out, out, region, own_lane).send(params.out, release);
   });
 }
 
