@@ -32,11 +32,6 @@ __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 /// Tells the compiler that a value is the same across the warp, so that it uses uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-/// True in the one lane that starts copies for the thread block's warp `warp`.
-__device__ __forceinline__ bool leads_warp(int warp) {
-  return uniform(threadIdx.x / kWarpSize) == warp && ptx::elect();
-}
-
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

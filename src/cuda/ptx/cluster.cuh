@@ -34,4 +34,13 @@ __device__ __forceinline__ void send(uint32_t address, uint32_t word, uint32_t b
       : "memory");
 }
 
+/// True in one lane of a converged warp. Unlike `lane() == 0`, it takes no register or slow read,
+/// and spares each TMA instruction under it a loop over the lanes.
+__device__ __forceinline__ bool elect() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 }  // namespace narrowbit::cuda::ptx

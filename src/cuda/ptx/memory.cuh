@@ -5,17 +5,12 @@
 
 namespace narrowbit::cuda::ptx {
 
-/// Starts to copy `bytes` of a chunk of 16. It writes zeros for the rest, which it does not read.
-__device__ __forceinline__ void copy_part_async(void* shared, const void* global, int bytes) {
+/// Starts to copy 16 bytes; or, unless `valid`, reads nothing and writes zeros.
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool valid) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
-               "r"(bytes)
+               "r"(valid ? 16 : 0)
                : "memory");
-}
-
-/// The whole chunk if `valid`, else none of it.
-__device__ __forceinline__ void copy_async(void* shared, const void* global, bool valid) {
-  copy_part_async(shared, global, valid ? 16 : 0);
 }
 
 /// Waits for this thread's copies.

@@ -17,15 +17,6 @@ __device__ __forceinline__ void lower_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// True in one lane of a converged warp. Unlike with `lane() == 0`, the compiler knows that, and
-/// spares each TMA instruction under it a loop over the lanes.
-__device__ __forceinline__ bool elect() {
-  uint32_t elected = 0;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected != 0;
-}
-
 /// A named barrier of `kCount` threads. Barrier 0 is that of `__syncthreads`.
 template <int kCount>
 __device__ __forceinline__ void barrier_sync(int name) {

@@ -129,10 +129,10 @@ class Caster {
 
     const auto cast_run = [&](int line, Run& run, float amax, int length = kRunLength) {
       const Scale<Stored> scale = scale_of(run, amax, length);
-      const auto packed = is_stochastic
-                              ? encode_run<kElement>(run, scale.multiplier,
-                                                     noise_.run(noise_row_ + line, noise_column_))
-                              : encode_run<kElement>(run, scale.multiplier);
+      const auto packed =
+          is_stochastic ? encode_run<kElement, kScaling>(
+                              run, scale.multiplier, noise_.run(noise_row_ + line, noise_column_))
+                        : encode_run<kElement, kScaling>(run, scale.multiplier);
       ptx::store_if(line < code_lines, codes + uint64_t{row_bytes} * static_cast<uint32_t>(line),
                     packed);
       if constexpr (kHasLineScales) {

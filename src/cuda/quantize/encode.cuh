@@ -10,24 +10,30 @@
 
 namespace narrowbit::cuda {
 
-template <Element kElement>
+/// The multiplier of an MXFP8 block that holds an infinity is NaN already.
+template <Scaling kScaling>
+__device__ __forceinline__ float scale_value(float value, float multiplier) {
+  return kScaling == Scaling::kMx ? multiply(value, multiplier) : scale_for_fp8(value, multiplier);
+}
+
+template <Element kElement, Scaling kScaling>
 __device__ __forceinline__ uint4 encode_fp8(const Run& run, float multiplier) {
   const auto pair = [&](int i) {
-    return ptx::to_fp8x2<kElement>(scale_for_fp8(run[i], multiplier),
-                                   scale_for_fp8(run[i + 1], multiplier));
+    return ptx::to_fp8x2<kElement>(scale_value<kScaling>(run[i], multiplier),
+                                   scale_value<kScaling>(run[i + 1], multiplier));
   };
   const auto word = [&](int i) { return __byte_perm(pair(i), pair(i + 2), 0x5410); };
   return {word(0), word(4), word(8), word(12)};
 }
 
-template <Element kElement>
+template <Element kElement, Scaling kScaling>
 __device__ __forceinline__ uint4 encode_fp8(const Run& run, float multiplier,
                                             const RandomWords& noise) {
   uint32_t words[4] = {};
 #pragma unroll
   for (int i = 0; i < kRunLength; ++i) {
     const int shift = i % 4 * 8;
-    words[i / 4] |= encode_stochastic<kElement>(scale_for_fp8(run[i], multiplier),
+    words[i / 4] |= encode_stochastic<kElement>(scale_value<kScaling>(run[i], multiplier),
                                                 noise.word[i / 4] >> shift & 0xFF)
                     << shift;
   }
@@ -90,12 +96,12 @@ __device__ __forceinline__ uint2 encode_fp4(Run& run, float multiplier, const Ra
 }
 
 /// Rounds to nearest without `noise`, and stochastically with it.
-template <Element kElement, typename... Noise>
+template <Element kElement, Scaling kScaling, typename... Noise>
 __device__ __forceinline__ auto encode_run(Run& run, float multiplier, const Noise&... noise) {
   if constexpr (kElement == Element::kE2M1) {
     return encode_fp4(run, multiplier, noise...);
   } else {
-    return encode_fp8<kElement>(run, multiplier, noise...);
+    return encode_fp8<kElement, kScaling>(run, multiplier, noise...);
   }
 }
 

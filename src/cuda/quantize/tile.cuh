@@ -107,7 +107,6 @@ class Tile {
   static constexpr int kChunkLength = kChunkBytes / kElementBytes;
   static constexpr int kChunksPerRow = kTileSide / kChunkLength;
   static constexpr int kRowsPerStep = kThreads / kChunksPerRow;
-  static constexpr int kWarps = kThreads / kWarpSize;
 
   /// Takes the `index`-th `kBytes` of the kernel's dynamic shared memory.
   __device__ explicit Tile(int index = 0) {
@@ -180,12 +179,26 @@ class Tile {
   }
 
  private:
+  static constexpr int kWarps = kThreads / kWarpSize;
+  /// The rows that the thread block covers with a thread for each element of one chunk.
+  static constexpr int kRestStep = kThreads / kChunkLength;
+
   /// Swizzles the chunks of a row so that the eight runs of any line lie in different banks.
-  __device__ __forceinline__ char* address(uint32_t row, uint32_t column) const {
+  static __device__ __forceinline__ uint32_t offset(uint32_t row, uint32_t column) {
     const uint32_t chunk = column / kChunkLength;
     const uint32_t swizzled = chunk ^ (chunk / 8) ^ (row / kRunLength);
-    return bytes_ + row * kRowBytes + swizzled * kChunkBytes +
-           column % kChunkLength * kElementBytes;
+    return row * kRowBytes + swizzled * kChunkBytes + column % kChunkLength * kElementBytes;
+  }
+
+  __device__ __forceinline__ char* address(uint32_t row, uint32_t column) const {
+    return bytes_ + offset(row, column);
+  }
+
+  /// What lies `rows` below an offset, whose own row has no bit in common with `rows`.
+  template <typename Value>
+  __device__ __forceinline__ Value& below(uint32_t offset, uint32_t rows) const {
+    const uint32_t swizzled = offset ^ rows / kRunLength * kChunkBytes;
+    return *reinterpret_cast<Value*>(bytes_ + swizzled + rows * kRowBytes);
   }
 
   __device__ __forceinline__ void fetch_chunks(const Word* corner, uint32_t pitch, int rows,
@@ -202,74 +215,78 @@ class Tile {
   }
 
   /// For rows that start within a chunk. A warp takes every eighth row, since those have the same
-  /// *skew*. It copies aligned chunks, shifts them into place, and adds what the next chunk holds.
+  /// *skew*. It copies whole aligned chunks, shifts them into place, and adds the rest of each row.
   __device__ __forceinline__ void fetch_skewed(const Word* corner, uint32_t pitch, int rows,
                                                int columns) const {
     // The shuffle shows that a warp branches as one, which keeps the casts in their registers.
     int thread = threadIdx.x;
     keep_in_register(thread);
-    const int warp = __shfl_sync(kAllLanes, thread, 0) / kWarpSize;
-    const int lane = thread % kWarpSize;
-    corner += uint64_t{pitch} * warp;
-    columns = min(columns, kTileSide);
-    const int skew = reinterpret_cast<uintptr_t>(corner) % kChunkBytes / kElementBytes;
+    const uint32_t warp = __shfl_sync(kAllLanes, static_cast<uint32_t>(thread), 0) / kWarpSize;
+    const uint32_t lane = static_cast<uint32_t>(thread) % kWarpSize;
+    const uint32_t skew =
+        (reinterpret_cast<uintptr_t>(corner) / kElementBytes + pitch * warp) % kChunkLength;
+    const uint32_t width = min(max(columns, 0), kTileSide);
+    const uint32_t copied = (skew + width) / kChunkLength * kChunkLength;
 
-    const int column = lane % kChunksPerRow * kChunkLength;
-    const int below = lane / kChunksPerRow * kWarps;
-    const int bytes = min(max(skew + columns - column, 0), kChunkLength) * kElementBytes;
-    const Word* source = corner + uint64_t{pitch} * below + column - skew;
+    const uint32_t column = lane % kChunksPerRow * kChunkLength;
+    const int first_row = warp + lane / kChunksPerRow * kWarps;
+    const uint32_t own = offset(first_row, column);
+    const int own_rows = column < copied ? rows - first_row : 0;
+    const Word* source = corner + uint64_t{pitch} * first_row + column - skew;
 #pragma unroll
     for (int row = 0; row < kTileSide; row += kRowsPerStep) {
-      ptx::copy_part_async(address(row, column) + (warp + below) * kRowBytes, source,
-                           row < rows - warp - below ? bytes : 0);
+      ptx::copy_async(&below<uint4>(own, row), source, row < own_rows);
       source += uint64_t{pitch} * kRowsPerStep;
     }
 
-    constexpr int kLastStep = kThreads / kChunkLength;
-    const int last_column = kTileSide - 1 - lane % kChunkLength;
-    const int last_below = lane / kChunkLength * kWarps;
-    const bool is_missing = lane % kChunkLength < skew;
-    const int last_rows = is_missing && last_column < columns ? rows - warp - last_below : 0;
-    Word last[kTileSide / kLastStep];
-    source = corner + uint64_t{pitch} * last_below + last_column;
+    // A column before the first wraps around, and so lies outside too.
+    const uint32_t rest_column = copied - skew + lane % kChunkLength;
+    const int rest_row = warp + lane / kChunkLength * kWarps;
+    const int rest_rows = rest_column < width ? rows - rest_row : 0;
+    Word rest[kTileSide / kRestStep];
+    source = corner + uint64_t{pitch} * rest_row + rest_column;
 #pragma unroll
-    for (int row = 0; row < kTileSide; row += kLastStep, source += uint64_t{pitch} * kLastStep)
-      last[row / kLastStep] = row < last_rows ? __ldg(source) : 0;
+    for (int row = 0; row < kTileSide; row += kRestStep, source += uint64_t{pitch} * kRestStep)
+      rest[row / kRestStep] = row < rest_rows ? __ldg(source) : 0;
 
-    if (skew == 0) return;
     ptx::wait_for_copies();
     __syncwarp();
-    const int bits = skew * kElementBytes % 4 * 8;
-    switch (skew * kElementBytes / 4) {
-      case 0: shift_rows<0>(warp + below, column, bits); break;
-      case 1: shift_rows<1>(warp + below, column, bits); break;
-      case 2: shift_rows<2>(warp + below, column, bits); break;
-      default: shift_rows<3>(warp + below, column, bits);
+    if (skew != 0) {
+      const uint32_t next = offset(first_row, (column + kChunkLength) % kTileSide);
+      const uint32_t bits = skew * kElementBytes % 4 * 8;
+      switch (skew * kElementBytes / 4) {
+        case 0: shift_chunks<0>(own, next, bits); break;
+        case 1: shift_chunks<1>(own, next, bits); break;
+        case 2: shift_chunks<2>(own, next, bits); break;
+        default: shift_chunks<3>(own, next, bits);
+      }
+      __syncwarp();
     }
-    __syncwarp();
-    if (!is_missing) return;
+    const auto fill = [&](uint32_t at, const auto& values) {
+      const uint32_t top = offset(rest_row, at);
 #pragma unroll
-    for (int row = 0; row < kTileSide; row += kLastStep) {
-      *reinterpret_cast<Word*>(address(row + warp + last_below, last_column)) =
-          last[row / kLastStep];
-    }
+      for (int row = 0; row < kTileSide; row += kRestStep)
+        below<Word>(top, row) = values[row / kRestStep];
+    };
+    if (rest_column < width) fill(rest_column, rest);
+    // What the shift wrapped around into the padding.
+    const uint32_t last_column = kTileSide - kChunkLength + lane % kChunkLength;
+    constexpr Word kZeros[kTileSide / kRestStep] = {};
+    if (last_column >= width) fill(last_column, kZeros);
   }
 
-  /// Moves this thread's chunks `kWords` words and `bits` to the left. The last of a row wraps.
+  /// Moves this thread's chunks `kWords` words and `bits` to the left, and fills them from the
+  /// next.
   template <int kWords>
-  __device__ __forceinline__ void shift_rows(int first_row, int column, int bits) const {
+  __device__ __forceinline__ void shift_chunks(uint32_t own, uint32_t next, uint32_t bits) const {
     constexpr int kInFlight = 2;
-#pragma unroll 1
+#pragma unroll
     for (int band = 0; band < kTileSide; band += kInFlight * kRowsPerStep) {
-      const auto own = [&](int step, int at) -> uint4& {
-        return *reinterpret_cast<uint4*>(address(band + step * kRowsPerStep, at % kTileSide) +
-                                         first_row * kRowBytes);
-      };
       uint32_t words[kInFlight][8];
 #pragma unroll
       for (int step = 0; step < kInFlight; ++step) {
-        unpack(own(step, column), words[step]);
-        unpack(own(step, column + kChunkLength), words[step] + 4);
+        unpack(below<uint4>(own, band + step * kRowsPerStep), words[step]);
+        unpack(below<uint4>(next, band + step * kRowsPerStep), words[step] + 4);
       }
       __syncwarp();
 #pragma unroll
@@ -277,7 +294,7 @@ class Tile {
         const auto word = [&](int i) {
           return __funnelshift_r(words[step][kWords + i], words[step][kWords + i + 1], bits);
         };
-        own(step, column) = {word(0), word(1), word(2), word(3)};
+        below<uint4>(own, band + step * kRowsPerStep) = {word(0), word(1), word(2), word(3)};
       }
     }
   }

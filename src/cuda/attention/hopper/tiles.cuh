@@ -34,7 +34,7 @@ class Loader {
                                        const Copy& copy, const Scrub& scrub) {
     Barrier& barrier = has_padding ? arrival_ : full;
     __syncwarp();
-    if (ptx::elect()) {
+    if (lane() == 0) {
       barrier.expect(bytes);
       copy(barrier);
     } else {

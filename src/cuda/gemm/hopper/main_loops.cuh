@@ -131,7 +131,7 @@ struct DirectLoop {
       with_elements(problem, [&]<Element kLhs, Element kRhs>() {
         sum(steps, count, sums, [&](ptx::Descriptor lhs, ptx::Descriptor rhs, int slice) {
           ptx::Fp8Wgmma<kLhs, kRhs, kColumns>::shared(sums.values, lhs.at(slice * kSliceBytes),
-                                                          rhs.at(slice * kSliceBytes), true);
+                                                      rhs.at(slice * kSliceBytes), true);
         });
       });
     } else if (problem.dtype == DType::kBfloat16) {

@@ -27,7 +27,8 @@ NARROWBIT_INLINE constexpr int32_t chunk_window(int32_t pitch) {
 template <int kPanels>
 class RotatedTile {
  public:
-  __device__ __forceinline__ RotatedTile(char* data, const View& out, const Region& region, int lane)
+  __device__ __forceinline__ RotatedTile(char* data, const View& out, const Region& region,
+                                         int lane)
       : data_(data),
         out_(static_cast<uint16_t*>(out.data)),
         region_(region),
@@ -45,7 +46,8 @@ class RotatedTile {
     }
   }
 
-  /// By one warp. It calls `release()` once it has started the copies and read all else.
+  /// By one warp. It calls `release()` once it has started the copies and read all else. A row
+  /// that ends within the round has its end in another chunk than its start.
   template <typename Release>
   __device__ __forceinline__ void send(const CUtensorMap& map, const Release& release) const {
     start_copies(map);
@@ -70,8 +72,8 @@ class RotatedTile {
         (uint64_t{row % kChunkUnits} * pitch_ + region_.unit + lead_) / kChunkUnits);
     const int32_t window_chunks = chunk_window(pitch_) / kChunkUnits;
 #pragma unroll 1
-    for (int set = 0; set < kChunkUnits; ++set) {
-      const auto of_set = [&](int32_t value) { return __shfl_sync(kAllLanes, value, 4 * set); };
+    for (int turn = 0; turn < kChunkUnits; ++turn) {
+      const auto of_set = [&](int32_t value) { return __shfl_sync(kAllLanes, value, 4 * turn); };
       const int32_t chunks = of_set(own_chunks);
       const int32_t start = of_set(own_start);
       const int32_t within = of_set(window.within);
@@ -84,7 +86,7 @@ class RotatedTile {
         const int32_t corner[] = {cut * kChunkUnits, start + done - cut, within, end,
                                   Window::kLength};
         toolkit::cp_async_bulk_tensor(toolkit::space_global, toolkit::space_shared, &map, corner,
-                                      data_ + line(set, done / kPanelChunks) * kPanelRowBytes);
+                                      data_ + line(turn, done / kPanelChunks) * kPanelRowBytes);
       }
     }
   }
@@ -138,19 +140,21 @@ class RotatedTile {
       return __shfl_sync(kAllLanes, first_column() + odd < lead_ ? next : own,
                          lane() + (lead_ + 1 - odd) / 2, 4);
     };
-    const uint32_t upper_row = lead_ % 2 == 0 ? 0x5410 : 0x1054;
+    const uint32_t lower_halves = lead_ % 2 == 0 ? 0x5410 : 0x1054;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      // A narrow tile needs only its first panel and its last chunk.
       if (chunk >= kPanelChunks && chunk < kChunks - 2 && region_.units <= kPanelUnits) continue;
       uint32_t words[4];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint32_t even = rotated(chunk + i, 0);
         const uint32_t odd = rotated(chunk + i, 1);
-        words[2 * i] = __byte_perm(even, odd, upper_row);
-        words[2 * i + 1] = __byte_perm(even, odd, upper_row + 0x2222);
+        words[2 * i] = __byte_perm(even, odd, lower_halves);
+        words[2 * i + 1] = __byte_perm(even, odd, lower_halves + 0x2222);
       }
-      const char* const target = at<char>(lane() % 8, warp_row() / 8 + lane() / 8 % 2, (chunk + lane() / 16) * kChunkUnits);
+      const char* const target = at<char>(lane() % 8, warp_row() / 8 + lane() / 8 % 2,
+                                          (chunk + lane() / 16) * kChunkUnits);
       ptx::store_matrices(shared_address(target), {words[0], words[1], words[2], words[3]});
     }
   }

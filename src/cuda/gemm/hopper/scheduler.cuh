@@ -65,7 +65,8 @@ class Claims {
   uint32_t parity_ = 0;
 };
 
-/// `index % count`. The scheduler can hold up shallow tiles, so it avoids the division where it can.
+/// `index % count`. The scheduler can hold up shallow tiles, so it avoids the division where it
+/// can.
 __device__ __forceinline__ int32_t wrapped(int32_t index, int32_t count) {
   if (count == 1) return 0;
   return index < count ? index : index % count;

@@ -122,7 +122,7 @@ struct SharedState {
   };
 
   alignas(1024) Stage stages[kStages];
-  char out[kOutPanels * kOutPanelBytes + 1024];  ///< With the gaps of a `RotatedTile`.
+  char out[kOutPanels * kOutPanelBytes + 8 * kPanelRowBytes];  ///< With a `RotatedTile`'s gaps.
   Scales scales[kStages];
   Finish finish[kSlots];
   Work work[kSlots];

@@ -100,7 +100,8 @@ class WeightBand {
         matrix_(index / per_matrix(operand_)),
         first_row_(index % per_matrix(operand_) * kBandRows),
         own_row_(first_row_ + threadIdx.x % kWarpSize * kRowsPerLane),
-        own_rows_(min(max(static_cast<int>(problem.out.shape.columns - own_row_), 0), kRowsPerLane)) {
+        own_rows_(
+            min(max(static_cast<int>(problem.out.shape.columns - own_row_), 0), kRowsPerLane)) {
     uint4 of_rows{};
 #pragma unroll 4
     for (int tile = first_tile(); tile < panels_of(operand_); tile += kWarps) {

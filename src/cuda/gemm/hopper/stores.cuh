@@ -139,7 +139,7 @@ __device__ __forceinline__ void store_tiles(const Params& params, Shared& shared
     return;
   }
   for_each_round(out.dtype, shared, [&](const Region& region, const auto& release) {
-    // Nor has it any for all that the compiler would derive from this ahead of time.
+    // All that the compiler would derive from the lane ahead of time would spill.
     int own_lane = lane();
     cuda::keep_in_register(own_lane);
     RotatedTile<kPanels>(shared.out, out, region, own_lane).send(params.out, release);

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kConsumerThreads, 1)
     band_backward_kernel(const __grid_constant__ Params params) {
   auto& shared = shared_memory<Shared<kKeyWidth, kValueWidth>>();
   const Chunk chunk(params.plan, blockIdx.x);
-  if (leads_warp(0)) shared.start(params, chunk);
+  if (threadIdx.x == 0) shared.start(params, chunk);
   if (const int row = static_cast<int>(threadIdx.x) - kWarpgroupRows;
       row >= 0 && row < kWarpgroupRows) {
     shared.log_sums[row] = in_base_two(load_log_sum(params, chunk, {}, row));

@@ -39,7 +39,7 @@ class Walker {
       : params_(params), chunk_(params.plan, blockIdx.x) {}
 
   __device__ __forceinline__ void run() {
-    if (leads_warp(0)) start();
+    if (threadIdx.x == 0) start();
     __syncthreads();
 #pragma unroll 1
     for (; now_.rows.stretch < chunk_.count; now_.end_stretch()) {
@@ -79,8 +79,8 @@ class Walker {
     ptx::wgmma_wait<0>();
     ptx::pin(scores.values);
     __syncthreads();
-    if (leads_warp(0)) load_queries(now_.rows.next(chunk_));
-    if (is_last && leads_warp(1))
+    if (threadIdx.x == 0) load_queries(now_.rows.next(chunk_));
+    if (is_last && threadIdx.x == kWarpSize)
       slide(chunk_, params_.maps.key, stretch, shared_.keys, shared_.keys_full);
     __syncwarp();
 
@@ -106,7 +106,7 @@ class Walker {
     ptx::pin(weights.words);
     if (is_last) {
       __syncthreads();
-      if (leads_warp(2))
+      if (threadIdx.x == 2 * kWarpSize)
         slide(chunk_, params_.maps.value, stretch, shared_.values, shared_.values_full);
       __syncwarp();
     }

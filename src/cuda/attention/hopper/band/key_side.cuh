@@ -30,7 +30,7 @@ class KeySide {
  private:
   /// The loads are spread over the warps.
   static __device__ __forceinline__ bool leads(int warp) {
-    return leads_warp(ptx::kWarpgroupThreads / kWarpSize + warp);
+    return threadIdx.x == ptx::kWarpgroupThreads + warp * kWarpSize;
   }
 
   __device__ __forceinline__ void attend() {

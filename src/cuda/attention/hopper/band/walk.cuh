@@ -113,7 +113,7 @@ struct StepRows {
     publish_to_async();
     __syncwarp();
     const int first_row = uniform(warp_row());
-    if (ptx::elect()) {
+    if (lane() == 0) {
 #pragma unroll
       for (int panel = 0; panel < tile.kPanels; ++panel) {
         const int32_t corner[] = {panel * kPanelWidth, head(0), chunk.key_head,
