@@ -17,7 +17,8 @@ enum class Ragged : int32_t {
 };
 
 /// Values of one 16-bit type. Rows that are no multiple of 8 elements long are padded with zeros to
-/// the next one; or to the next multiple of 64, whose whole cache lines load faster.
+/// the next one; or to the next multiple of 64, whose whole cache lines load faster. Operands
+/// that both end in the depth are padded alike.
 ///
 /// | Ragged | lhs             | rhs                                  |
 /// | kRows  | [1, 1, rows, k] | [count, 1, n, k] or [count, 1, k, n] |

@@ -115,7 +115,7 @@ class Tile {
     bytes_ = reinterpret_cast<char*>(dynamic_shared) + index * kBytes;
   }
 
-  /// Starts to load the tile, with zeros beyond the edges of the matrix or the group.
+  /// Loads the tile, with zeros beyond the edges of the matrix or the group. `wait` must follow.
   __device__ __forceinline__ void fetch(const ConstView& input, const TilePlace& place,
                                         const TileSource& source) const {
     const Shape& shape = input.shape;
