@@ -123,18 +123,18 @@ Status launch_with(const Params& params, cudaStream_t stream) {
 
 Status launch(const Problem& problem, cuda::Stream stream) {
   const View& out = problem.out;
-  const int64_t out_rows = out.shape.matrices() * out.shape.rows;
-  const int64_t out_units = units_per_row(out);
-  Params params{.problem = problem, .has_aligned_rows = out_units % kChunkUnits == 0};
+  const int64_t rows = out.shape.matrices() * out.shape.rows;
+  const int64_t units = units_per_row(out);
+  Params params{.problem = problem, .has_aligned_rows = units % kChunkUnits == 0};
   // The scheduler divides by these, even if there is no matrix to read.
   params.problem.lhs.matrices = std::max(problem.lhs.matrices, 1);
   params.problem.rhs.matrices = std::max(problem.rhs.matrices, 1);
   const int element_bytes = problem.loop == MainLoop::kValues ? 2 : 1;
   NARROWBIT_RETURN_IF_ERROR(encode_operand(params.lhs, problem.lhs, element_bytes));
   NARROWBIT_RETURN_IF_ERROR(encode_operand(params.rhs, problem.rhs, element_bytes));
-  NARROWBIT_RETURN_IF_ERROR(
-      params.has_aligned_rows ? encode_windows(params.out, out.data, out_rows, out_units, kTileRows)
-                              : encode_alike_rows(params.out, out.data, out_rows, out_units));
+  NARROWBIT_RETURN_IF_ERROR(params.has_aligned_rows
+                                ? encode_windows(params.out, out.data, rows, units, kTileRows)
+                                : encode_alike_rows(params.out, out.data, rows, units));
   switch (problem.loop) {
     case MainLoop::kPromoted:
       if (problem.rhs.factors != nullptr) {
