@@ -24,17 +24,16 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
   Stager stager(params, shared);
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
     const Work& work = shared.work[slot.stage];
-    const int32_t count = uniform(work.steps);
-    const int32_t columns = uniform(work.columns);
+    const Extent extent(work);
     if (uniform(work.columns <= 0 || work.rows <= warpgroup * kWarpgroupRows) != 0) {
-      steps.skip(count);
+      steps.skip(extent.steps);
       shared.tiles.release(slot);
       stager.skip();
       return;
     }
     Sums sums;
     sums.clear();
-    if (count > 0) Loop::run(params.problem, steps, count, columns, sums);
+    if (extent.steps > 0) Loop::run(params.problem, steps, extent, sums);
     if constexpr (kFolded) shared.folds_found[slot.stage].wait(slot.parity);
     finish<kFolded ? kFolding : Folding::kNone>(params.problem, work, shared.finish[slot.stage],
                                                 sums);

@@ -19,6 +19,16 @@ inline constexpr int kPartColumns = kTileColumns / 2;
 inline constexpr int kSliceBytes = 32;
 inline constexpr int kSlices = kPanelRowBytes / kSliceBytes;
 
+/// The fields of a `Work` that bound a loop, as uniform values.
+struct Extent {
+  int32_t steps;
+  int32_t depth;
+  int32_t columns;
+
+  __device__ __forceinline__ explicit Extent(const Work& work)
+      : steps(uniform(work.steps)), depth(uniform(work.depth)), columns(uniform(work.columns)) {}
+};
+
 /// In a cluster, an address also holds its block's rank, for which a descriptor has no room.
 __device__ __forceinline__ uint32_t local_address(const void* shared) {
   return shared_address(shared) & 0x3FFFF;
@@ -96,12 +106,12 @@ struct DirectLoop {
   using Scales = NoScales;
 
   template <typename Steps>
-  static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, int32_t count,
-                                             int32_t columns, Sums& sums) {
-    if (columns > kPartColumns) {
-      of_width<kTileColumns>(problem, steps, count, sums);
+  static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, Extent extent,
+                                             Sums& sums) {
+    if (extent.columns > kPartColumns) {
+      of_width<kTileColumns>(problem, steps, extent.steps, sums);
     } else {
-      of_width<kPartColumns>(problem, steps, count, sums);
+      of_width<kPartColumns>(problem, steps, extent.steps, sums);
     }
   }
 
@@ -202,16 +212,14 @@ struct PromotingLoop {
   using Scales = BlockScales;
 
   template <typename Steps>
-  static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, int32_t count,
-                                             int32_t columns, Sums& sums) {
-    with_elements(problem, [&]<Element kLhs, Element kRhs>() {
-      sum<kLhs, kRhs>(steps, count, columns, sums);
-    });
+  static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, Extent extent,
+                                             Sums& sums) {
+    with_elements(problem,
+                  [&]<Element kLhs, Element kRhs>() { sum<kLhs, kRhs>(steps, extent, sums); });
   }
 
   template <Element kLhs, Element kRhs, typename Steps>
-  static __device__ __forceinline__ void sum(Steps& steps, int32_t count, int32_t columns,
-                                             Sums& sums) {
+  static __device__ __forceinline__ void sum(Steps& steps, Extent extent, Sums& sums) {
     constexpr bool kHasScales = !std::is_same_v<Scales, NoScales>;
     float next[4] = {};
     const auto look_ahead = [&] {
@@ -231,21 +239,27 @@ struct PromotingLoop {
     const auto take_factors = [&] {
       for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = next[i % 2] * next[2 + i / 2];
     };
-    look_ahead();
-#pragma unroll 1
-    for (; count > 0; --count) {
+    const auto step = [&]<int kCount>(bool is_last) {
       Partial partial;
-      start_part<kLhs, kRhs, kSlices>(steps, 0, 0, partial);
+      start_part<kLhs, kRhs, kCount>(steps, 0, 0, partial);
       take_factors();
       await(partial);
       add(0, partial);
-      if (columns > kPartColumns) start_part<kLhs, kRhs, kSlices>(steps, 1, 0, partial);
+      if (extent.columns > kPartColumns) start_part<kLhs, kRhs, kCount>(steps, 1, 0, partial);
       const uint32_t stage = steps.advance();
-      if (count > 1) look_ahead();
+      if (!is_last) look_ahead();
       await(partial);
       steps.release(stage);
       add(1, partial);
+    };
+    look_ahead();
+    int32_t left = extent.depth;
+#pragma unroll 1
+    for (; left > kSliceBytes; left -= kPanelRowBytes) {
+      step.template operator()<kSlices>(left <= kPanelRowBytes);
     }
+    // A depth just past a step would otherwise cost a whole one more.
+    if (left > 0) step.template operator()<1>(true);
   }
 };
 
@@ -256,13 +270,13 @@ struct OuterScalesLoop {
   static constexpr int kBlockSlices = kSlices / Scales::kBlocks;
 
   template <typename Steps>
-  static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, int32_t count,
-                                             int32_t columns, Sums& sums) {
+  static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, Extent extent,
+                                             Sums& sums) {
     with_elements(problem, [&]<Element kLhs, Element kRhs>() {
       Partial partial;
       partial.clear();
 #pragma unroll 1
-      for (; count > 0; --count) {
+      for (int32_t count = extent.steps; count > 0; --count) {
         steps.wait();
 #pragma unroll 1
         for (int block = 0; block < Scales::kBlocks; ++block) {
@@ -271,7 +285,7 @@ struct OuterScalesLoop {
 #pragma unroll
           for (int part = 0; part < 2; ++part) {
             // The branch also keeps the compiler from awaiting scales between the products.
-            if (part * kPartColumns < columns) {
+            if (part * kPartColumns < extent.columns) {
               start_part<kLhs, kRhs, kBlockSlices>(steps, part, block * kBlockSlices, partial);
             }
             add(sums, part, partial, of_rows, of_columns + part * kPartColumns);

@@ -151,6 +151,7 @@ Status ragged_matmul(const RaggedMatmulArgs& args, cuda::Stream stream) {
     problem.banded = true;
     problem.lhs = describe(codes->lhs, count);
     problem.rhs = describe(codes->rhs, count);
+    problem.depth = static_cast<int32_t>(codes->lhs.shape.columns);
   } else {
     cuda::ValueProduct values{};
     NARROWBIT_RETURN_IF_ERROR(cuda::as_values(args, stream, values));
@@ -158,9 +159,9 @@ Status ragged_matmul(const RaggedMatmulArgs& args, cuda::Stream stream) {
     problem.banded = values.banded;
     problem.lhs = describe(values.lhs, count);
     problem.rhs = describe(values.rhs, count);
+    problem.depth = problem.rhs.depth_last ? std::min(problem.lhs.columns, problem.rhs.columns)
+                                           : problem.rhs.rows;
   }
-  problem.depth = problem.rhs.depth_last ? std::min(problem.lhs.columns, problem.rhs.columns)
-                                         : problem.rhs.rows;
   return multiply(problem, MatmulLayout(args), args.workspace, stream);
 }
 
