@@ -31,12 +31,12 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
                                                                         source);
   tile.wait();
 
-  if (params.amax != nullptr) {
-    publish_amax(thread_amax<Direction::kRowwise>(tile, false), params.amax + source.tensor);
-  }
   TileAmax tile_amax;
   rowwise.cast(tile, tile_amax);
   columnwise.cast(tile, tile_amax);
+  if (params.amax != nullptr) {
+    publish_amax(thread_amax<Direction::kRowwise>(tile, false), params.amax + source.tensor);
+  }
   if (params.column_sums != nullptr) sum_columns(tile, params, place);
 }
 
