@@ -244,14 +244,19 @@ def test_positions_counted_within_a_shard_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("strategy", "order"),
-    [("all_gather", "stripes of 1"), ("ring", "stripes of 1"), ("ring", "natural")],
+    ("strategy", "order", "width"),
+    [
+        ("all_gather", "stripes of 1", 128),
+        ("ring", "stripes of 1", 128),
+        ("ring", "stripes of 1", 64),
+        ("ring", "natural", 128),
+    ],
 )
-def test_the_kernels_of_each_back_end(any_native, strategy, order, monkeypatch):
+def test_the_kernels_of_each_back_end(any_native, strategy, order, width, monkeypatch):
     """On one device, where `vmap` lanes play the ranks. The natural order skips steps."""
     parts, length = 4, 256 if any_native == "cpu" else 4096
     index = np.asarray(ORDERS[order](np.arange(length, dtype=np.int32)[None], parts))
-    arrays = inputs(length, heads=(4, 1), widths=(128, 128))
+    arrays = inputs(length, heads=(4, 1), widths=(width, width))
     arrays = out_grad_for(arrays), *arrays.values(), index, index // (length // 2 - 9) ^ 2
     options = {"is_causal": True, "local_window_size": (length // 4, 0)}
     options |= {"implementation": any_native}

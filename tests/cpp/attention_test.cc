@@ -281,7 +281,10 @@ TEST_P(AttentionTest, LongRows) {
        {Segments::kNone, Segments::kTrailingPadding, Segments::kDocuments, Segments::kScattered}) {
     cases.push_back(with_widths(make_case(1, {790, 790}, {2, 1}, kCausal, segments), {128, 128}));
     cases.push_back(with_widths(make_case(2, {141, 400}, {3, 1}, {300, 200}, segments), {128, 64}));
+    cases.push_back(with_widths(make_case(1, {790, 790}, {2, 1}, kCausal, segments), {64, 64}));
+    cases.push_back(with_widths(make_case(2, {141, 400}, {3, 1}, {300, 200}, segments), {64, 64}));
   }
+  cases.push_back(with_widths(make_case(1, {37, 385}, {32, 2}, kEverything), {64, 64}));
   cases.push_back(with_widths(make_case(1, {37, 385}, {32, 2}, kEverything), {128, 128}));
   cases.push_back(with_widths(make_case(1, {0, 400}, {2, 1}, kEverything), {128, 128}));
   cases.push_back(with_widths(make_case(1, {70, 400}, {2, 1}, kEverything), {104, 72}));
@@ -294,6 +297,7 @@ TEST_P(AttentionTest, LongRows) {
   featured.spec.softcap = 5.0F;
   featured.sinks = featured.log_sum_exp_grad = true;
   cases.push_back(featured);
+  cases.push_back(with_widths(featured, {64, 64}));
   featured.spec.dropout_rate = 0.25F;
   featured.spec.mask = featured.spec.bias = broadcast(featured.spec, 0b1100);
   cases.push_back(featured);

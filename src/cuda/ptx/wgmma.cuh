@@ -30,7 +30,8 @@ __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Waits for all but the `kPending` latest groups of products.
+/// Waits for all but the `kPending` latest groups of products. ptxas hoists this over any
+/// arithmetic before it, whatever `pin` says, but not over a wait for a barrier.
 template <int kPending>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
@@ -88,9 +89,11 @@ struct Fp8Wgmma;
 #define NARROWBIT_SUMS_112 NARROWBIT_SUMS_96, NARROWBIT_EIGHT(48)
 #define NARROWBIT_SUMS_128 NARROWBIT_SUMS_112, NARROWBIT_EIGHT(56)
 #define NARROWBIT_SUMS_144 NARROWBIT_SUMS_128, NARROWBIT_EIGHT(64)
-#define NARROWBIT_SUMS_256                                                           \
-  NARROWBIT_SUMS_144, NARROWBIT_EIGHT(72), NARROWBIT_EIGHT(80), NARROWBIT_EIGHT(88), \
-      NARROWBIT_EIGHT(96), NARROWBIT_EIGHT(104), NARROWBIT_EIGHT(112), NARROWBIT_EIGHT(120)
+#define NARROWBIT_SUMS_192 \
+  NARROWBIT_SUMS_144, NARROWBIT_EIGHT(72), NARROWBIT_EIGHT(80), NARROWBIT_EIGHT(88)
+#define NARROWBIT_SUMS_256                                                             \
+  NARROWBIT_SUMS_192, NARROWBIT_EIGHT(96), NARROWBIT_EIGHT(104), NARROWBIT_EIGHT(112), \
+      NARROWBIT_EIGHT(120)
 
 // The other half of every descriptor: 1024 bytes per eight rows, and the 128-byte swizzle.
 #define NARROWBIT_DESCRIPTOR(name, operand) \
@@ -153,12 +156,13 @@ struct Fp8Wgmma;
   NARROWBIT_TYPED_FP8_WGMMA(kE5M2, kE5M2, "e5m2.e5m2", __VA_ARGS__)
 
 // NOLINTBEGIN(readability-non-const-parameter): the assembly writes the sums.
-NARROWBIT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 NARROWBIT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 NARROWBIT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 NARROWBIT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+NARROWBIT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 NARROWBIT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 NARROWBIT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+NARROWBIT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 NARROWBIT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 NARROWBIT_FP8_WGMMA(128, 64, 65, 66)
 NARROWBIT_FP8_WGMMA(256, 128, 129, 130)

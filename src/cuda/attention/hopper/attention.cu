@@ -25,7 +25,7 @@ constexpr int64_t kEnoughBlocks = 256;
 KeyGradsPlan plan_key_grads(const AttentionSpec& spec) {
   if (spec.deterministic) return {false, 1};
   const int64_t window = spec.window_left + spec.window_right;
-  const bool fuses = spec.key_width == kFusedKeyWidth && cuda::fusing_query_grad_pays(spec);
+  const bool fuses = spec.key_width <= kMaxFusedKeyWidth && cuda::fusing_query_grad_pays(spec);
 
   const int64_t row_bytes = (fuses ? 6 : 2) * spec.key_width + 2 * spec.value_width;
   const int64_t head_bytes = std::min(spec.queries, window) * row_bytes;
@@ -99,7 +99,7 @@ Status check_attention(const AttentionSpec& spec) {
     return refuse("the scale ", spec.scale, ", which is not positive; the cuda ones do");
   const auto fills_whole_shares = [&] {
     return plan_key_grads(spec).with_query_grad &&
-           spec.queries % query_step_rows(kFusedKeyWidth) == 0;
+           spec.queries % query_step_rows(spec.key_width) == 0;
   };
   if (spec.sums_query_grad && !fills_whole_shares())
     return refuse("query_grad_sums for this call; add up query_grad");

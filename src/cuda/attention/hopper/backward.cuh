@@ -10,12 +10,12 @@ using cuda::RowStats;
 
 /// The query rows of a step of `key_grads`: as many as fit in registers beside the gradients.
 constexpr int query_step_rows(int64_t key_width) {
-  if (key_width <= 128) return key_width == 64 ? 128 : 64;
-  return key_width == 192 ? 48 : 32;
+  if (key_width > 128) return 48;
+  return key_width == 64 ? 128 : 64;
 }
 
-/// The key width at which `key_grads` can give the query gradient too.
-inline constexpr int kFusedKeyWidth = 128;
+/// The widest keys for which `key_grads` can give the query gradient too.
+inline constexpr int kMaxFusedKeyWidth = 128;
 
 /// How `key_grads` divides its work. Either choice makes the order of summation vary.
 struct KeyGradsPlan {

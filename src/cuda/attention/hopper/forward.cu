@@ -70,7 +70,6 @@ class Consumer {
     }
     while (!is_last) {
       Scores scores;
-      shared_.key_ring.wait_full(key_at_);
       turns_.take();
       multiply_keys(scores);
       multiply_values(sums, weights);
@@ -113,6 +112,8 @@ class Consumer {
     if (step.is_last) shared_.query_ring.release(query_at_);
     softmax.absorb(scores, mask, params_.logits);
     ptx::pin(scores.values);
+    // Here, this also keeps the wait for the values' product behind the softmax: see `wgmma_wait`.
+    if (!step.is_last) shared_.key_ring.wait_full(key_at_);
     return step.is_last;
   }
 

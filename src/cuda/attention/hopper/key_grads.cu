@@ -26,11 +26,16 @@ struct Config {
   static constexpr int kQueryRows = query_step_rows(kKeys);
   static constexpr int kNarrowStages = kQueryGrad ? 3 : 4;
   static constexpr int kStages = kKeys == 256 ? 2 : kNarrowStages;
+  /// The gradients of the scores: being written, being read, and slack if there is room.
+  static constexpr int kScoreStages = kKeys == 64 ? 2 : 3;
+  /// It reads the rows' statistics twice, which at the other widths costs more than it hides.
+  static constexpr bool kOverlapsSoftmax = kKeys == 64 || kKeys == 192;
 };
 
-constexpr int kFusedRows = query_step_rows(kFusedKeyWidth);
-constexpr int kShareWidth = kFusedKeyWidth / 2;
-using QueryShare = Fragment<kShareWidth>;
+/// The warpgroups halve a step's share of the query gradient, into 64 rows of a panel each.
+template <int kKeyWidth>
+constexpr Halves kShareHalves = kKeyWidth == kPanelWidth ? Halves::kByRows : Halves::kByColumns;
+using QueryShare = Fragment<kPanelWidth>;
 
 /// A gradient, and its buffer if several blocks add to it.
 struct Gradient {
@@ -51,30 +56,28 @@ struct Params {
   Gradient value;
 };
 
-/// The gradients of the scores of three steps: being written, being read, and one of slack.
-struct ScoreGrads {
-  static constexpr int kStages = 3;
-  SharedTile<kKeptRows, kFusedRows> tiles[kStages];
-};
-
 template <typename Config>
 struct Shared {
   static constexpr int kStages = Config::kStages;
+  using ScoreGrads = SharedTile<kKeptRows, Config::kQueryRows>[Config::kScoreStages];
   struct None {};
 
   SharedTile<kKeptRows, Config::kKeyWidth> keys;
-  SharedTile<kKeptRows, Config::kValueWidth> values;
+  // A warp alone reads its 16 rows of the values, and is done with them when it stores.
+  union {
+    SharedTile<kKeptRows, Config::kValueWidth> values;
+    StoreScratch<16> scratch;
+  };
   SharedTile<Config::kQueryRows, Config::kKeyWidth> queries[kStages];
   SharedTile<Config::kQueryRows, Config::kValueWidth> out_grads[kStages];
   std::conditional_t<Config::kQueryGrad, ScoreGrads, None> score_grads;
-  StoreScratch scratch;
   alignas(16) RowStat stats[kStages][Config::kQueryRows];
   Token key_tokens[kKeptRows];
   Token query_tokens[kStages][Config::kQueryRows];
   Step steps[kStages];
   uint32_t shares[kStages];
   Ring<kStages> ring;
-  Ring<ScoreGrads::kStages> score_ring;
+  Ring<Config::kScoreStages> score_ring;
   Barrier keys_full;
   Barrier arrival;
 
@@ -145,7 +148,7 @@ __device__ __forceinline__ void produce(const Params& params, Shared<Config>& sh
       shared.ring.wait_empty(at);
       if (lane() == 0) {
         shared.steps[at.stage] = step;
-        if constexpr (Config::kQueryGrad) shared.shares[at.stage] = row / kFusedRows;
+        if constexpr (Config::kQueryGrad) shared.shares[at.stage] = row / Config::kQueryRows;
       }
       if (padded || step.kind() == TileKind::kGeneral)
         copy_tokens(tokens, map.queries, batch_index, first);
@@ -168,7 +171,7 @@ __device__ __forceinline__ void produce(const Params& params, Shared<Config>& sh
   });
 }
 
-/// A warpgroup's half, by width, of the query gradient of the step before.
+/// A warpgroup's half of the query gradient of the step before.
 template <typename Config>
 class LateQueryGrad {
  public:
@@ -177,16 +180,19 @@ class LateQueryGrad {
       : params_(params), shared_(shared), warpgroup_(warpgroup) {}
 
   /// Offers this step's gradients of the scores to both warpgroups.
-  __device__ __forceinline__ void publish(const NarrowFragment<Config::kDType, kFusedRows>& grads) {
-    Cursor<ScoreGrads::kStages> at = at_;
+  __device__ __forceinline__ void publish(
+      const NarrowFragment<Config::kDType, Config::kQueryRows>& grads) {
+    Cursor<Config::kScoreStages> at = at_;
     if (is_due()) at.advance();
     shared_.score_ring.wait_empty(at);
-    const uint32_t tile = shared_address(shared_.score_grads.tiles[at.stage].bytes);
+    const auto& tile = shared_.score_grads[at.stage];
     const int row = warp_row() + lane() % 16;
 #pragma unroll
-    for (int i = 0; i < kFusedRows / 4; i += 4) {
+    for (int i = 0; i < Config::kQueryRows / 4; i += 4) {
+      const int column = 4 * i;
       ptx::store_matrices(
-          tile + swizzled(row, i / 2 + lane() / 16),
+          shared_address(tile.bytes) + column / kPanelWidth * tile.kPanelBytes +
+              swizzled(row, column % kPanelWidth / 8 + lane() / 16),
           {grads.words[i], grads.words[i + 1], grads.words[i + 2], grads.words[i + 3]});
     }
     publish_to_async();
@@ -199,9 +205,11 @@ class LateQueryGrad {
 
   /// The first step runs it too, on the keys, and drops it: a branch would serialise the products.
   __device__ __forceinline__ void start(QueryShare& share) const {
+    constexpr bool kByRows = kShareHalves<Config::kKeyWidth> == Halves::kByRows;
     const ptx::Descriptor a =
-        is_due() ? shared_.score_grads.tiles[at_.stage].descriptor() : shared_.keys.descriptor();
-    const ptx::Descriptor b = shared_.keys.descriptor(0, warpgroup_);
+        is_due() ? shared_.score_grads[at_.stage].descriptor(0, kByRows ? warpgroup_ : 0)
+                 : shared_.keys.descriptor();
+    const ptx::Descriptor b = shared_.keys.descriptor(0, kByRows ? 0 : warpgroup_);
 #pragma unroll
     for (int key = 0; key < kKeptRows; key += 16) {
       ptx::Wgmma<Config::kDType, kPanelWidth>::template shared<ptx::Major::kRows,
@@ -239,7 +247,7 @@ class LateQueryGrad {
   const Params& params_;
   Shared<Config>& shared_;
   int warpgroup_;
-  Cursor<ScoreGrads::kStages> at_;
+  Cursor<Config::kScoreStages> at_;
   uint32_t due_ = kNone;
 };
 
@@ -264,22 +272,33 @@ struct StepWeights {
     if constexpr (!Config::kKeyGrad) grads.clear();
     ptx::wgmma_fence();
     start_scores<kDType>(scores, shared.keys, warpgroup, shared.queries[stage]);
+    if constexpr (Config::kOverlapsSoftmax) ptx::wgmma_commit();
     if constexpr (Config::kKeyGrad)
       start_scores<kDType>(grads, shared.values, warpgroup, shared.out_grads[stage]);
     ptx::wgmma_commit();
     const Mask<Side::kKeys, Config::kQueryRows> mask(step, shared.key_tokens,
                                                      shared.query_tokens[stage], params.map.window,
                                                      params.stats.pack_shift);
-    ptx::wgmma_wait<0>();
+    ptx::wgmma_wait<Config::kOverlapsSoftmax ? 1 : 0>();
     ptx::pin(scores.values);
-    if constexpr (Config::kKeyGrad) ptx::pin(grads.values);
 
     // One load brings the statistics of two adjacent columns.
     const auto* stats = reinterpret_cast<const float4*>(shared.stats[stage] + first_column());
-    softmax_backward(scores, grads, mask, params.logits, [&](int i) {
+    const auto stat_of = [&](int i) {
       const float4 pair = stats[scores.column(i) / 2];
       return i % 2 == 0 ? RowStat{pair.x, pair.y} : RowStat{pair.z, pair.w};
-    });
+    };
+    if constexpr (Config::kOverlapsSoftmax) {
+      softmax_backward(scores, grads, mask, params.logits, stat_of, [&] {
+        // This barrier is long open. It only holds the next wait in place: see `wgmma_wait`.
+        shared.keys_full.wait(0);
+        ptx::wgmma_wait<0>();
+        ptx::pin(grads.values);
+      });
+    } else {
+      if constexpr (Config::kKeyGrad) ptx::pin(grads.values);
+      softmax_backward(scores, grads, mask, params.logits, stat_of);
+    }
     probabilities.set(scores);
     score_grads.set(grads);
     if constexpr (Config::kValueGrad) ptx::pin(probabilities.words);
@@ -371,7 +390,7 @@ Status run(const Params& params, bool with_query_grad, const Launch& launch) {
     return launch.run(key_grads_kernel<Chosen>, params, params.order.size(),
                       sizeof(Shared<Chosen>));
   };
-  if constexpr (kKeyWidth == kFusedKeyWidth) {
+  if constexpr (kKeyWidth <= kMaxFusedKeyWidth) {
     if (with_query_grad) return kernel.template operator()<Grads::kAll>();
   }
   if constexpr (kKeyWidth + kValueWidth > 320) {
@@ -403,7 +422,7 @@ Status key_grads(const AttentionBackwardArgs& args, const RowStats& stats, KeyGr
   if (spec.sums_query_grad) {
     query.sums = {spec.batch, stats.packs, map.queries.tiles, args.query_grad_sums};
   } else if (plan.with_query_grad) {
-    query.sums = {spec.batch, stats.packs, map.queries.tiles, kShareWidth, launch.workspace};
+    query.sums = {spec.batch, stats.packs, map.queries.tiles, kPanelWidth, launch.workspace};
   }
   if (plan.splits > 1) {
     key.sums = {spec.batch, key.result.heads, map.keys.tiles, spec.key_width, launch.workspace};
@@ -426,8 +445,8 @@ Status key_grads(const AttentionBackwardArgs& args, const RowStats& stats, KeyGr
         (round_sums<kDType, kKeyWidth, Halves::kByRows>(key, 0, launch.stream)));
     NARROWBIT_RETURN_IF_ERROR(
         (round_sums<kDType, kValueWidth, Halves::kByRows>(value, 0, launch.stream)));
-    return round_sums<kDType, kShareWidth, Halves::kByColumns>(query, stats.pack_shift,
-                                                               launch.stream);
+    return round_sums<kDType, kPanelWidth, kShareHalves<kKeyWidth>>(query, stats.pack_shift,
+                                                                    launch.stream);
   });
 }
 

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kConsumerThreads)
                       cuda::GridOrigin grid) {
   constexpr bool kByRows = kHalves == Halves::kByRows;
   constexpr int kRows = kByRows ? kKeptRows : kWarpgroupRows;
-  __shared__ StoreScratch scratch;
+  __shared__ StoreScratch<> scratch;
   const auto batch_index = static_cast<int32_t>(grid.z + blockIdx.z);
   const auto pack = static_cast<int32_t>(blockIdx.x);
   const auto tile = static_cast<int32_t>(grid.y + blockIdx.y);

@@ -12,10 +12,13 @@ struct Config {
   static constexpr DType kDType = kType;
   static constexpr int kKeyWidth = kKeys;
   static constexpr int kValueWidth = kValues;
-  static constexpr int kKeyRows = kKeys == 256 ? 32 : 80;
+  // Each step reads the kept tiles anew, so wide heads gain more from long steps than from stages.
+  static constexpr int kWideKeyRows = kKeys == 192 ? 96 : 48;
+  static constexpr int kKeyRows = kKeys <= 128 ? 80 : kWideKeyRows;
   static constexpr int kQueryStages = kKeys <= 128 ? 2 : 1;
-  static constexpr int kKeyStages = kKeys == 128 && kValues == 128 ? 2 : 3;
-  static constexpr int kValueStages = 2;
+  static constexpr int kKeyStages = kValues == 64 ? 3 : 2;
+  static constexpr int kValueStages = kKeys == 256 ? 1 : 2;
+  static constexpr bool kTakesTurns = kKeys == 192;
 };
 
 struct Params {
@@ -31,6 +34,7 @@ __device__ __forceinline__ void consume(const Params& params, QueryWalkShared<Co
                                         int warpgroup) {
   constexpr DType kDType = Config::kDType;
   const int shift = params.walk.pack_shift;
+  const Turns<Config::kTakesTurns> turns(warpgroup);
   Cursor<Config::kKeyStages> key_at;
   Cursor<Config::kValueStages> value_at;
   for (Cursor<Config::kQueryStages> query_at;; query_at.advance()) {
@@ -57,10 +61,12 @@ __device__ __forceinline__ void consume(const Params& params, QueryWalkShared<Co
       Fragment<Config::kKeyRows> grads;
       shared.key_ring.wait_full(key_at);
       shared.value_ring.wait_full(value_at);
+      turns.take();
       ptx::wgmma_fence();
       start_scores<kDType>(scores, kept.query, warpgroup, shared.keys[key_at.stage]);
       start_scores<kDType>(grads, kept.out_grad, warpgroup, shared.values[value_at.stage]);
       ptx::wgmma_commit();
+      turns.pass();
       const Step step = shared.steps[key_at.stage].of_lane(0);
       const auto mask = shared.mask(params.walk, step, query_at.stage, key_at.stage);
       is_last = step.is_last;

@@ -62,7 +62,7 @@ struct QueryWalkShared {
   std::conditional_t<kWithOutGrad, QueriesAndGrads, Queries> kept[Config::kQueryStages];
   SharedTile<Config::kKeyRows, Config::kKeyWidth> keys[Config::kKeyStages];
   SharedTile<Config::kKeyRows, Config::kValueWidth> values[Config::kValueStages];
-  StoreScratch scratch;
+  StoreScratch<> scratch;
   // These belong to the stage of the queries,
   Item items[Config::kQueryStages];
   Token query_tokens[Config::kQueryStages][kKeptRows];

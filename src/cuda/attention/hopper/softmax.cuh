@@ -1,6 +1,9 @@
 // The arithmetic between the products: from scores to probabilities, and to their gradients.
 #pragma once
 
+#include <cstddef>
+#include <type_traits>
+
 #include "cuda/attention/hopper/tiles.cuh"
 #include "cuda/attention/row_stats.cuh"
 #include "cuda/ptx/math.cuh"
@@ -102,25 +105,38 @@ class OnlineSoftmax {
 };
 
 /// Turns `scores` into probabilities, and `grads`, which holds their gradients, into those of the
-/// scores before the scale. `stat_of(i)` is the RowStat of value i's query.
-template <int kColumns, typename Mask, typename StatOf>
+/// scores before the scale. `stat_of(i)` is the RowStat of value i's query. Given `await_grads`,
+/// the product that gives `grads` may still be running, and then overlaps the exponentials.
+template <int kColumns, typename Mask, typename StatOf, typename Await = std::nullptr_t>
 __device__ __forceinline__ void softmax_backward(Fragment<kColumns>& scores,
                                                  Fragment<kColumns>& grads, const Mask& mask,
-                                                 const Logits& logits, const StatOf& stat_of) {
+                                                 const Logits& logits, const StatOf& stat_of,
+                                                 const Await& await_grads = nullptr) {
+  constexpr bool kOverlaps = !std::is_null_pointer_v<Await>;
   if (logits.is_capped()) {
+    if constexpr (kOverlaps) await_grads();
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       scores[i] = logits.squash(scores[i]);
-      // Leaves what the loop below needs to apply tanh's derivative too.
+      // Leaves what `finish_grad` needs to apply tanh's derivative too.
       grads[i] -= (grads[i] - stat_of(i).delta) * scores[i] * scores[i];
     }
   }
   mask.apply(scores);
+  const auto finish_grad = [&](int i, RowStat stat) {
+    grads[i] = scores[i] * (grads[i] - stat.delta);
+  };
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
     const RowStat stat = stat_of(i);
     scores[i] = ptx::exp2(fmaf(scores[i], logits.multiplier, -stat.log2_sum));
-    grads[i] = scores[i] * (grads[i] - stat.delta);
+    if constexpr (!kOverlaps) finish_grad(i, stat);
+  }
+  if constexpr (kOverlaps) {
+    ptx::pin(scores.values);
+    await_grads();
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) finish_grad(i, stat_of(i));
   }
 }
 

@@ -125,16 +125,11 @@ template <DType kDType, typename Moving>
 __device__ __forceinline__ void start_sums(Fragment<Moving::kWidth>& sums,
                                            const NarrowFragment<kDType, Moving::kRows>& weights,
                                            const Moving& moving) {
-  constexpr int kPanelsAtOnce = Moving::kPanels % 2 == 0 ? 2 : 1;
   const ptx::Descriptor b = moving.descriptor();
 #pragma unroll
   for (int row = 0; row < Moving::kRows; row += 16) {
-#pragma unroll
-    for (int panel = 0; panel < Moving::kPanels; panel += kPanelsAtOnce) {
-      ptx::Wgmma<kDType, kPanelsAtOnce * kPanelWidth>::template registers<ptx::Major::kRows>(
-          sums.values + panel * kPanelWidth / 2, weights.words + row / 4,
-          b.at(panel * Moving::kPanelBytes + row * kPanelRowBytes), true);
-    }
+    ptx::Wgmma<kDType, Moving::kWidth>::template registers<ptx::Major::kRows>(
+        sums.values, weights.words + row / 4, b.at(row * kPanelRowBytes), true);
   }
 }
 
@@ -148,9 +143,10 @@ struct HeadArray {
       : data(data), length(static_cast<int32_t>(length)), heads(static_cast<int32_t>(heads)) {}
 };
 
-/// Eight rows of a panel for each warp, through which fragments turn into whole cache lines.
+/// Rows of a panel for each warp. Through eight of them, fragments turn into whole cache lines.
+template <int kRowsPerWarp = 8>
 struct alignas(128) StoreScratch {
-  char bytes[kConsumerWarps][8 * kPanelRowBytes];
+  char bytes[kConsumerWarps][kRowsPerWarp * kPanelRowBytes];
 
   /// Stores `sums`, times each row's factor, as the 16 rows from `first` of the tile at
   /// `origin`, from `first_panel` on. Rows past the array's end are left out.
