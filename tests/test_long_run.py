@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import narrowbit as nb
 from support import BF16, RECIPES, normal
@@ -34,6 +35,8 @@ def model():
 
 
 def test_training_leaks_no_memory(native):
+    if native == "cuda" and jax.devices("cuda")[0].memory_stats() is None:
+        pytest.skip("this allocator keeps no statistics; unset XLA_PYTHON_CLIENT_ALLOCATOR")
     x, network, tx = normal(1, 64, 64), model(), nb.wrap_optimizer(optax.sgd(1e-2))
     # Random values from NumPy spare the compilation of `init`.
     shapes = nn.unbox(jax.eval_shape(network.init, jax.random.key(0), x))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import narrowbit
 from narrowbit.te.common import recipe as te_recipe
@@ -205,6 +206,21 @@ def test_the_optimizer_state_keeps_the_paths_that_checkpoints_hold():
         ".inner_state.grad_acc['w']",
         *(f".pending[0][{name!r}]" for name in ("amax_history", "last_amax", "uses")),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "attributes"),
+    [
+        ("Norm", (), "scale"),
+        ("Dense", (8,), "kernel bias dense"),
+        ("MLP", (8,), "scale up_kernel down_kernel up down"),
+        ("Attention", (2, 4), "scale qkv_kernel out_kernel qkv out"),
+        ("MoE", (2, 1, 8), "router_kernel gate_up_kernel down_kernel gate_up down balancing load"),
+    ],
+)
+def test_an_nnx_layer_keeps_the_attributes_that_checkpoints_name(name, arguments, attributes):
+    layer = nnx.eval_shape(lambda: getattr(narrowbit.nnx, name)(8, *arguments, rngs=nnx.Rngs(0)))
+    assert set(filter(is_public, vars(layer))) == {"in_features", "recipe", *attributes.split()}
 
 
 @pytest.mark.parametrize(
