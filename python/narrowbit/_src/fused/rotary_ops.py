@@ -1,0 +1,178 @@
+"""The ops that normalize and rotate attention heads, and find the gradients of that."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from narrowbit._src.base.dimensions import Dimensions
+from narrowbit._src.cast.sources import FUSED_DERIVATIVE_LIMIT
+from narrowbit._src.runtime.device import Device
+from narrowbit._src.runtime.kernels import Kernel
+from narrowbit._src.runtime.op import Op, Operands
+from narrowbit._src.runtime.operands import Named
+
+_UNITS_PER_TURN = 2.0**32
+_GROUPED = "batch token group - -"
+_HEADS = dict.fromkeys(("query", "key", "value"), "batch token group -")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation:
+    """Turns features `offset + i` and `offset + i + len(frequencies)` of a head, as a pair."""
+
+    frequencies: tuple[float, ...]
+    """For each pair, radians per position. Compute them in float64."""
+    amplitude: float = 1.0
+    """Multiplies the features that turn."""
+    offset: int = 0
+
+    def steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each frequency in units of 2^-32 turns: the whole units, and the rest.
+
+        A position times the whole units wraps around as the angle does, and so loses nothing.
+        """
+        units = np.array(self.frequencies, np.float64) / math.tau % 1 * _UNITS_PER_TURN
+        whole = np.floor(units)
+        return whole.astype(np.int64).astype(np.int32), (units - whole).astype(np.float32)
+
+    def __call__(self, heads: jax.Array, positions: jax.Array) -> jax.Array:
+        """In plain JAX and the dtype of `heads`, which is [batch, length, heads, features]."""
+        whole, rest = (step[None, None, None] for step in self.steps())
+        positions = positions[:, :, None, None]
+        units = (positions * whole).astype(heads.dtype) + positions.astype(heads.dtype) * rest
+        angles = units * (math.tau / _UNITS_PER_TURN)
+        # XLA would otherwise compute these anew for every head.
+        cos, sin = jax.lax.optimization_barrier(
+            (self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles))
+        )
+        ends = self.offset + len(self.frequencies) * np.arange(3)
+        before, first, second, after = jnp.split(heads, ends, axis=-1)
+        pair = first * cos - second * sin, second * cos + first * sin
+        return jnp.concatenate([before, *pair, after], axis=-1)
+
+
+class HeadOperands(NamedTuple):
+    x: Any
+    """[batch, length, groups, members, features]. The gradient reads it only for a norm."""
+    positions: jax.Array | None
+    """[batch or 1, length], in int32."""
+    scales: jax.Array | None
+    """[2, features] in float32: the scales of the queries' norm, and of the keys'."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _HeadOp(Op[Operands]):
+    rotation: Rotation | None
+    epsilon: float
+    splits: bool
+    """Whether each group ends in a key and a value. Otherwise it has only queries."""
+
+    derivative_limit: ClassVar[str] = FUSED_DERIVATIVE_LIMIT
+
+    @abc.abstractmethod
+    def _lane(self, dtype: Any, operands: Operands) -> Named:
+        """One lane's results in plain JAX, computed in `dtype`."""
+
+    def reference(self, operands: Operands) -> Named:
+        return self._xla(jnp.float64, operands)
+
+    def candidates(self, device: Device, operands: Operands) -> Iterator[Kernel]:
+        yield Kernel(device.platform, functools.partial(self._xla, jnp.float32), "by XLA")
+
+    def _xla(self, dtype: Any, operands: Operands) -> Named:
+        return jax.vmap(functools.partial(self._lane, dtype))(operands)
+
+    def _parts(self, x: jax.Array) -> dict[str, jax.Array]:
+        parts = {"query": x}
+        if self.splits:
+            parts = {"query": x[:, :, :, :-2], "key": x[:, :, :, -2:-1], "value": x[:, :, :, -1:]}
+        return {name: jax.lax.collapse(part, 2, 4) for name, part in parts.items()}
+
+    def _formula(self, positions: Any, x: jax.Array, scales: jax.Array | None) -> Named:
+        parts = self._parts(x)
+        for index, name in enumerate(("query", "key")[: 1 + self.splits]):
+            if scales is not None:
+                variance = jnp.square(parts[name]).mean(-1, keepdims=True)
+                parts[name] *= (variance + self.epsilon) ** -0.5 * scales[index][None, None, None]
+            if self.rotation:
+                parts[name] = self.rotation(parts[name], positions)
+        return parts
+
+    def _steps(self, has_norm: bool) -> str:
+        steps = ["split"] * self.splits + ["rmsnorm"] * has_norm
+        return ", ".join(steps + ["rotation"] * bool(self.rotation))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rotate(_HeadOp[HeadOperands]):
+    """Splits groups of heads, and normalizes and rotates the queries and the keys."""
+
+    def results(self, operands: HeadOperands) -> Named:
+        batch, length, groups, members, features = operands.x.shape
+        counts = {"query": members - 2, "key": 1, "value": 1} if self.splits else {"query": members}
+        return {
+            name: jax.ShapeDtypeStruct((batch, length, groups * count, features), operands.x.dtype)
+            for name, count in counts.items()
+        }
+
+    def dimensions(self, operands: HeadOperands) -> Dimensions:
+        return Dimensions({"x": _GROUPED, "positions": "batch token"}, _HEADS)
+
+    def summary(self, operands: HeadOperands) -> str:
+        shape = "x".join(map(str, operands.x.shape))
+        return f"heads {shape}: {self._steps(operands.scales is not None)}"
+
+    def _lane(self, dtype: Any, operands: HeadOperands) -> Named:
+        x, positions, scales = operands
+        parts = self._formula(positions, x.astype(dtype), scales)
+        return {name: part.astype(x.dtype) for name, part in parts.items()}
+
+
+class HeadGradOperands(NamedTuple):
+    forward: HeadOperands
+    dy: Named
+    """The gradients of the results of `Rotate`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RotateGrad(_HeadOp[HeadGradOperands]):
+    """The gradients of the x of `Rotate`, and of its scales."""
+
+    members: int
+
+    def results(self, operands: HeadGradOperands) -> Named:
+        query, scales = operands.dy["query"], operands.forward.scales
+        batch, length, heads, features = query.shape
+        groups = heads // (self.members - 2 * self.splits)
+        dx = jax.ShapeDtypeStruct((batch, length, groups, self.members, features), query.dtype)
+        if scales is None:
+            return {"dx": dx}
+        return {"dx": dx, "dscales": jax.ShapeDtypeStruct(scales.shape, jnp.float32)}
+
+    def dimensions(self, operands: HeadGradOperands) -> Dimensions:
+        return Dimensions(
+            {"forward": {"x": _GROUPED, "positions": "batch token"}, "dy": _HEADS},
+            {"dx": _GROUPED},
+            reductions={"dscales": "sum"},
+        )
+
+    def summary(self, operands: HeadGradOperands) -> str:
+        shape = "x".join(map(str, self.results(operands)["dx"].shape))
+        return f"gradients of heads {shape}: {self._steps(operands.forward.scales is not None)}"
+
+    def _lane(self, dtype: Any, operands: HeadGradOperands) -> Named:
+        (x, positions, scales), dy = operands
+        results = self.results(operands)
+        # Without a norm the formula is linear, and any x gives its gradient.
+        x = jnp.zeros(results["dx"].shape) if x is None else x
+        x, scales, dy = jax.tree.map(lambda leaf: leaf.astype(dtype), (x, scales, dy))
+        dx, dscales = jax.vjp(functools.partial(self._formula, positions), x, scales)[1](dy)
+        found = {"dx": dx, "dscales": dscales}
+        return {name: found[name].astype(result.dtype) for name, result in results.items()}

@@ -1,0 +1,87 @@
+"""The QK-norm and the rotary embedding, against complex numbers in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from narrowbit._src.fused.rotary import HeadNorm, rotated, split_heads
+from narrowbit._src.fused.rotary_ops import Rotation
+
+EPSILON = 1e-3
+BOUNDS = {jnp.bfloat16: 3e-3, jnp.float16: 4e-4, jnp.float32: 1e-6}
+
+
+def rotation_of(pairs, amplitude=1.0, offset=0):
+    return Rotation(tuple(5e5 ** (-np.arange(pairs) / pairs)), amplitude, offset)
+
+
+def turned(heads, positions, rotation):
+    pairs = len(rotation.frequencies)
+    first, second = (slice(at, at + pairs) for at in (rotation.offset, rotation.offset + pairs))
+    angles = np.multiply.outer(positions, rotation.frequencies)[:, :, None]
+    points = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles)
+    points *= rotation.amplitude
+    return heads.at[..., first].set(points.real).at[..., second].set(points.imag)
+
+
+def exact(positions, rotation, qkv, scales):
+    parts = [qkv[:, :, :, :-2].reshape(*qkv.shape[:2], -1, qkv.shape[4]), qkv[:, :, :, -2]]
+    for index, part in enumerate(parts):
+        if scales is not None:
+            part = part / jnp.sqrt((part**2).mean(-1, keepdims=True) + EPSILON)
+            part *= scales[index].reshape(1, 1, 1, -1)
+        parts[index] = turned(part, positions, rotation) if rotation else part
+    return *parts, qkv[:, :, :, -1]
+
+
+def both_passes(function, inputs, dys):
+    def run(inputs, dys):
+        ys, backward = jax.vjp(function, *inputs)
+        return jax.tree.leaves((ys, backward(dys)))
+
+    return [np.asarray(leaf, np.float64) for leaf in jax.jit(run)(inputs, dys)]
+
+
+def assert_matches(ours, theirs, inputs, dtype):
+    rng = np.random.default_rng(1)
+    shapes = jax.eval_shape(ours, *inputs)
+    dys = jax.tree.map(lambda y: rng.normal(size=y.shape).astype(dtype), shapes)
+    actual = both_passes(ours, inputs, dys)
+    with jax.enable_x64():
+        expected = both_passes(theirs, *jax.tree.map(np.float64, (inputs, dys)))
+    for found, wanted in zip(actual, expected, strict=True):
+        assert np.linalg.norm(found - wanted) <= BOUNDS[dtype] * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("features", "rotation", "has_norm", "dtype"),
+    [
+        (128, rotation_of(64), False, jnp.bfloat16),
+        (64, rotation_of(32, 1.3), True, jnp.float32),
+        (72, rotation_of(16, 0.8, 24), True, jnp.float16),
+        (256, None, True, jnp.bfloat16),
+        (10, rotation_of(3), True, jnp.float32),
+    ],
+)
+def test_split_heads_and_its_gradients_at_far_positions(
+    backend, features, rotation, has_norm, dtype
+):
+    rng = np.random.default_rng(0)
+    qkv = rng.normal(size=(2, 37, 3, 5, features)).astype(dtype)
+    scales = rng.normal(size=(2, features)).astype(np.float32) if has_norm else None
+    positions = rng.integers(-(2**17), 2**21, (2, 37), np.int32)
+
+    def ours(qkv, scales):
+        norm = HeadNorm(*scales, EPSILON) if has_norm else None
+        return split_heads("test", qkv, positions, rotation, norm, backend)
+
+    assert_matches(ours, lambda *inputs: exact(positions, rotation, *inputs), (qkv, scales), dtype)
+
+
+def test_lanes_of_heads_turn_by_their_index(backend):
+    heads = np.random.default_rng(0).normal(size=(3, 2, 9, 5, 48)).astype(np.float32)
+    rotation = rotation_of(8, offset=32)
+    ours = jax.vmap(lambda own: rotated("test", own, None, rotation, backend))
+    theirs = jax.vmap(lambda own: turned(own, np.arange(9)[None], rotation))
+    assert_matches(ours, theirs, (heads,), jnp.float32)
