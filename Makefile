@@ -3,6 +3,7 @@
 #   make train     trains the example; ARGS="--help" lists its flags
 #   make test      runs the C++ and Python tests; ARGS go to pytest
 #   make test-cpp  runs the C++ ones alone, SANITIZE=ON under ASan and UBSan; likewise test-python
+#   make test-clients  runs others' models, such as MaxText, on narrowbit; needs Python 3.12
 #   make bench     times each workload beside its peer
 #   make page      rewrites the performance page; ARGS name new results to merge in
 #   make docs      builds the manual into build/site
@@ -13,6 +14,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+CLIENTS_PYTHON ?= python3.12
+CLIENTS_VENV ?= build/clients-venv
 ifneq ($(filter wheel,$(MAKECMDGOALS)),)
   BUILD ?= build/wheel
   CUDA_ARCHS ?= 80 89 90 100 120
@@ -59,7 +62,7 @@ CLANG_CUDA_FLAGS = -xcuda -std=c++20 --cuda-host-only --cuda-path=$(CUDA_ROOT) \
 CPP_FILES = $(filter %.h %.cc %.cu %.cuh,$(shell find examples include src tests -type f))
 
 .DEFAULT_GOAL := build
-.PHONY: train test test-cpp test-python bench page docs lint format build wheel tools
+.PHONY: train test test-cpp test-python test-clients bench page docs lint format build wheel tools
 # Two pips must not write to one environment. The build and the tests are parallel within.
 .NOTPARALLEL:
 
@@ -82,6 +85,11 @@ test-cpp: tools
 # Workers share the GPU, so none may claim most of its memory at the start, as JAX would.
 test-python: $(call extras,test) build
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -n $(JOBS) --maxprocesses 8 $(ARGS)
+
+# The clients pin their own JAX, and must not get the settings of tests/conftest.py.
+test-clients: $(CLIENTS_VENV)/.installed build
+	PYTHONPATH=$(CURDIR)/python JAX_PLATFORMS=cpu \
+	  $(CLIENTS_VENV)/bin/python -m pytest --confcutdir tests/clients tests/clients $(ARGS)
 
 bench: $(call extras,examples) build
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -142,6 +150,11 @@ $(VENV)/.created:
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[$*]' \
 	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	@touch $@
+
+$(CLIENTS_VENV)/.installed: tests/clients/requirements.txt
+	$(CLIENTS_PYTHON) -m venv $(CLIENTS_VENV)
+	$(CLIENTS_VENV)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 # NVIDIA's wheels lack the folder and the unversioned names that CMake looks for.

@@ -21,6 +21,8 @@ if not Path("/dev/nvidiactl").exists():
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 pytest.register_assert_rewrite("support", "attention_support", "ragged_support")
+# `make test-clients` runs these, in an environment of their own.
+collect_ignore = ["clients"]
 
 # Every example is compiled, which makes shrinking too slow.
 settings.register_profile(
