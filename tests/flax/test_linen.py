@@ -212,6 +212,14 @@ def test_a_missing_key_is_explained():
         model.apply({"params": init(model, X)["params"]}, X)
 
 
+def test_the_stream_params_stands_in_for_a_missing_one():
+    model = Model(block(NVFP4))
+    variables = init(model, X)
+    first, other = (gradients(model, variables, X, params=raw_key(seed)) for seed in (1, 2))
+    assert_same_bits(first, gradients(model, variables, X, sr_rng=raw_key(1)))
+    assert not np.array_equal(*(grads["params"]["Dense_0"]["kernel"] for grads in (first, other)))
+
+
 def twin_gradients(seed, wrap=lambda cls: cls):
     """Of two layers that have the same input, kernel and output gradient."""
     model = Model(lambda x: sum(wrap(Model)(block(NVFP4), name=name)(x) for name in "ab"))

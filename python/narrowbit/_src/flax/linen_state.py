@@ -110,7 +110,8 @@ def _where(module: nn.Module) -> str:
 
 
 def rounding_key(module: nn.Module, recipe: object) -> jax.Array:
-    if module.has_rng(RNG_STREAM):
+    """As in Flax, the stream "params" stands in for a missing one. `init` leaves that one alone."""
+    if module.has_rng(RNG_STREAM) or (module.has_rng("params") and not module.is_initializing()):
         return module.make_rng(RNG_STREAM)
     if module.is_initializing():
         return jax.random.key(0)

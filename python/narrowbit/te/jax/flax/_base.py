@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import narrowbit
-from narrowbit._src.flax.linen_state import COLLECTION, RNG_STREAM, once_per_apply, rounding_key
+from narrowbit._src.flax.linen_state import COLLECTION, once_per_apply, rounding_key
 from narrowbit._src.recipes.state import can_share
 from narrowbit.te.common.recipe import DelayedScaling, NVFP4BlockScaling, Recipe
 from narrowbit.te.jax.dense import grouped_dense
@@ -59,7 +59,7 @@ class TransformerEngineBase(nn.Module):
             states = _states(self, recipe, collection, postfix, n_groups)
             metas = [QuantizeMeta(scale=scale, amax_history=history) for scale, history in states]
         elif isinstance(recipe, NVFP4BlockScaling) and not recipe.disable_stochastic_rounding:
-            words = jax.random.key_data(_key(self, recipe))
+            words = jax.random.key_data(rounding_key(self, recipe))
             metas[-1] = QuantizeMeta(stochastic_rounding_rng_state=words)
         quantizer_set: QuantizerSet = QuantizerFactory.create_set(
             fp8_recipe=recipe,
@@ -68,13 +68,6 @@ class TransformerEngineBase(nn.Module):
             quantize_meta_set=QuantizeMetaSet(*metas),
         )
         return quantizer_set
-
-
-def _key(module: nn.Module, recipe: Recipe) -> jax.Array:
-    """A rounding key. As in Flax, the stream "params" stands in for a missing one after `init`."""
-    if module.has_rng("params") and not module.is_initializing():
-        return module.make_rng(RNG_STREAM)
-    return rounding_key(module, recipe)
 
 
 def _states(
