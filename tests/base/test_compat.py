@@ -145,3 +145,49 @@ def test_an_nnx_variable_is_overwritten_from_another_trace():
 def test_linen_dispatches_every_method_through_one():
     intercepting = type("Sub", (Child,), {compat.LINEN_DISPATCH: nn.nowrap(lambda *_: "seen")})
     assert nn.apply(Child.__call__, intercepting())({}) == "seen"
+
+
+def test_what_equations_tell():
+    def function(x):
+        with jax.named_scope("outer"), jax.named_scope("inner"):
+            y = jax.lax.scan(lambda c, row: ((c[1] + x[0], c[0] + row), None), (x[0], x[1]), x)
+        return along_a(jnp.sin)(x), y
+
+    with jax.set_mesh(mesh()):
+        found = {eqn.primitive.name: eqn for eqn in jax.make_jaxpr(function)(X).eqns}
+
+    assert compat.scope_names(found["scan"]) == ["outer", "inner"]
+    assert compat.scan_counts(found["scan"]) == (1, 2)
+    assert compat.shard_map_axes(found["shard_map"]) == {"a"}
+
+
+def test_a_closure_cannot_change_nnx_nodes():
+    nodes, inside = (nnx.Module(), nnx.Variable(0)), []
+    jax.eval_shape(lambda: inside.extend(map(compat.nnx_can_change, nodes)))
+    assert (inside, list(map(compat.nnx_can_change, nodes))) == ([False] * 2, [True] * 2)
+
+
+def test_a_lifted_linen_call_changes_variables_and_a_failed_one_draws_no_key():
+    def method(module):
+        key = module.make_rng("noise")
+        module.put_variable("seen", "flag", jnp.asarray(compat.linen_flag(module, "flag") or 0))
+        return key
+
+    def jitted(pure, paths, *arrays):
+        assert paths == [()]
+        return jax.jit(pure)(*arrays)
+
+    def failing(*arguments):
+        jitted(*arguments)
+        raise KeyError
+
+    def lifted(module):
+        with pytest.raises(KeyError):
+            compat.lift_linen_call(failing, method, {}, (module, (), {}))
+        return compat.lift_linen_call(jitted, method, {"flag": 7}, (module, (), {}))
+
+    (key, seen), (plain_key, _) = (
+        Child().apply({}, method=f, rngs={"noise": jax.random.key(0)}, mutable=True)
+        for f in (lifted, method)
+    )
+    assert (key == plain_key, seen) == (True, {"seen": {"flag": 7}})

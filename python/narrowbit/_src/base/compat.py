@@ -5,19 +5,21 @@ A new release of either may break these functions, and tests/base/test_compat.py
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
-from flax.core import freeze
+from flax.core import freeze, lift
+from flax.linen import transforms
 from jax._src import core
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from flax import nnx
+from flax import nnx, traverse_util
 
 # Linen runs a module's methods through this one, also those taken from the plain class, as in
 # `nn.apply(Model.encode, quantized)`.
@@ -76,6 +78,24 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
+def scope_names(eqn: JaxprEqn) -> list[str]:
+    """The `jax.named_scope`s and transforms around an equation in its jaxpr, outermost first."""
+    return [entry.name for entry in eqn.source_info.name_stack.stack]
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    if "ft_in" not in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carried, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def shard_map_axes(eqn: JaxprEqn) -> frozenset[str]:
+    """The mesh axes that a `shard_map` makes manual."""
+    return frozenset(eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes")))
+
+
 def manual_mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh | None:
     """The mesh of the enclosing `shard_map`, with the axes that it leaves over as automatic."""
     context = ctx.module_context.axis_context
@@ -111,6 +131,54 @@ def tiling(sharding: Any, ndim: int) -> Sequence[np.ndarray]:
 def overwrite_nnx_variable(variable: nnx.Variable[Any], value: np.ndarray) -> None:
     """Sets a variable from any trace. That is safe for a NumPy array, which leaks no tracer."""
     object.__setattr__(variable, "_raw_value", value)
+
+
+def nnx_can_change(node: nnx.Module | nnx.Variable[Any]) -> bool:
+    """False inside a JAX transform that closes over the module or the variable."""
+    if isinstance(node, nnx.Variable):
+        return node._can_update
+    return node._pytree__state.trace_state.is_valid()
+
+
+def lift_linen_call(
+    transform: Callable[..., Any],
+    method: Callable[..., Any],
+    flags: Mapping[str, Any],
+    call: tuple[nn.Module, Any, Any],
+) -> Any:
+    """Runs `method(module, *args, **kwargs)` under a JAX transform, as `nn.remat` would.
+
+    `transform(pure, paths, variables, keys)` must return what `pure(variables, keys)` does.
+    `variables` has the collections of each scope that the call reaches, and `paths` their paths.
+    The method runs on a copy of the module, in scopes with these `flags`.
+    """
+    module = call[0]
+    scopes, args, kwargs = transforms.get_module_scopes(*call)
+    roots = lift._dedup_scopes(scopes)[0]
+
+    def lifted(make_scopes: Any, repack: Any, variables: Any, keys: Any) -> Any:
+        def pure(variables: Any, keys: Any) -> Any:
+            inner = make_scopes((variables,), keys)
+            for scope in inner:
+                scope.flags = freeze({**scope.flags, **flags})
+            copy, own_args, own_kwargs = transforms.set_module_scopes(module, args, kwargs, inner)
+            object.__setattr__(copy, "_state", module._state.export())
+            result = method(copy, *own_args, **own_kwargs)
+            module._state.reimport(copy._state)
+            return result, repack(inner)
+
+        return transform(pure, [scope.path for scope in roots], variables[0], keys)
+
+    counts = [scope.rng_counters for scope in roots]
+    before = list(map(traverse_util.flatten_dict, counts))
+    try:
+        return lift.pack(lifted, (True,), (True,), (True,))(scopes)
+    except Exception:
+        # Another attempt must draw the keys that this one drew.
+        for each, old in zip(counts, before, strict=True):
+            for path in traverse_util.flatten_dict(each):
+                functools.reduce(dict.__getitem__, path[:-1], each)[path[-1]] = old.get(path, 0)
+        raise
 
 
 def linen_flag(module: nn.Module, name: str) -> Any:

@@ -1,7 +1,7 @@
 """Brings any contraction of two arrays into the form that `vjp` multiplies."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -16,7 +16,7 @@ from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.cast.relayout import relayout
 from narrowbit._src.dense import vjp
 from narrowbit._src.dense.options import Options, Tensor
-from narrowbit._src.dense.product import DenseProduct, OperandInfo, Product
+from narrowbit._src.dense.product import DenseProduct, MatmulSettings, OperandInfo, Product
 from narrowbit._src.recipes.state import checked_state
 
 
@@ -53,26 +53,50 @@ def _result_sharding(unquantized: Callable[..., jax.Array], *operands: Tensor) -
     return jax.eval_shape(unquantized, *arrays).sharding
 
 
+Call = tuple[Options, Contraction]
+
+
+def _matrix_products(product: Product, calls: Sequence[Call]) -> tuple[jax.Array, ...]:
+    """The quantized products of one lhs with each call's rhs, from shared casts of that lhs."""
+    options, (lhs, lhs_axes, *_) = calls[0]
+    arrays = lhs, [(own.rhs, own.bias) for _, own in calls]
+    rank = spread_rank(arrays, lhs_axes, *(own.rhs_axes for _, own in calls))
+    x = _operand(options.op, options.operand_names[0], lhs, lhs_axes, rank)
+
+    def matmul(options: Options, contraction: Contraction) -> tuple[MatmulSettings, vjp.Weights]:
+        _, _, rhs, rhs_axes, dtype, unquantized_dtype, bias = contraction
+        w = _operand(options.op, options.operand_names[1], rhs, rhs_axes, rank)
+        lengths = map(len, (lhs_axes.batch, lhs_axes.free, rhs_axes.free))
+        bias = None if bias is None else bias.reshape(rhs_axes.matrix_shape(rank, rhs_axes.free))
+        out_spec, weights = options.matrix_spec(rank, *lengths), options.weights(w, bias)
+        settings = options.settings(
+            product,
+            OperandInfo.of(x, lhs_axes.depth_last),
+            weights,
+            rank=rank,
+            dtype=dtype,
+            unquantized_dtype=unquantized_dtype,
+            out_spec=out_spec,
+            w_depth_last=rhs_axes.depth_last,
+        )
+        return settings, weights
+
+    settings, weights = zip(*(matmul(*call) for call in calls), strict=True)
+    return vjp.apply((vjp.Step(settings),), x, (vjp.StepInputs(weights),))
+
+
 def matrix_product(product: Product, options: Options, contraction: Contraction) -> jax.Array:
     """The quantized product of two tensors, as a batch of matrices."""
-    lhs, lhs_axes, rhs, rhs_axes, dtype, unquantized_dtype, bias = contraction
-    rank = spread_rank((lhs, rhs, bias), lhs_axes, rhs_axes)
-    x = _operand(options.op, options.operand_names[0], lhs, lhs_axes, rank)
-    w = _operand(options.op, options.operand_names[1], rhs, rhs_axes, rank)
-    out_spec = options.matrix_spec(rank, *map(len, (lhs_axes.batch, lhs_axes.free, rhs_axes.free)))
-    bias = None if bias is None else bias.reshape(rhs_axes.matrix_shape(rank, rhs_axes.free))
-    weights = options.weights(w, bias)
-    settings = options.settings(
-        product,
-        OperandInfo.of(x, lhs_axes.depth_last),
-        weights,
-        rank=rank,
-        dtype=dtype,
-        unquantized_dtype=unquantized_dtype,
-        out_spec=out_spec,
-        w_depth_last=rhs_axes.depth_last,
-    )
-    return vjp.apply_one(settings, x, weights)
+    return _matrix_products(product, [(options, contraction)])[0]
+
+
+def contract_together(calls: Sequence[Call]) -> list[jax.Array]:
+    """`contract` for quantized calls with one lhs, whose options have the results' shardings."""
+    results = []
+    for (options, own), y in zip(calls, _matrix_products(DenseProduct(), calls), strict=True):
+        leading = own.lhs_axes.extents(own.lhs_axes.batch + own.lhs_axes.free)
+        results.append(options.result(y.reshape(leading + own.rhs_axes.extents(own.rhs_axes.free))))
+    return results
 
 
 def contract(options: Options, contraction: Contraction) -> jax.Array:
@@ -102,6 +126,4 @@ def contract(options: Options, contraction: Contraction) -> jax.Array:
 
     if options.out_sharding is None:
         options = dataclasses.replace(options, out_sharding=_result_sharding(unquantized, lhs, rhs))
-    y = matrix_product(DenseProduct(), options, contraction)
-    leading = lhs_axes.extents(lhs_axes.batch + lhs_axes.free)
-    return options.result(y.reshape(leading + rhs_axes.extents(rhs_axes.free)))
+    return contract_together([(options, contraction)])[0]
