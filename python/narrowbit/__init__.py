@@ -2,7 +2,7 @@
 
 import sys
 
-from narrowbit import _pickles, checkpoint_policies, linen, moe, nnx
+from narrowbit import _pickles, checkpoint_policies, linen, moe, nnx, rotary
 from narrowbit._src.attention.api import dot_product_attention
 from narrowbit._src.attention.token_orders import stripe, unstripe, unzigzag, zigzag
 from narrowbit._src.base.version import VERSION
@@ -62,6 +62,7 @@ __all__ = [
     "nnx",
     "quantize",
     "ragged_dot",
+    "rotary",
     "share_state",
     "stripe",
     "unstripe",
@@ -70,4 +71,4 @@ __all__ = [
     "zigzag",
 ]
 
-_pickles.give_stable_paths(sys.modules[__name__], linen, moe, nnx)
+_pickles.give_stable_paths(sys.modules[__name__], linen, moe, nnx, rotary)

@@ -1,7 +1,15 @@
 """Layers for Flax Linen, and quantized matmuls for models of your own."""
 
 from narrowbit._src.flax.linen_model import list_layers, quantize_model, report_numerics
-from narrowbit._src.flax.linen_modules import MLP, Attention, Dense, MoE, Norm, TransformerBlock
+from narrowbit._src.flax.linen_modules import (
+    MLP,
+    Attention,
+    Dense,
+    LatentAttention,
+    MoE,
+    Norm,
+    TransformerBlock,
+)
 from narrowbit._src.flax.linen_state import (
     make_dot_general_cls,
     make_ragged_dot_cls,
@@ -12,6 +20,7 @@ __all__ = [
     "MLP",
     "Attention",
     "Dense",
+    "LatentAttention",
     "MoE",
     "Norm",
     "TransformerBlock",

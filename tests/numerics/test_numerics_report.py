@@ -211,9 +211,27 @@ def test_a_plot_without_matplotlib_is_explained(network_report, monkeypatch):
 def test_a_loss_that_cannot_be_measured_is_refused():
     plain, variables = nn.Dense(48, use_bias=False), {"params": {"kernel": W}}
     model = nb.linen.quantize_model(plain, RECIPES["current"])
-    with pytest.raises(
-        ValueError, match="report_numerics: loss calls no layer that quantize_model"
-    ):
+    with pytest.raises(ValueError, match="report_numerics: loss calls no layer that has a recipe"):
         nb.linen.report_numerics(lambda _: plain.apply(variables, X).sum(), model)
     with pytest.raises(TypeError, match=r"report_numerics: loss returns .*24, 48.*one scalar"):
         nb.linen.report_numerics(lambda model: model.apply(variables, X), model)
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+def test_our_own_layers_are_measured_after_their_norms(framework):
+    recipe, scale = RECIPES["current"], normal(40, dtype=F32, seed=4)
+    params = {"scale": scale, "up_kernel": W, "down_kernel": normal(48, 40, dtype=F32)}
+    settings = {"recipe": recipe, "activation": nb.Activation("relu")}
+    if framework == "linen":
+        layer = nb.linen.MLP(48, **settings)
+        report = nb.linen.report_numerics(
+            lambda m: (m.apply({"params": params}, X) * X).sum(), layer
+        )
+    else:
+        layer = nnx.eval_shape(lambda: nb.nnx.MLP(40, 48, **settings, rngs=nnx.Rngs(0)))
+        nnx.update(layer, params)
+        report = nb.nnx.report_numerics(lambda m: (m(X) * X).sum(), layer)
+    found, normalized = figures(report), np.asarray(nb.layernorm(X, scale, norm="rmsnorm"))
+    assert {path: len(operands) for path, operands in found.items()} == {"up": 3, "down": 3}
+    assert found["up"]["x"] == nearest(normalized, recipe.forward[0].format)
+    assert found["down"]["dy"] == nearest(X, recipe.input_grad[0].format)

@@ -58,7 +58,7 @@ def list_layers(model: nn.Module, /, *args: Any, **kwargs: Any) -> selection.Lay
 
 
 def report_numerics(loss: Callable[..., jax.Array], model: nn.Module, *args: Any) -> NumericsReport:
-    """Measures what quantization does to x, w and dy in each layer that `quantize_model` changed.
+    """Measures what quantization does to x, w and dy in each quantized dense matmul.
 
     Args:
         loss: `loss(model, *args)` is a scalar. It must apply the model that it is given.

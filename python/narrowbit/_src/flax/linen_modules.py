@@ -1,6 +1,7 @@
 """The layers as Linen modules."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import flax.linen as nn
@@ -8,10 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from narrowbit._src.flax import selection
+from narrowbit._src.flax.linen_layers import region_of
 from narrowbit._src.flax.linen_state import matmul_arguments
-from narrowbit._src.layers import attention, dense, experts
+from narrowbit._src.layers import attention, dense, experts, latent_attention
 from narrowbit._src.layers.block import transformer_block
-from narrowbit._src.layers.definition import Definition, Scope
+from narrowbit._src.layers.definition import Cache, Definition, Scope
+from narrowbit._src.recipes.recipe import quantizers
+
+_DROPOUT = "dropout"
+_CACHE = "cache"
 
 
 class _Layer(nn.Module):
@@ -31,8 +38,53 @@ class _Layer(nn.Module):
             if not self.is_initializing():
                 self.sow(layer._statistics()[name].collection, name, value)
 
-        arguments = matmul_arguments(self, getattr(self, "recipe", None))
-        return layer._compute(Scope(params, arguments, record), x, **keywords)
+        scope = Scope(
+            params,
+            matmul_arguments(self, getattr(self, "recipe", None)),
+            record,
+            functools.partial(_dropout_key, self),
+            Cache(functools.partial(_load_cache, self), functools.partial(_store_cache, self)),
+            _taps(self),
+        )
+        return layer._compute(scope, x, **keywords)
+
+
+def _dropout_key(layer: Any, deterministic: bool | None) -> jax.Array | None:
+    if deterministic or layer.is_initializing():
+        return None
+    if not layer.has_rng(_DROPOUT):
+        raise ValueError(
+            f"{layer._title}: dropout_rate is {layer.dropout_rate}, but there is no RNG stream "
+            f"{_DROPOUT!r}; pass rngs={{{_DROPOUT!r}: key}} to apply, or call the layer "
+            "with deterministic=True."
+        )
+    return cast(jax.Array, layer.make_rng(_DROPOUT))
+
+
+def _load_cache(layer: nn.Module) -> Mapping[str, jax.Array]:
+    return {name: jnp.asarray(array) for name, array in layer.variables.get(_CACHE, {}).items()}
+
+
+def _store_cache(layer: Any, arrays: Mapping[str, jax.Array]) -> None:
+    if not layer.is_mutable_collection(_CACHE):
+        raise ValueError(
+            f"{layer._title}: cache_length is given, but the collection {_CACHE!r} is not mutable; "
+            f"pass mutable={_CACHE!r} to apply, and under nn.scan add it to variable_axes."
+        )
+    for name, array in arrays.items():
+        # The tokens that init was shown must not stay in the cache.
+        layer.put_variable(
+            _CACHE, name, jnp.zeros_like(array) if layer.is_initializing() else array
+        )
+
+
+def _taps(layer: Any) -> dict[str, selection.Tap]:
+    region = region_of(layer)
+    tap = region and region.watcher and region.watcher.tap
+    if not tap or not quantizers(getattr(layer, "recipe", None)):
+        return {}
+    paths = {name: selection.path_text((*layer.path, name)) for name in layer._matmuls()}
+    return {name: functools.partial(tap, path) for name, path in paths.items()}
 
 
 class Norm(_Layer, dense.Norm):
@@ -51,6 +103,10 @@ class Attention(_Layer, attention.Attention):
     __doc__ = attention.Attention.__doc__
 
 
+class LatentAttention(_Layer, latent_attention.LatentAttention):
+    __doc__ = latent_attention.LatentAttention.__doc__
+
+
 class MoE(_Layer, experts.MoE):
     __doc__ = experts.MoE.__doc__
 
@@ -59,14 +115,19 @@ class TransformerBlock(nn.Module):
     """x += attention(x), then x += mlp(x). `Attention` and `MLP` begin with norms of their own.
 
     Attributes:
-        attention: An `Attention`, which gets the call's `segment_ids` and `positions`.
-        mlp: An `MLP`; or an `MoE`, which leaves out the tokens of segment 0.
+        attention: An `Attention` or a `LatentAttention`, which gets the call's keywords.
+        mlp: An `MLP`; or an `MoE`, which leaves out the tokens of segment 0, and alone gets the
+            call's `selection_bias`.
         mlp_norm: A `Norm` before an `mlp` that has none.
+        attention_post_norm: A `Norm` of the result of `attention`, before it is added to x.
+        mlp_post_norm: Likewise for `mlp`.
     """
 
     attention: Callable[..., jax.Array]
     mlp: Callable[..., jax.Array]
     mlp_norm: Callable[..., jax.Array] | None = None
+    attention_post_norm: Callable[..., jax.Array] | None = None
+    mlp_post_norm: Callable[..., jax.Array] | None = None
 
     def __call__(
         self,
@@ -74,5 +135,9 @@ class TransformerBlock(nn.Module):
         *,
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        selection_bias: ArrayLike | None = None,
+        **keywords: Any,
     ) -> jax.Array:
-        return transformer_block(self, x, segment_ids, positions)
+        return transformer_block(
+            self, x, segment_ids, selection_bias, positions=positions, **keywords
+        )

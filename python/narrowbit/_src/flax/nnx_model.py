@@ -104,7 +104,7 @@ def list_layers(model: nnx.Module) -> selection.LayerList:
 def report_numerics(
     loss: Callable[..., jax.Array], model: nnx.Module, *args: Any
 ) -> NumericsReport:
-    """Measures what quantization does to x, w and dy in each layer that `quantize_model` changed.
+    """Measures what quantization does to x, w and dy in each quantized dense matmul.
 
     Args:
         loss: `loss(model, *args)` is a scalar. It must call the model that it is given.
@@ -118,7 +118,10 @@ def report_numerics(
         copy = nnx.merge(graph, state, copy=True)
         for path, module in _modules("report_numerics", copy).items():
             if isinstance(module, QuantizedMatmul):
-                module.tap = functools.partial(tap, selection.path_text(path[:-1]))
+                # A layer of Flax has one matmul, which goes by the layer's own path.
+                is_hook = isinstance(module, QuantizedDotGeneral | QuantizedEinsum)
+                name = selection.path_text(path[:-1] if is_hook else path)
+                module.tap = functools.partial(tap, name)
         return loss(copy, *args)
 
     return measure(tapped_loss, state, *args)

@@ -1,8 +1,8 @@
 """The layers as NNX modules."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,10 @@ from flax import nnx
 from narrowbit._src.flax import nnx_statistics
 from narrowbit._src.flax.linen_state import RNG_STREAM
 from narrowbit._src.flax.nnx_state import QuantizedMatmul, check_rngs
-from narrowbit._src.layers import attention, dense, experts
+from narrowbit._src.layers import attention, dense, experts, latent_attention
 from narrowbit._src.layers.block import transformer_block
-from narrowbit._src.layers.definition import Definition, Scope
-from narrowbit._src.recipes.recipe import is_stochastic
+from narrowbit._src.layers.definition import Cache, Definition, Scope
+from narrowbit._src.recipes.recipe import is_stochastic, quantizers
 
 
 class _Layer(nnx.Module):
@@ -37,7 +37,8 @@ class _Layer(nnx.Module):
         self._settings = nnx.static(_settings_of_calls(layer))
         self.recipe = recipe = getattr(layer, "recipe", None)
         parameters = layer._checked_parameters(in_features, None)
-        check_rngs(layer._title, recipe, rngs, streams=("params",))
+        streams = ("params", "dropout") if layer._has_dropout() else ("params",)
+        check_rngs(layer._title, recipe, rngs, streams)
         for name, parameter in parameters.items():
             value = parameter.init(rngs.params(), parameter.shape, layer.param_dtype)
             # The names are logical, so they ask for no mesh yet.
@@ -49,6 +50,9 @@ class _Layer(nnx.Module):
             setattr(self, name, QuantizedMatmul(recipe, (), key, groups))
         for name, statistic in layer._statistics().items():
             setattr(self, name, nnx.Intermediate(jnp.zeros(statistic.shape, statistic.dtype)))
+        if layer._has_dropout():
+            # Flax's own module holds the keys, and the flag that `eval` and `nnx.view` set.
+            self.dropout = nnx.Dropout(cast(Any, layer).dropout_rate, rngs=rngs)
 
     @property
     def _definition(self) -> Definition:
@@ -70,8 +74,28 @@ class _Layer(nnx.Module):
             {name: getattr(self, name)[...] for name in layer._parameters(self.in_features, None)},
             lambda name, groups=None: getattr(self, name).arguments(x),
             record,
+            self._dropout_key,
+            Cache(self._load_cache, self._store_cache),
+            {
+                name: tap
+                for name in layer._matmuls()
+                if quantizers(self.recipe) and (tap := getattr(self, name).tap)
+            },
         )
         return layer._compute(scope, x, **keywords)
+
+    def _dropout_key(self, deterministic: bool | None) -> jax.Array | None:
+        is_off = self.dropout.deterministic if deterministic is None else deterministic
+        return None if is_off else cast(nnx.RngStream, self.dropout.rngs)()
+
+    def _load_cache(self) -> dict[str, jax.Array]:
+        return {name: variable[...] for name, variable in getattr(self, "cache", {}).items()}
+
+    def _store_cache(self, arrays: Mapping[str, jax.Array]) -> None:
+        if not getattr(self, "cache", None):  # The first call, or the first after `nnx.pop`.
+            self.cache = nnx.Dict({name: nnx.Cache(array) for name, array in arrays.items()})
+        for name, array in arrays.items():
+            self.cache[name].set_value(array)
 
 
 def _settings_of_calls(layer: Definition) -> tuple[tuple[str, Any], ...]:
@@ -104,6 +128,10 @@ class Attention(_Layer, definition=attention.Attention):
     pass
 
 
+class LatentAttention(_Layer, definition=latent_attention.LatentAttention):
+    pass
+
+
 class MoE(_Layer, definition=experts.MoE):
     pass
 
@@ -111,13 +139,20 @@ class MoE(_Layer, definition=experts.MoE):
 class TransformerBlock(nnx.Module):
     """x += attention(x), then x += mlp(x), with the arguments of `nb.linen.TransformerBlock`."""
 
+    # For blocks that were pickled without them.
+    attention_post_norm: Callable[..., jax.Array] | None = None
+    mlp_post_norm: Callable[..., jax.Array] | None = None
+
     def __init__(
         self,
         attention: Callable[..., jax.Array],
         mlp: Callable[..., jax.Array],
         mlp_norm: Callable[..., jax.Array] | None = None,
+        attention_post_norm: Callable[..., jax.Array] | None = None,
+        mlp_post_norm: Callable[..., jax.Array] | None = None,
     ) -> None:
         self.attention, self.mlp, self.mlp_norm = attention, mlp, mlp_norm
+        self.attention_post_norm, self.mlp_post_norm = attention_post_norm, mlp_post_norm
 
     def __call__(
         self,
@@ -125,5 +160,9 @@ class TransformerBlock(nnx.Module):
         *,
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        selection_bias: ArrayLike | None = None,
+        **keywords: Any,
     ) -> jax.Array:
-        return transformer_block(self, x, segment_ids, positions)
+        return transformer_block(
+            self, x, segment_ids, selection_bias, positions=positions, **keywords
+        )

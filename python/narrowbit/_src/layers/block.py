@@ -1,5 +1,6 @@
 """The transformer block, which only wires modules together."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,13 +11,29 @@ from narrowbit._src.layers.experts import MoE
 
 
 def transformer_block(
-    block: Any, x: ArrayLike, segment_ids: ArrayLike | None, positions: ArrayLike | None
+    block: Any,
+    x: ArrayLike,
+    segment_ids: ArrayLike | None,
+    selection_bias: ArrayLike | None,
+    **of_attention: Any,
 ) -> jax.Array:
-    """Runs `block`, which has the modules `attention`, `mlp` and `mlp_norm`."""
+    """Runs `block`, which has the modules of a `TransformerBlock`."""
     x = jnp.asarray(x)
-    x += block.attention(x, segment_ids=segment_ids, positions=positions)
-    has_experts = isinstance(getattr(block.mlp, "_definition", block.mlp), MoE)
-    mask = (
-        {"mask": jnp.asarray(segment_ids) != 0} if has_experts and segment_ids is not None else {}
-    )
-    return jnp.add(x, block.mlp(x if block.mlp_norm is None else block.mlp_norm(x), **mask))
+    attended = block.attention(x, segment_ids=segment_ids, **of_attention)
+    x += _normalized(block.attention_post_norm, attended)
+    y = block.mlp(_normalized(block.mlp_norm, x), **_steering(block, segment_ids, selection_bias))
+    return jnp.add(x, _normalized(block.mlp_post_norm, y))
+
+
+def _normalized(norm: Callable[..., jax.Array] | None, x: jax.Array) -> jax.Array:
+    return x if norm is None else norm(x)
+
+
+def _steering(
+    block: Any, segment_ids: ArrayLike | None, selection_bias: ArrayLike | None
+) -> dict[str, Any]:
+    """The keywords of the block's `mlp`."""
+    keywords = {} if selection_bias is None else {"selection_bias": selection_bias}
+    if segment_ids is not None and isinstance(getattr(block.mlp, "_definition", block.mlp), MoE):
+        keywords["mask"] = jnp.asarray(segment_ids) != 0
+    return keywords

@@ -45,6 +45,14 @@ class Statistic(NamedTuple):
     """Whether the first axes are the tokens', so that lanes of `vmap` cannot be pooled."""
 
 
+class Cache(NamedTuple):
+    """Where a framework keeps a layer's arrays from one call of decoding to the next."""
+
+    load: Callable[[], Mapping[str, jax.Array]]
+    """Gives no arrays before the first call."""
+    store: Callable[[Mapping[str, jax.Array]], None]
+
+
 class Scope(NamedTuple):
     """What a framework hands to a call."""
 
@@ -53,6 +61,11 @@ class Scope(NamedTuple):
     """`arguments(name, groups=None)` gives a matmul's `recipe`, `state` and `key` keywords."""
     record: Callable[[str, jax.Array], None]
     """`record(name, value)` stores a statistic."""
+    dropout_key: Callable[[bool | None], jax.Array | None]
+    """`dropout_key(deterministic)` gives a fresh key, or None if dropout is off."""
+    cache: Cache
+    taps: Mapping[str, Callable[..., jax.Array]]
+    """By name, what runs each matmul that `report_numerics` is watching."""
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -81,6 +94,9 @@ class Definition(abc.ABC):
 
     def _statistics(self) -> dict[str, Statistic]:
         return {}
+
+    def _has_dropout(self) -> bool:
+        return False
 
     def _checked_parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
         check_integer(self._title, "the input's width", width, 1, MAX_COUNT)

@@ -10,9 +10,10 @@ from jax.nn import initializers
 from narrowbit._src.base.arguments import check_choice, check_flag, check_integer
 from narrowbit._src.base.limits import MAX_COUNT
 from narrowbit._src.fused.activation import Activation
-from narrowbit._src.fused.layers import layernorm_dense, layernorm_mlp
+from narrowbit._src.fused.layers import layernorm_mlp
 from narrowbit._src.fused.norm import DEFAULT_EPSILON, NORMS, layernorm
-from narrowbit._src.layers.definition import Definition, Parameter, Quantized, Scope, bias
+from narrowbit._src.layers.definition import Axis, Definition, Parameter, Quantized, Scope, bias
+from narrowbit._src.layers.projection import project
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -28,8 +29,11 @@ class Normalizing(Definition, abc.ABC):
         if self.norm is None:
             return {}
         embed = "embed", width
-        scale = Parameter(initializers.zeros if self.zero_centered else initializers.ones, (embed,))
-        return {"scale": scale} | ({"shift": bias(embed)} if self.norm == "layernorm" else {})
+        shift = {"shift": bias(embed)} if self.norm == "layernorm" else {}
+        return {"scale": self._scale(embed)} | shift
+
+    def _scale(self, axis: Axis) -> Parameter:
+        return Parameter(initializers.zeros if self.zero_centered else initializers.ones, (axis,))
 
     def _norm_arguments(self, scope: Scope) -> dict[str, Any]:
         settings = {"norm": self.norm, "zero_centered": self.zero_centered, "epsilon": self.epsilon}
@@ -93,14 +97,8 @@ class Dense(Projecting):
         return {"dense": None}
 
     def _compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
-        weights: dict[str, Any] = {
-            "kernel": scope.params["kernel"],
-            "bias": scope.params.get("bias"),
-        }
-        y: jax.Array = layernorm_dense(
-            x, **self._norm_arguments(scope), **weights, **scope.arguments("dense")
-        )
-        return y
+        kernel, offsets = scope.params["kernel"], scope.params.get("bias")
+        return project(scope, "dense", x, kernel, offsets, **self._norm_arguments(scope))
 
 
 @dataclasses.dataclass(eq=False)
@@ -143,11 +141,16 @@ class MLP(Projecting):
         return {"up": None, "down": None}
 
     def _compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        kernels = [scope.params[f"{name}_kernel"] for name in self._matmuls()]
+        biases = [scope.params.get(f"{name}_bias") for name in self._matmuls()]
+        if scope.taps:  # The report reads the hidden layer and its gradient, so they are written.
+            hidden = project(scope, "up", x, kernels[0], biases[0], **self._norm_arguments(scope))
+            return project(scope, "down", self.activation(hidden), kernels[1], biases[1])
         up, down = map(scope.arguments, self._matmuls())
         return layernorm_mlp(
             x,
-            kernels=[scope.params[f"{name}_kernel"] for name in self._matmuls()],
-            biases=[scope.params.get(f"{name}_bias") for name in self._matmuls()],
+            kernels=kernels,
+            biases=biases,
             activation=self.activation,
             **self._norm_arguments(scope),
             recipe=self.recipe,

@@ -38,7 +38,7 @@ def measure(loss: Callable[..., jax.Array], *args: Any) -> NumericsReport:
         raise TypeError(f"{_OP}: loss returns {result}; pass a function that returns one scalar.")
     if not probes:
         raise ValueError(
-            f"{_OP}: loss calls no layer that quantize_model changed. Pass the model that "
+            f"{_OP}: loss calls no layer that has a recipe. Pass the model that "
             "quantize_model returned, and have loss call its first argument."
         )
 

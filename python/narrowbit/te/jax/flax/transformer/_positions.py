@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._src.base import arguments
-from narrowbit._src.layers.attention import rotated
+from narrowbit._src.layers.frequencies import Linear, rotation
 
 
 class RelativePositionBiases(nn.Module):
@@ -71,8 +71,12 @@ def rotary(
             "even."
         )
     shortest, longest = windows
+    turn = rotation(longest / shortest, Linear(shortest), heads.shape[3])
+
+    def rotated(halves: jax.Array) -> jax.Array:
+        return turn(halves.astype(jnp.float32), positions.astype(jnp.int32)).astype(heads.dtype)
+
     if method == "alternate":
-        return rotated(heads, positions / shortest, longest / shortest)
-    halves = heads.reshape(*heads.shape[:3], -1, 2).mT.reshape(heads.shape)
-    halves = rotated(halves, positions / shortest, longest / shortest)
+        return rotated(heads)
+    halves = rotated(heads.reshape(*heads.shape[:3], -1, 2).mT.reshape(heads.shape))
     return halves.reshape(*heads.shape[:3], 2, -1).mT.reshape(heads.shape)

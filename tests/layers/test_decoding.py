@@ -1,0 +1,152 @@
+"""Decoding with a cache gives what one call on the whole sequence gives."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from jax import P
+
+import narrowbit as nb
+from flax import nnx
+from layer_support import random_params, relative_error
+from support import BF16, F32, normal
+
+X = normal(2, 24, 32, dtype=F32)
+SETTINGS = {"num_key_heads": 2, "qk_norm": True, "use_sinks": True, "local_window_size": (6, 0)}
+ATTENTION = nb.linen.Attention(4, 8, **SETTINGS)
+LAYERS = {
+    "Attention": nb.linen.TransformerBlock(ATTENTION, nb.linen.MLP(8)),
+    # Wider than the heads that the kernels take.
+    "LatentAttention": nb.linen.LatentAttention(4, 8, kv_rank=264, query_rank=8, rotary_features=4),
+}
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@functools.cache
+def whole(layer):
+    params = random_params(layer, X)
+    return params, np.asarray(jax.jit(layer.apply)({"params": params}, X))
+
+
+def decoder(layer, params, cache_length, transform=jax.jit):
+    """A function of the next tokens, which keeps the cache."""
+    apply = transform(functools.partial(layer.apply, cache_length=cache_length, mutable="cache"))
+
+    def decode(x, **keywords):
+        y, decode.cache = apply({"params": params, **decode.cache}, x, **keywords)
+        return np.asarray(y)
+
+    decode.cache = {}
+    return decode
+
+
+def after_prompts(decode, steps):
+    """Row 0 has a prompt of 18 tokens. Row 1 has 11, with padding of NaN on both sides."""
+    prompts, ids = np.full_like(X[:, :18], np.nan), np.zeros((2, 18), np.int32)
+    prompts[0], prompts[1, 4:15], ids[0], ids[1, 4:15] = X[0, :18], X[1, :11], 1, 3
+    y = decode(prompts, segment_ids=ids)
+    later = [decode(X[[0, 1], [18 + i, 11 + i]][:, None]) for i in range(steps)]
+    later = np.concatenate(later, axis=1)
+    return np.vstack([y[0], later[0]]), np.vstack([y[1, 4:15], later[1]])
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_rows_of_different_lengths_until_one_overflows(native, name):
+    params, expected = whole(LAYERS[name])
+    long, short = after_prompts(decoder(LAYERS[name], params, 21), steps=6)
+    assert relative_error(long[:21], expected[0, :21]) < 1e-5
+    assert np.isnan(long[21:]).all()
+    assert relative_error(short, expected[1, :17]) < 1e-5
+
+
+def test_a_document_starts_where_the_positions_fall(native):
+    params, expected = whole(ATTENTION)
+    decode = decoder(ATTENTION, params, 9)
+    positions = np.array([[0, 1, 2], [0, 1, 2]], np.int32)
+    decode(X[::-1, :3], positions=positions)
+    parts = [decode(X[:, i : i + 3], positions=positions + i) for i in (0, 3)]
+    assert relative_error(np.concatenate(parts, axis=1), expected[:, :6]) < 1e-5
+
+
+def test_a_scanned_stack_decodes_from_the_empty_cache_of_init():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, cache_length):
+            return x + nb.linen.Attention(2, 8)(x, cache_length=cache_length), None
+
+    lifted = {"variable_axes": {"params": 0, "cache": 0}, "split_rngs": {"params": True}}
+    unnamed = {"metadata_params": {nn.PARTITION_NAME: None}}
+    stack = nn.scan(Layer, **lifted, **unnamed, in_axes=nn.broadcast, length=2)()
+    variables = jax.jit(lambda key: stack.init(key, X[:, :1], 24))(jax.random.key(0, impl="rbg"))
+
+    @jax.jit
+    def both(variables):
+        def step(cache, x):
+            (y, _), cache = stack.apply(variables | cache, x[:, None], 24, mutable="cache")
+            return cache, y[:, 0]
+
+        steps = jax.lax.scan(step, {"cache": variables["cache"]}, X.swapaxes(0, 1))[1]
+        return steps.swapaxes(0, 1), stack.apply(variables, X, None)[0]
+
+    assert relative_error(*both(variables)) < 1e-5
+
+
+def test_nnx_keeps_a_cache_until_it_is_popped():
+    params, expected = whole(ATTENTION)
+    layer = nnx.eval_shape(lambda: nb.nnx.Attention(32, 4, 8, **SETTINGS, rngs=nnx.Rngs(0)))
+    nnx.update(layer, params)
+    decode = nnx.jit(lambda layer, x: layer(x, cache_length=8))
+    for _ in range(2):
+        parts = [decode(layer, X[:, i : i + 4]) for i in (0, 4)]
+        assert relative_error(np.concatenate(parts, axis=1), expected[:, :8]) < 1e-5
+        assert layer.cache["length"][...].tolist() == [8, 8]
+        nnx.pop(layer, nnx.Cache)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_on_explicit_axes_the_cache_is_split_like_the_heads(name):
+    layer, (params, expected) = LAYERS[name], whole(LAYERS[name])
+    axes = (jax.sharding.AxisType.Explicit,) * 2
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axes, devices=jax.devices("cpu")[:4])
+    names = nn.get_partition_spec(jax.eval_shape(layer.init, jax.random.key(0), X))["params"]
+    with jax.set_mesh(mesh):
+        params = jax.device_put(params, nn.logical_to_mesh(names, [("heads", "model")]))
+        decode = decoder(layer, params, 24)
+        parts = [decode(jax.device_put(x, P("data"))) for x in (X[:, :20], X[:, 20:])]
+    assert relative_error(np.concatenate(parts, axis=1), expected) < 1e-5
+    cache = decode.cache["cache"]
+    stored = cache["attention"]["key"] if name == "Attention" else cache["latent"]
+    assert stored.addressable_shards[0].data.shape[:3] == (1, 24, 1 if name == "Attention" else 264)
+
+
+def test_an_overflow_raises_where_the_lengths_are_known():
+    decode = decoder(ATTENTION, whole(ATTENTION)[0], 3, transform=lambda apply: apply)
+    with pytest.raises(ValueError, match="a row would hold 4 tokens, but cache_length is 3"):
+        decode(X[:, :4], segment_ids=np.ones((2, 4), np.int32))
+
+
+@pytest.mark.parametrize(
+    ("settings", "x", "keywords", "message"),
+    [
+        ({}, X, {"cache_length": 8}, "x has 24 tokens, but cache_length is 8"),
+        ({}, X[:, :1], {"cache_length": 9}, r"\(2, 9\), but the cache was made for \(2, 8\)"),
+        ({}, X[:1, :1], {"cache_length": 8}, r"\(1, 8\), but the cache was made for \(2, 8\)"),
+        ({}, X[:, :1], {"cache_length": True}, "cache_length is True; pass an integer"),
+        ({}, X[:, :1], {"cache_length": 8, "mutable": False}, "'cache' is not mutable"),
+        ({"dtype": BF16}, X[:, :1], {"cache_length": 8}, "cache's key is float32.*is bfloat16"),
+        ({"is_causal": False}, X[:, :1], {"cache_length": 8}, "but is_causal is False"),
+    ],
+)
+def test_a_call_that_does_not_fit_the_cache_is_refused(settings, x, keywords, message):
+    init = functools.partial(ATTENTION.init, cache_length=8)
+    variables = jax.eval_shape(init, jax.random.key(0), X[:, :1])
+    apply = functools.partial(ATTENTION.clone(**settings).apply, **{"mutable": "cache"} | keywords)
+    with pytest.raises((TypeError, ValueError), match=f"Attention: .*{message}"):
+        jax.eval_shape(apply, variables, x)
