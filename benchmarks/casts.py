@@ -45,7 +45,7 @@ def _cast(case: str, x: jax.Array, amax: jax.Array, seed: jax.Array) -> Any:
     rowwise, columnwise = CASES[case]
     cells = Cell(rowwise, 0), Cell(columnwise, 1)
     casts = _CASTER.cast(CastRequest(x, *cells, delayed_amax=amax, random=RandomBits(seed)))
-    return rowwise and casts.rowwise, columnwise and casts.columnwise, casts.amax
+    return rowwise and casts.rowwise, columnwise and casts.columnwise, casts.peak
 
 
 def run(workload: str, rounds: int, shape: tuple[int, int] | None = None) -> Iterator[Result]:

@@ -57,7 +57,8 @@ struct FusedArgs {
   float* hadamard_rowwise_amax = nullptr;
   float* hadamard_columnwise_amax = nullptr;
   float* column_sums = nullptr;
-  const float* measured_amax = nullptr;  ///< As in `QuantizeArgs`.
+  Peak* peaks = nullptr;
+  const Peak* measured_peaks = nullptr;  ///< As in `QuantizeArgs`.
 };
 
 namespace cpu {

@@ -18,6 +18,16 @@ enum class Sharing : int32_t {
   kTiles,   ///< Those in its 128x128 tile.
 };
 
+/// What a guessed amax is checked against: how large a tensor's finite values get, alone and
+/// together. Shards combine both members by their maximum.
+struct Peak {
+  float amax;
+  /// The largest magnitude that one patch of 2 rows and 16 columns reaches in all of its parts: the
+  /// even and the odd columns of each half of each row. No single row or column raises it. With
+  /// groups, which shards may cut anywhere, each row is a patch by itself.
+  float plateau;
+};
+
 /// One quantized copy of the input.
 struct Cast {
   ScaledView out;
@@ -35,10 +45,11 @@ struct Cast {
   /// Null for a whole array.
   const uint32_t* origins = nullptr;
   Sharing sharing = Sharing::kNone;
-  /// Has `amax` checked against the one that the call measures, for Scaling::kTensor. A tensor that
-  /// it clips, or leaves far below the codes' range, is cast again: with its own amax and no
-  /// margin.
+  /// Has `amax` checked against the `Peak` that the call measures, for Scaling::kTensor. A tensor
+  /// that it would serve badly is cast again: with its own amax and no margin.
   bool is_guess = false;
+  /// For that check, the elements of a tensor on all shards; with groups, of a usual group.
+  int64_t whole_size = 0;
 };
 
 /// Everything that is wanted of the input, from one pass over it. Each result is optional.
@@ -54,10 +65,11 @@ struct QuantizeArgs {
   /// are then those of the banded matrix; amaxes and tensor scales are one per group, empty ones
   /// included; and a seed is still two words.
   std::optional<Groups> groups;
+  Peak* peaks = nullptr;  ///< One per tensor. A copy with `is_guess` needs them.
   /// Makes the call only the check of the copies that have `is_guess`, for shards that share their
   /// scales. Each first casts without `is_guess`. It then passes the same copies again, and here
-  /// the largest `amax` of all shards.
-  const float* measured_amax = nullptr;
+  /// the largest `peaks` of all shards.
+  const Peak* measured_peaks = nullptr;
 };
 
 namespace cpu {

@@ -130,15 +130,16 @@ Status check_cast(const char* name, const Cast& cast, const Shape& expected, int
   return {};
 }
 
-Status check_amaxes(const char* op, const QuantizeArgs& args) {
-  if (args.measured_amax != nullptr && (args.amax != nullptr || args.column_sums != nullptr)) {
-    return Status::invalid_argument(op, ": measured_amax is given with amax or column_sums; ask ",
-                                    "the first call for those");
+Status check_peaks(const char* op, const QuantizeArgs& args) {
+  if (args.measured_peaks != nullptr &&
+      (args.amax != nullptr || args.peaks != nullptr || args.column_sums != nullptr)) {
+    return Status::invalid_argument(op, ": measured_peaks is given with amax, peaks or ",
+                                    "column_sums; ask the first call for those");
   }
-  if (has_guess(args) && true_amax(args) == nullptr &&
+  if (has_guess(args) && true_peaks(args) == nullptr &&
       tensor_count(args.input.shape, args.groups) > 0) {
-    return Status::invalid_argument(op, ": a copy has is_guess set, but amax is null; pass a ",
-                                    "buffer for the amax that the guess is checked against");
+    return Status::invalid_argument(op, ": a copy has is_guess set, but peaks is null; pass a ",
+                                    "buffer for what the guess is checked against");
   }
   return {};
 }
@@ -159,7 +160,7 @@ Status check(const QuantizeArgs& args) {
     NARROWBIT_RETURN_IF_ERROR(
         check_cast("quantize: columnwise", *args.columnwise, shape.transposed(), tensors));
   }
-  return check_amaxes("quantize", args);
+  return check_peaks("quantize", args);
 }
 
 Status check(const DequantizeArgs& args) {

@@ -26,8 +26,8 @@ Status check(const char* name, Format format);
 Status check(const char* name, const Groups& groups);
 Status check(const char* name, const ConstView& view);
 Status check_cast(const char* name, const Cast& cast, const Shape& expected, int64_t tensors);
-/// Whether `amax` and `measured_amax` go with the copies.
-Status check_amaxes(const char* op, const QuantizeArgs& args);
+/// Whether `peaks` and `measured_peaks` go with the copies.
+Status check_peaks(const char* op, const QuantizeArgs& args);
 
 /// The number of amaxes and tensor scales that casting an input gives.
 inline int64_t tensor_count(const Shape& input, const std::optional<Groups>& groups) {

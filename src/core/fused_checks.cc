@@ -72,8 +72,8 @@ ConstView matrix_of(const Source& source) {
 }
 
 QuantizeArgs casts_of(const FusedArgs& args) {
-  return {matrix_of(args.source), args.rowwise, args.columnwise,   args.amax,
-          args.column_sums,       {},           args.measured_amax};
+  return {matrix_of(args.source), args.rowwise, args.columnwise, args.amax,
+          args.column_sums,       {},           args.peaks,      args.measured_peaks};
 }
 
 Status check(const NormArgs& args) {
@@ -105,13 +105,13 @@ Status check(const FusedArgs& args) {
     NARROWBIT_RETURN_IF_ERROR(
         check_cast("fused: columnwise", *args.columnwise, shape.transposed(), shape.tensors));
   }
-  if (args.measured_amax != nullptr &&
+  if (args.measured_peaks != nullptr &&
       (args.values != nullptr || args.hadamard_rowwise_amax != nullptr ||
        args.hadamard_columnwise_amax != nullptr)) {
-    return Status::invalid_argument("fused: measured_amax is given with values or a Hadamard ",
+    return Status::invalid_argument("fused: measured_peaks is given with values or a Hadamard ",
                                     "amax; ask the first call for those");
   }
-  return check_amaxes("fused", casts_of(args));
+  return check_peaks("fused", casts_of(args));
 }
 
 }  // namespace narrowbit

@@ -1,6 +1,7 @@
 // The rule by which a cast checks a guessed amax. docs/formats.md states it in prose.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 
@@ -9,19 +10,58 @@
 
 namespace narrowbit {
 
-/// Whether the scale of `guess` is about as good as that of the tensor's own `amax`. There is no
+/// The amaxes of the parts of a patch's two rows.
+using PatchParts = float[2][4];
+
+/// A patch's share in `Peak::plateau`, from parts that are finite.
+NARROWBIT_INLINE float patch_level(const PatchParts& parts, bool is_grouped) {
+  const auto level = [](const float (&row)[4]) {
+    return fminf(fminf(row[0], row[1]), fminf(row[2], row[3]));
+  };
+  const float upper = level(parts[0]);
+  const float lower = level(parts[1]);
+  return is_grouped ? fmaxf(upper, lower) : fminf(upper, lower);
+}
+
+/// Likewise from any parts. One that is not finite counts as 0.
+NARROWBIT_INLINE float finite_patch_level(PatchParts& parts, bool is_grouped) {
+  for (auto& row : parts) {
+    for (float& part : row) part = finite_magnitude(part);
+  }
+  return patch_level(parts, is_grouped);
+}
+
+/// How many times its plateau an amax may be before a few values outweigh all others: the power of
+/// two below sqrt(size) / 16, and at least 4.
+NARROWBIT_INLINE float tallest_spike(int64_t size) {
+  float height = 4.0F;
+  for (size >>= 14; size > 0; size >>= 2) height *= 2.0F;
+  return height;
+}
+
+/// Whether the scale of `guess` is about as good as that of the tensor's own amax. There is no
 /// division and no subnormal in this, so XLA's float32 decides alike.
-NARROWBIT_INLINE bool guess_holds(float guess, int margin, float amax, Element element) {
-  const bool is_e4m3 = element == Element::kE4M3;
-  // Half a step above the largest code: up to there, clipping is no more than rounding.
-  const float highest = is_e4m3 ? 464.0F / 448 : 61440.0F / 57344;
-  // Three of E4M3's 18 binades may go unused, or eight of E5M2's 32.
-  const float lowest = is_e4m3 ? 0x1p-3F : 0x1p-8F;
+NARROWBIT_INLINE bool guess_holds(float guess, const Cast& cast, const Peak& peak) {
+  const bool is_e4m3 = cast.out.format.element == Element::kE4M3;
+  const float range = multiply(guess, float_of(static_cast<uint32_t>(127 + cast.margin) << 23));
+  const auto amax_is_within = [&](float unit, float least, float most) {
+    return peak.amax >= multiply(unit, least) && peak.amax <= multiply(unit, most);
+  };
   // Below this a multiplier might overflow.
   constexpr float kLeastGuess = 0x1p-100F;
-  const float range = multiply(guess, float_of(static_cast<uint32_t>(127 + margin) << 23));
-  return guess >= kLeastGuess && range >= kLeastGuess && amax >= multiply(range, lowest) &&
-         amax <= multiply(range, highest);
+  if (!(guess >= kLeastGuess && range >= kLeastGuess && is_finite(range))) return false;
+  if (amax_is_within(range, 127.0F / 128, 129.0F / 128)) return true;
+
+  // Three of E4M3's 18 binades may go unused, or eight of E5M2's 32. Up to half a step above the
+  // largest code, clipping is no more than rounding.
+  const bool fits = is_e4m3 ? amax_is_within(range, 0x1p-3F, 464.0F / 448)
+                            : amax_is_within(range, 0x1p-8F, 61440.0F / 57344);
+  // Only a tensor's own scale stores its amax exactly. That counts where most values lie at the
+  // amax, and where a few outweigh the rest.
+  const bool is_ordinary = amax_is_within(peak.plateau, 17.0F / 16, tallest_spike(cast.whole_size));
+  // The bulk of the values must stay above the subnormal codes, whose error grows with the range.
+  const bool bulk_is_normal = range <= multiply(peak.plateau, is_e4m3 ? 0x1p13F : 0x1p26F);
+  return fits && is_ordinary && bulk_is_normal;
 }
 
 /// What the check makes of one tensor of a copy that has `is_guess`.
@@ -29,11 +69,11 @@ struct Verdict {
   float stored_scale;
   bool recasts;
 
-  NARROWBIT_INLINE Verdict(const Cast& cast, const float* amaxes, int64_t tensor) {
+  NARROWBIT_INLINE Verdict(const Cast& cast, const Peak* peaks, int64_t tensor) {
     const Element element = cast.out.format.element;
     const float guess = cast.amax[tensor];
-    const float amax = amaxes[tensor];
-    const bool holds = guess_holds(guess, cast.margin, amax, element);
+    const float amax = peaks[tensor].amax;
+    const bool holds = guess_holds(guess, cast, peaks[tensor]);
     stored_scale = per_tensor_scale(holds ? guess : amax, element, holds ? cast.margin : 0).stored;
     recasts = !holds && amax != 0.0F;  // Zeros have the same codes at any scale.
   }
@@ -46,8 +86,8 @@ inline bool has_guess(const QuantizeArgs& args) {
 }
 
 /// What guesses are checked against.
-inline const float* true_amax(const QuantizeArgs& args) {
-  return args.measured_amax != nullptr ? args.measured_amax : args.amax;
+inline const Peak* true_peaks(const QuantizeArgs& args) {
+  return args.measured_peaks != nullptr ? args.measured_peaks : args.peaks;
 }
 
 }  // namespace narrowbit

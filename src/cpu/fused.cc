@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <variant>
+#include <vector>
 
 #include "core/elementwise.h"
 #include "core/fused_checks.h"
@@ -133,7 +134,7 @@ Status fused(const FusedArgs& args, const ParallelFor& parallel_for) {
     };
     for_each_region(casts.input.shape, Tile::kSize, Tile::kSize, parallel_for, compute_and_visit);
   };
-  if (args.measured_amax == nullptr) {
+  if (args.measured_peaks == nullptr) {
     prepare_results(casts);
     prepare_results(transformed);
     pass([&](const Region& region, Tile& tile) {
@@ -144,8 +145,9 @@ Status fused(const FusedArgs& args, const ParallelFor& parallel_for) {
       quantize_tile(casts, region, tile);
     });
   }
-  if (check_guesses(casts)) {
-    pass([&](const Region& region, Tile& tile) { recast_tile(casts, region, tile); });
+  if (const std::vector<float> amaxes = check_guesses(casts); !amaxes.empty()) {
+    pass(
+        [&](const Region& region, Tile& tile) { recast_tile(casts, amaxes.data(), region, tile); });
   }
   return {};
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "core/checks.h"
 #include "core/guess.h"
@@ -15,6 +17,10 @@ namespace narrowbit::cpu {
 
 void quantize_tile(const QuantizeArgs& args, const Region& region, Tile& tile) {
   if (args.amax != nullptr) merge_amax(args.amax[region.tensor], tile.amax());
+  if (args.peaks != nullptr) {
+    merge_amax(args.peaks[region.tensor].amax, tile.amax());
+    merge_amax(args.peaks[region.tensor].plateau, tile.plateau(args.groups.has_value()));
+  }
   if (args.column_sums != nullptr) {
     const Shape& shape = args.input.shape;
     const int64_t band = region.matrix * ceil_div(shape.rows, kBandRows) + region.row / kBandRows;
@@ -34,6 +40,7 @@ void prepare_results(const QuantizeArgs& args) {
     if (args.columnwise) write_tensor_scales(*args.columnwise, tensors);
   });
   if (args.amax != nullptr) std::fill_n(args.amax, tensors, 0.0F);
+  if (args.peaks != nullptr) std::fill_n(args.peaks, tensors, Peak{});
   if (args.groups && args.column_sums != nullptr) {
     // No tile visits the bands after the last group's.
     const int64_t bands = args.groups->banded_rows() / kBandRows;
@@ -41,27 +48,31 @@ void prepare_results(const QuantizeArgs& args) {
   }
 }
 
-bool check_guesses(const QuantizeArgs& args) {
+std::vector<float> check_guesses(const QuantizeArgs& args) {
+  const int64_t tensors = tensor_count(args.input.shape, args.groups);
   bool recasts = false;
   with_ieee_arithmetic([&] {
     for (const auto& cast : {args.rowwise, args.columnwise}) {
       if (!cast || !cast->is_guess) continue;
-      for (int64_t tensor = 0; tensor < tensor_count(args.input.shape, args.groups); ++tensor) {
-        const Verdict verdict(*cast, true_amax(args), tensor);
+      for (int64_t tensor = 0; tensor < tensors; ++tensor) {
+        const Verdict verdict(*cast, true_peaks(args), tensor);
         cast->out.tensor_scales[tensor] = verdict.stored_scale;
         recasts |= verdict.recasts;
       }
     }
   });
-  return recasts;
+  if (!recasts) return {};
+  std::vector<float> amaxes(tensors);
+  std::ranges::transform(std::span(true_peaks(args), tensors), amaxes.begin(), &Peak::amax);
+  return amaxes;
 }
 
-void recast_tile(const QuantizeArgs& args, const Region& region, Tile& tile) {
+void recast_tile(const QuantizeArgs& args, const float* amaxes, const Region& region, Tile& tile) {
   const auto corrected = [&](std::optional<Cast> cast) -> std::optional<Cast> {
-    if (!cast || !cast->is_guess || !Verdict(*cast, true_amax(args), region.tensor).recasts) {
+    if (!cast || !cast->is_guess || !Verdict(*cast, true_peaks(args), region.tensor).recasts) {
       return std::nullopt;
     }
-    cast->amax = true_amax(args);
+    cast->amax = amaxes;
     cast->margin = 0;
     return cast;
   };
@@ -73,15 +84,16 @@ void recast_tile(const QuantizeArgs& args, const Region& region, Tile& tile) {
 
 Status quantize(const QuantizeArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
-  const auto pass = [&](auto* visit) {
-    for_each_tile(args.input, args.groups, parallel_for,
-                  [&](const Region& region, Tile& tile) { visit(args, region, tile); });
+  const auto pass = [&](const auto& visit) {
+    for_each_tile(args.input, args.groups, parallel_for, visit);
   };
-  if (args.measured_amax == nullptr) {
+  if (args.measured_peaks == nullptr) {
     prepare_results(args);
-    pass(quantize_tile);
+    pass([&](const Region& region, Tile& tile) { quantize_tile(args, region, tile); });
   }
-  if (check_guesses(args)) pass(recast_tile);
+  if (const std::vector<float> amaxes = check_guesses(args); !amaxes.empty()) {
+    pass([&](const Region& region, Tile& tile) { recast_tile(args, amaxes.data(), region, tile); });
+  }
   return {};
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/group_walk.h"
+#include "core/guess.h"
 #include "core/hadamard.h"
 #include "cpu/dtypes.h"
 #include "cpu/transpose.h"
@@ -13,6 +14,7 @@ namespace narrowbit::cpu {
 namespace {
 
 static_assert(Tile::kSize == kBandRows, "A tile is as high as a band");
+static_assert(kLanes % kRunLength == 0, "A tile is padded to whole patches");
 
 /// The group of each band that has one.
 std::vector<GroupSpan> band_owners(const Groups& groups) {
@@ -57,6 +59,24 @@ float Tile::amax() const {
     for (int row = 0; row < rows; ++row)
       largest = fold_amax(largest, amax_of(values[row], columns));
     return largest;
+  });
+}
+
+float Tile::plateau(bool is_grouped) const {
+  return vectorised([=, this] {
+    float highest = 0.0F;
+    for (int row = 0; row < rows; row += 2) {
+      for (int column = 0; column < columns; column += kRunLength) {
+        PatchParts parts = {};
+        for (int i = 0; i < 2 * kRunLength; ++i) {
+          const int line = i / kRunLength;
+          float& part = parts[line][i % kRunLength / 8 * 2 + i % 2];
+          part = fold_amax(part, values[row + line][column + i % kRunLength]);
+        }
+        highest = std::max(highest, finite_patch_level(parts, is_grouped));
+      }
+    }
+    return highest;
   });
 }
 

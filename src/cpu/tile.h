@@ -26,6 +26,7 @@ struct Tile {
 
   [[nodiscard]] Tile transposed() const;
   [[nodiscard]] float amax() const;
+  [[nodiscard]] float plateau(bool is_grouped) const;  ///< As in `Peak`.
 
   /// Writes the sums of the first `count` columns.
   void sum_columns(float* sums, int count) const;

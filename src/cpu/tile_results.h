@@ -1,6 +1,8 @@
 // What `amax` and `quantize` make of a tile, wherever its values come from.
 #pragma once
 
+#include <vector>
+
 #include "cpu/parallel.h"
 #include "cpu/tile.h"
 #include "narrowbit/amax.h"
@@ -16,9 +18,9 @@ void prepare_results(const QuantizeArgs& args);
 void merge_tile(const AmaxArgs& args, const Region& region, Tile& tile);
 void quantize_tile(const QuantizeArgs& args, const Region& region, Tile& tile);
 
-/// Stores the tensor scales that the guessed copies end with. Returns whether any tensor must be
-/// cast again, which `recast_tile` does.
-bool check_guesses(const QuantizeArgs& args);
-void recast_tile(const QuantizeArgs& args, const Region& region, Tile& tile);
+/// Stores the tensor scales that the guessed copies end with. If any tensor must be cast again,
+/// returns all tensors' amaxes, for `recast_tile`.
+std::vector<float> check_guesses(const QuantizeArgs& args);
+void recast_tile(const QuantizeArgs& args, const float* amaxes, const Region& region, Tile& tile);
 
 }  // namespace narrowbit::cpu

@@ -46,6 +46,7 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
   Cast cast{call.scaled(kResult, name, shape, groups)};
   cast.margin = call.integer(name + "_margin");
   cast.is_guess = call.optional_flag(name + "_is_guess");
+  if (cast.is_guess) cast.whole_size = call.integer(name + "_whole_size");
   if (call.has(name + "_sharing"))
     cast.sharing = static_cast<Sharing>(call.integer(name + "_sharing"));
   if (has_tensor_scale(cast.out.format.scaling)) {
@@ -63,12 +64,18 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
   return cast;
 }
 
-/// For a call that only checks guesses, whose last operands are the measured amax and then the
-/// copies as they were written. Returns that amax.
+/// An array of peaks that is there if the attribute of its name is set.
+Peak* optional_peaks(Call& call, Call::Side side, const std::string& name, int64_t tensors) {
+  if (!call.optional_flag(name)) return nullptr;
+  return static_cast<Peak*>(call.array(side, name, DataType::F32, 2 * tensors));
+}
+
+/// For a call that only checks guesses, whose last operands are the measured peaks and then the
+/// copies as they were written. Returns those peaks.
 template <typename Args>
-const float* decode_check(Call& call, Args& args, int64_t tensors) {
-  if (!call.optional_flag("measured_amax")) return nullptr;
-  const float* const amax = call.floats(kOperand, "measured_amax", tensors);
+const Peak* decode_check(Call& call, Args& args, int64_t tensors) {
+  const Peak* const peaks = optional_peaks(call, kOperand, "measured_peak", tensors);
+  if (peaks == nullptr) return nullptr;
   for (std::optional<Cast>* cast : {&args.rowwise, &args.columnwise}) {
     if (!cast->has_value()) continue;
     const ScaledView& out = (*cast)->out;
@@ -76,7 +83,7 @@ const float* decode_check(Call& call, Args& args, int64_t tensors) {
     call.start_as(out.codes, call.array(kOperand, "codes", DataType::U8, bytes), bytes);
     call.floats(kOperand, "tensor scales", tensors);  // The check stores them all anew.
   }
-  return amax;
+  return peaks;
 }
 
 QuantizeArgs decode_quantize(Call& call) {
@@ -86,9 +93,9 @@ QuantizeArgs decode_quantize(Call& call) {
   const Shape shape = copy_shape(args.input.shape, args.groups);
   args.rowwise = decode_cast(call, "rowwise", shape, args.groups);
   args.columnwise = decode_cast(call, "columnwise", shape.transposed(), args.groups);
-  args.amax = optional_floats(call, "amax", tensor_count(shape, args.groups));
+  args.peaks = optional_peaks(call, kResult, "peak", tensor_count(shape, args.groups));
   args.column_sums = optional_floats(call, "column_sums", band_sums(shape, kBandRows));
-  args.measured_amax = decode_check(call, args, tensor_count(shape, args.groups));
+  args.measured_peaks = decode_check(call, args, tensor_count(shape, args.groups));
   return args;
 }
 
@@ -150,11 +157,12 @@ FusedArgs decode_fused(Call& call) {
   if (call.optional_flag("values")) args.values = array_like(call, kResult, "values", matrix);
   args.rowwise = decode_cast(call, "rowwise", shape, std::nullopt);
   args.columnwise = decode_cast(call, "columnwise", shape.transposed(), std::nullopt);
-  args.amax = floats(call.has("plain") ? "plain" : "amax", shape.tensors);
+  args.amax = floats("plain", shape.tensors);
+  args.peaks = optional_peaks(call, kResult, "peak", shape.tensors);
   args.hadamard_rowwise_amax = floats("hadamard_rowwise", shape.tensors);
   args.hadamard_columnwise_amax = floats("hadamard_columnwise", shape.tensors);
   args.column_sums = floats("column_sums", band_sums(shape, kBandRows));
-  args.measured_amax = decode_check(call, args, shape.tensors);
+  args.measured_peaks = decode_check(call, args, shape.tensors);
   return args;
 }
 

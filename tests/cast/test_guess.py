@@ -141,17 +141,54 @@ def test_likewise_from_any_scale_of_transformer_engine(native):
         assert np.all(errors(delayed(*arrays, scales), exact) <= bounds), scales
 
 
-def test_likewise_beside_a_channel_a_thousand_times_larger(native):
+def with_entries(x, index, value):
+    x[index] = value
+    return x
+
+
+# Tensors that their own amax suits far better than most others do, each made of normal values.
+TOUCHY = {
+    "constant": lambda x: np.full_like(x, 0.3),
+    "constant in half of the rows": lambda x: with_entries(np.ones_like(x), np.s_[64:], 0),
+    "nearly constant": lambda x: 1 + x / 100,
+    "signs": np.sign,
+    "small integers": lambda x: np.clip(np.round(5 * x), -7, 7),
+    "saturated": lambda x: np.tanh(3 * x),
+    "one spike": lambda x: with_entries(x, (3, 5), 100),
+    "four spikes": lambda x: with_entries(x, ([3, 40, 41, 90], [5, 6, 70, 100]), 40),
+    "softmax less labels": lambda x: np.exp(x) / 200 - np.eye(128, dtype=F32),
+    "lognormal": lambda x: np.exp(2 * x),
+    "cauchy": lambda x: x / x[::-1],
+}
+
+
+def assert_near_current_scaling(native, dy, x, w):
+    exact = exact_step(dense)(dy, x, w)
+    delayed, current = (dense_step(r, native) for r in (DELAYED, CURRENT))
+    bounds, good = BOUND * errors(current(dy, x, w, None), exact), primed_state(DELAYED, x, w, dy)
+    for factor in (0.97, 0.993, 1.007, *np.geomspace(1.02, 200, 16)):
+        assert np.all(errors(delayed(dy, x, w, scaled(good, factor)), exact) <= bounds), factor
+
+
+@functools.cache
+def dense_step(recipe, implementation):
+    return step_of(dense, recipe, implementation=implementation)
+
+
+@pytest.mark.parametrize("kind", TOUCHY)
+def test_likewise_for_tensors_that_favour_their_own_scale(native, kind):
+    x, w, dy = operands(128, 128, 128, F32)
+    assert_near_current_scaling(native, dy, TOUCHY[kind](x.copy()), w)
+    assert_near_current_scaling(native, TOUCHY[kind](dy.copy()), x, w)
+
+
+@pytest.mark.parametrize("factor", [1e-4, 100, 1000, 1e4])
+def test_likewise_beside_a_far_larger_channel(native, factor):
     """The other channels carry the result, and a scale that is too large makes them subnormal."""
     x, w, dy = operands(128, 128, 128, F32)
-    x[:, 3] *= 1000
-    w[3] /= 1000
-    exact = exact_step(dense)(dy, x, w)
-    delayed, current = (step_of(dense, r, implementation=native) for r in (DELAYED, CURRENT))
-    bound = BOUND * errors(current(dy, x, w, None), exact)[0]
-    for factor in np.geomspace(1, 32, 21, dtype=F32):
-        state = primed_state(DELAYED, x * factor, w, dy)
-        assert errors(delayed(dy, x, w, state), exact)[0] <= bound, factor
+    x[:, 3] *= factor
+    w[3] /= factor
+    assert_near_current_scaling(native, dy, x, w)
 
 
 def test_a_guess_that_holds_is_kept_and_each_lane_is_checked_by_itself(backend):
@@ -237,4 +274,6 @@ def test_the_checks_take_no_more_collectives_than_current_scaling(mode):
             lowered = jax.jit(with_gradients(layer)).lower(*placed, nb.init_state(recipe))
             return hlo.traffic(lowered.compile(QUICK_TO_COMPILE))
 
-    assert traffic(DELAYED) == traffic(CURRENT)
+    expected = traffic(CURRENT)
+    expected["all-reduce", "s32"] *= 2  # A plateau travels with each amax.
+    assert traffic(DELAYED) == expected

@@ -2,6 +2,7 @@
 // tensor's own amax.
 #include "core/guess.h"
 
+#include <cmath>
 #include <optional>
 #include <string>
 #include <utility>
@@ -14,35 +15,57 @@
 namespace narrowbit::test {
 namespace {
 
+/// For a tensor of 2^20 elements, by default with the plateau of normal values.
+bool holds(float guess, int margin, float amax, Element element, float plateau = kNan) {
+  const Cast cast{.out = {{element, Scaling::kTensor}}, .margin = margin, .whole_size = 1 << 20};
+  return guess_holds(guess, cast, {amax, std::isnan(plateau) ? amax / 2 : plateau});
+}
+
 TEST(GuessHolds, UpToHalfAStepOfClipping) {
-  EXPECT_TRUE(guess_holds(448, 0, 463.9F, Element::kE4M3));
-  EXPECT_FALSE(guess_holds(448, 0, 464.1F, Element::kE4M3));
-  EXPECT_TRUE(guess_holds(57344, 0, 61439, Element::kE5M2));
-  EXPECT_FALSE(guess_holds(57344, 0, 61441, Element::kE5M2));
+  EXPECT_TRUE(holds(448, 0, 463.9F, Element::kE4M3));
+  EXPECT_FALSE(holds(448, 0, 464.1F, Element::kE4M3));
+  EXPECT_TRUE(holds(57344, 0, 61439, Element::kE5M2));
+  EXPECT_FALSE(holds(57344, 0, 61441, Element::kE5M2));
 }
 
 TEST(GuessHolds, DownToAShareOfTheRange) {
-  EXPECT_TRUE(guess_holds(8, 0, 1, Element::kE4M3));
-  EXPECT_FALSE(guess_holds(8.1F, 0, 1, Element::kE4M3));
-  EXPECT_TRUE(guess_holds(256, 0, 1, Element::kE5M2));
-  EXPECT_FALSE(guess_holds(257, 0, 1, Element::kE5M2));
+  EXPECT_TRUE(holds(8, 0, 1, Element::kE4M3));
+  EXPECT_FALSE(holds(8.1F, 0, 1, Element::kE4M3));
+  EXPECT_TRUE(holds(256, 0, 1, Element::kE5M2));
+  EXPECT_FALSE(holds(257, 0, 1, Element::kE5M2));
 }
 
 TEST(GuessHolds, CountsTheMargin) {
-  EXPECT_TRUE(guess_holds(1, 2, 4, Element::kE4M3));
-  EXPECT_FALSE(guess_holds(1, 5, 1, Element::kE4M3));
-  EXPECT_FALSE(guess_holds(1, -1, 1, Element::kE4M3));
+  EXPECT_TRUE(holds(1, 2, 4, Element::kE4M3));
+  EXPECT_FALSE(holds(1, 5, 1, Element::kE4M3));
+  EXPECT_FALSE(holds(1, -1, 1, Element::kE4M3));
 }
 
 TEST(GuessHolds, NotWhereTheMultiplierOverflows) {
-  EXPECT_FALSE(guess_holds(0x1p-124F, 64, 0x1p-60F, Element::kE4M3));
-  EXPECT_FALSE(guess_holds(0x1p100F, 64, kFloatMax, Element::kE4M3));
+  EXPECT_FALSE(holds(0x1p-124F, 64, 0x1p-60F, Element::kE4M3));
+  EXPECT_FALSE(holds(0x1p100F, 64, kFloatMax, Element::kE4M3));
 }
 
 TEST(GuessHolds, NeverForAGuessThatIsNoAmax) {
   for (const float guess : {0.0F, -100.0F, kInfinity, kNan}) {
-    EXPECT_FALSE(guess_holds(guess, 0, 100, Element::kE4M3)) << guess;
+    EXPECT_FALSE(holds(guess, 0, 100, Element::kE4M3)) << guess;
   }
+}
+
+TEST(GuessHolds, OnlyIfNearlyExactForAFlatOrASpikyTensor) {
+  for (const float plateau : {1.0F, 0.95F, 1.0F / 65, 0.0F}) {
+    EXPECT_FALSE(holds(1.01F, 0, 1, Element::kE5M2, plateau)) << plateau;
+    EXPECT_TRUE(holds(1.007F, 0, 1, Element::kE5M2, plateau)) << plateau;
+  }
+  for (const float plateau : {0.94F, 1.0F / 64}) {
+    EXPECT_TRUE(holds(3, 0, 1, Element::kE5M2, plateau)) << plateau;
+  }
+}
+
+TEST(GuessHolds, NotWhereItLeavesTheBulkSubnormal) {
+  const Cast cast{.out = {kFp8}, .whole_size = 1 << 30};
+  EXPECT_TRUE(guess_holds(8192, cast, {2000, 1}));
+  EXPECT_FALSE(guess_holds(8200, cast, {2000, 1}));
 }
 
 /// A guess over the true amax, and whether it holds in E4M3 and in E5M2.
@@ -73,7 +96,7 @@ class GuessTest : public BackendTest {
       args.rowwise = copy(input, shape, rowwise, amaxes, corrected);
       args.columnwise = copy(input, shape.transposed(), columnwise, amaxes, corrected);
       args.rowwise->is_guess = args.columnwise->is_guess = is_guess;
-      args.amax = backend().poisoned<float>(kTensors);
+      args.peaks = backend().poisoned<Peak>(kTensors);
       EXPECT_TRUE(succeeded(backend().quantize(args)));
       return args;
     };
@@ -82,7 +105,7 @@ class GuessTest : public BackendTest {
 
     // As shards do it, in two calls.
     QuantizeArgs check = with_copies(false, false);
-    check.measured_amax = std::exchange(check.amax, nullptr);
+    check.measured_peaks = std::exchange(check.peaks, nullptr);
     for (std::optional<Cast>* cast : {&check.rowwise, &check.columnwise}) {
       if (cast->has_value()) (*cast)->is_guess = true;
     }
@@ -152,7 +175,7 @@ TEST_P(GuessTest, DropsTheMarginWhenItCastsAgain) {
   QuantizeArgs args{backend().upload(input)};
   args.rowwise = copy(input, input.shape, {.format = kFp8, .margin = 40}, amaxes, false);
   args.rowwise->is_guess = true;
-  args.amax = backend().poisoned<float>(kTensors);
+  args.peaks = backend().poisoned<Peak>(kTensors);
   ASSERT_TRUE(succeeded(backend().quantize(args)));
   const Quantized expected = oracle::quantize(input, {kFp8});
   EXPECT_TRUE(
@@ -170,8 +193,8 @@ TEST_P(GuessTest, RefusesAGuessThatCannotBeChecked) {
   const auto refused_with = [&](const char* words) {
     return backend().quantize(args).message().find(words) != std::string::npos;
   };
-  EXPECT_TRUE(refused_with("amax is null"));
-  args.measured_amax = args.amax = backend().poisoned<float>(kTensors);
+  EXPECT_TRUE(refused_with("peaks is null"));
+  args.measured_peaks = args.peaks = backend().poisoned<Peak>(kTensors);
   EXPECT_TRUE(refused_with("ask the first call"));
   args.rowwise->out.hadamard = true;
   EXPECT_TRUE(refused_with("without the Hadamard transform"));

@@ -88,7 +88,7 @@ def test_both_copies_amax_and_column_sums(native, format):
                 expected = jax.device_get(reference(x, **rest))
             assert_same_bits(
                 *(
-                    [specified(c.rowwise), specified(c.columnwise), c.amax]
+                    [specified(c.rowwise), specified(c.columnwise), c.peak]
                     for c in (actual, expected)
                 )
             )

@@ -73,7 +73,7 @@ def test_each_operand_is_measured_along_its_contraction(name):
 
 def test_delayed_scaling_is_measured_at_the_scale_that_its_check_leaves():
     recipe = nb.DelayedScaling(margin=1, amax_history_len=4)
-    ceiling = np.abs(X).max() * F32.type(0.98)
+    ceiling = np.abs(X).max() * F32.type(0.995)  # X is so spiky that only a close guess holds.
 
     report = dense_report(recipe, primed_state(recipe, [ceiling / 2], [0], [1e-3]))
 

@@ -9,6 +9,7 @@
 #include "core/fused_formats.h"
 #include "cuda/fused/sources.cuh"
 #include "cuda/quantize/caster.cuh"
+#include "cuda/quantize/peak.cuh"
 #include "cuda/quantize/recast.cuh"
 #include "narrowbit/fused.h"
 
@@ -56,6 +57,7 @@ __device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile, const
   if (casts.amax != nullptr) {
     publish_amax(thread_amax<Direction::kRowwise>(tile, false), casts.amax + rows.tensor);
   }
+  if (casts.peaks != nullptr) publish_peak(tile, casts.input.grouped, casts.peaks + rows.tensor);
   if (params.hadamard_rowwise_amax != nullptr) {
     publish_amax(thread_amax<Direction::kRowwise>(tile, true),
                  params.hadamard_rowwise_amax + rows.tensor);
@@ -123,8 +125,9 @@ bool has_kernel(const Copy& copy, Format format) {
 
 Status check_support(const Params& params) {
   const CastParams& casts = params.casts;
-  if (!params.has_copies() && casts.amax == nullptr && casts.column_sums == nullptr &&
-      params.hadamard_rowwise_amax == nullptr && params.hadamard_columnwise_amax == nullptr) {
+  if (!params.has_copies() && casts.amax == nullptr && casts.peaks == nullptr &&
+      casts.column_sums == nullptr && params.hadamard_rowwise_amax == nullptr &&
+      params.hadamard_columnwise_amax == nullptr) {
     return {};
   }
   const SourceParams& source = params.source;
@@ -182,7 +185,7 @@ Status fused(const FusedArgs& args, Stream stream) {
     NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, amax, shape.tensors, stream));
   }
   if (shape.size() == 0) return quantize(casts, stream);
-  if (args.measured_amax == nullptr) {
+  if (args.measured_peaks == nullptr) {
     NARROWBIT_RETURN_IF_ERROR(params.casts.clear_amax(kOp, shape.tensors, stream));
     NARROWBIT_RETURN_IF_ERROR(cast_and_measure(params, stream));
   }

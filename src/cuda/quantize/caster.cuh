@@ -38,28 +38,31 @@ struct CastParams {
   Copy columnwise;
   float* amax;
   float* column_sums;
+  Peak* peaks;
 
   explicit CastParams(const QuantizeArgs& args)
       : input(args.input, args.groups),
         rowwise(args.rowwise),
         columnwise(args.columnwise),
         amax(args.amax),
-        column_sums(args.column_sums) {}
+        column_sums(args.column_sums),
+        peaks(args.peaks) {}
 
   /// Whether a check follows the cast.
   [[nodiscard]] NARROWBIT_INLINE bool is_checked() const {
     return rowwise.cast.is_guess || columnwise.cast.is_guess;
   }
 
-  /// Whether the launch overlaps the one that clears its amax.
-  [[nodiscard]] bool overlaps() const { return is_checked() && amax != nullptr; }
+  /// Whether the launch overlaps the one that clears its peaks.
+  [[nodiscard]] bool overlaps() const { return is_checked() && peaks != nullptr; }
 
   [[nodiscard]] Status clear_amax(const char* op, int64_t tensors, cudaStream_t stream) const {
-    return overlaps() ? clear_ahead_of_cast(op, amax, tensors, stream)
-                      : clear_maxima(op, amax, tensors, stream);
+    NARROWBIT_RETURN_IF_ERROR(clear_maxima(op, amax, tensors, stream));
+    return overlaps() ? clear_ahead_of_cast(op, peaks, tensors, stream)
+                      : clear_maxima(op, reinterpret_cast<float*>(peaks), 2 * tensors, stream);
   }
 
-  /// Each thread block calls this before it touches the amax.
+  /// Each thread block calls this before it touches the peaks.
   __device__ __forceinline__ void take_turn() const {
     if (!is_checked()) return;
     wait_for_kernel_ahead();

@@ -5,6 +5,7 @@
 #include "core/checks.h"
 #include "core/dispatch.h"
 #include "cuda/quantize/caster.cuh"
+#include "cuda/quantize/peak.cuh"
 #include "cuda/quantize/recast.h"
 #include "cuda/quantize/tile.cuh"
 #include "narrowbit/quantize.h"
@@ -38,6 +39,9 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
   columnwise.cast(tile, tile_amax);
   if (params.amax != nullptr) {
     publish_amax(thread_amax<Direction::kRowwise>(tile, false), params.amax + source.tensor);
+  }
+  if (params.peaks != nullptr) {
+    publish_peak(tile, params.input.grouped, params.peaks + source.tensor);
   }
   if (params.column_sums != nullptr) sum_columns(tile, params, place);
 }
@@ -92,7 +96,7 @@ Status cast_and_measure(const QuantizeArgs& args, cudaStream_t stream) {
 
 Status quantize(const QuantizeArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
-  if (args.measured_amax == nullptr) NARROWBIT_RETURN_IF_ERROR(cast_and_measure(args, stream));
+  if (args.measured_peaks == nullptr) NARROWBIT_RETURN_IF_ERROR(cast_and_measure(args, stream));
   return recast(args, stream);
 }
 

@@ -20,7 +20,7 @@ class Recast {
   /// The tiles cover the first `columns` of each row.
   Recast(const QuantizeArgs& args, int64_t columns)
       : casts_(args),
-        amaxes_(true_amax(args)),
+        peaks_(true_peaks(args)),
         tensors_(tensor_count(args.input.shape, args.groups)),
         across_(ceil_div(columns, kTileSide)),
         down_(ceil_div(casts_.input.tiled_shape.rows, kTileSide)) {}
@@ -70,7 +70,7 @@ class Recast {
   }
 
   [[nodiscard]] __device__ __forceinline__ bool is_wrong(const Copy& copy, int64_t tensor) const {
-    return copy.cast.is_guess && Verdict(copy.cast, amaxes_, tensor).recasts;
+    return copy.cast.is_guess && Verdict(copy.cast, peaks_, tensor).recasts;
   }
 
   /// Returns whether any is wrong.
@@ -80,7 +80,7 @@ class Recast {
     for (int64_t tensor = threadIdx.x; tensor < tensors_; tensor += kThreads) {
       const auto check = [&](const Cast& cast) {
         if (!cast.is_guess) return;
-        const Verdict verdict(cast, amaxes_, tensor);
+        const Verdict verdict(cast, peaks_, tensor);
         if (blockIdx.x == 0) cast.out.tensor_scales[tensor] = verdict.stored_scale;
         any |= verdict.recasts;
       };
@@ -97,7 +97,7 @@ class Recast {
     if (!is_wrong(copy, source.tensor)) return;
     const auto cast_with = [&](auto caster) {
       TileAmax unused;
-      caster.scale_by(amaxes_[source.tensor], 0);
+      caster.scale_by(peaks_[source.tensor].amax, 0);
       caster.cast(tile, unused);
     };
     if (copy.layout.format.element == Element::kE4M3) {
@@ -108,7 +108,7 @@ class Recast {
   }
 
   CastParams casts_;
-  const float* amaxes_;
+  const Peak* peaks_;
   int64_t tensors_;
   int64_t across_;  ///< In tiles.
   int64_t down_;

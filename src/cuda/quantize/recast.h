@@ -8,6 +8,6 @@ namespace narrowbit::cuda {
 Status recast(const QuantizeArgs& args, Stream stream);
 
 /// As `clear_maxima`, but by a kernel, which the cast can overlap.
-Status clear_ahead_of_cast(const char* op, float* amaxes, int64_t count, cudaStream_t stream);
+Status clear_ahead_of_cast(const char* op, Peak* peaks, int64_t count, cudaStream_t stream);
 
 }  // namespace narrowbit::cuda

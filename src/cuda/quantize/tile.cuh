@@ -150,7 +150,7 @@ class Tile {
   template <Direction kDirection, typename Visit>
   __device__ __forceinline__ void for_each_run(const Visit& visit) const {
     constexpr int kRunWords = kRunLength * kElementBytes / 4;
-    int line = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / kRunsPerLine * 2;
+    int line = first_line();
     keep_in_register(line);
     // Rolled, to keep the longest casts within the instruction cache.
 #pragma unroll 1
@@ -174,6 +174,24 @@ class Tile {
     }
   }
 
+  /// Calls `visit(parts)` with the amaxes of the parts of each of this thread's two patches.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_patch(const Visit& visit) const {
+    constexpr int kRunWords = kRunLength * kElementBytes / 4;
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      uint32_t words[2 * kRunWords];
+      read_pair<Direction::kRowwise>(first_line() + 8 * pair, words);
+      float parts[2][4];
+#pragma unroll
+      for (int part = 0; part < 8; ++part) {
+        parts[part / 4][part % 4] =
+            packed_amax<kDType, kRunWords / 2, 2>(words + part / 2 * kRunWords / 2, part % 2);
+      }
+      visit(parts);
+    }
+  }
+
   __device__ __forceinline__ uint4& chunk(uint32_t row, uint32_t column) const {
     return *reinterpret_cast<uint4*>(address(row, column));
   }
@@ -182,6 +200,11 @@ class Tile {
   static constexpr int kWarps = kThreads / kWarpSize;
   /// The rows that the thread block covers with a thread for each element of one chunk.
   static constexpr int kRestStep = kThreads / kChunkLength;
+
+  /// The first of this thread's lines. The others are 1, 8 and 9 further.
+  static __device__ __forceinline__ int first_line() {
+    return threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / kRunsPerLine * 2;
+  }
 
   /// Swizzles the chunks of a row so that the eight runs of any line lie in different banks.
   static __device__ __forceinline__ uint32_t offset(uint32_t row, uint32_t column) {

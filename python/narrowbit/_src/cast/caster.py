@@ -1,6 +1,7 @@
 """Applies quantizers to a batch of matrices, in as few passes as their formats allow."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,8 @@ from narrowbit._src.runtime.partitioner import max_across
 
 # [batch, rows, columns], to be contracted along its rows. On a mesh each is a group of dimensions.
 Operand = jax.Array | Quantized
+# Stands in for the sizes of groups, which only the device knows.
+_USUAL_GROUP_ROWS = 512
 
 
 class CastRequest(NamedTuple):
@@ -40,8 +43,8 @@ class CastRequest(NamedTuple):
     random: RandomBits | None = None
     known_amax: jax.Array | None = None
     """The plain amax of this shard of x, if an earlier pass has found it."""
-    shared_amax: jax.Array | None = None
-    """Likewise over all shards. A guess is then checked before the cast, and not after it."""
+    shared_peak: jax.Array | None = None
+    """Likewise its peak over all shards. A guess is then checked before the cast."""
     column_sums: bool = False
     of_experts: bool = False
     """Whether x holds the weights of `ragged_dot`."""
@@ -84,8 +87,8 @@ class Casts(NamedTuple):
     rowwise: Any = None
     columnwise: Any = None
     """A copy of the transposed matrices. An unquantized matrix with groups stays as it lies."""
-    amax: jax.Array | None = None
-    """The amax of x, under delayed scaling."""
+    peak: jax.Array | None = None
+    """Under delayed scaling, the amax and the plateau of x, along a last axis."""
     column_sums: jax.Array | None = None
 
 
@@ -126,10 +129,15 @@ class Caster:
             format, sharing = FORMATS[quantizer.format], request.sharing(name)
             copy = Copy(format, quantizer.hadamard, sharing=sharing)
             if quantizer.scaling == "delayed":
-                amax, is_guess = request.delayed_amax, not request.saturates
-                copy = dataclasses.replace(copy, margin=self.margin, is_guess=is_guess, amax=amax)
-                if request.shared_amax is not None:
-                    copy = copy.checked(request.shared_amax)
+                copy = dataclasses.replace(
+                    copy,
+                    margin=self.margin,
+                    is_guess=not request.saturates,
+                    whole_size=self._whole_size(request),
+                    amax=request.delayed_amax,
+                )
+                if request.shared_peak is not None:
+                    copy = copy.checked(request.shared_peak)
             elif name in kinds:
                 copy = dataclasses.replace(copy, amax=amaxes[kinds[name]])
             if quantizer.stochastic:
@@ -150,12 +158,12 @@ class Caster:
         op = Quantize(
             caller=self.caller,
             implementation=self.implementation,
-            amax=request.is_delayed and request.shared_amax is None,
+            peak=request.is_delayed and request.shared_peak is None,
             column_sums=request.column_sums,
         )
         if operands.checks_itself and self._splitting_axes(operands):
-            return op.on_shards(operands, self._across_shards, self.placed)
-        return {"amax": request.shared_amax} | self.placed(op)(operands)
+            return op.on_shards(operands, self.across_shards, self.placed)
+        return {"peak": request.shared_peak} | self.placed(op)(operands)
 
     def amaxes(
         self, request: CastRequest, kinds: frozenset[str], amax_op: type[Amax] = Amax
@@ -166,7 +174,7 @@ class Caster:
         else:
             op = amax_op(caller=self.caller, implementation=self.implementation, kinds=kinds)
             own = self.placed(op)(CastOperands(request.x, request.groups))
-        return {kind: self._across_shards(amax) for kind, amax in own.items()}
+        return {kind: self.across_shards(amax) for kind, amax in own.items()}
 
     def written(self, x: Matrices) -> jax.Array:
         if not isinstance(x, Source):
@@ -193,12 +201,20 @@ class Caster:
             results["column_sums"] = x.sum(tuple(range(x.ndim // 3 * 2)), jnp.float32)
         return results
 
+    def _whole_size(self, request: CastRequest) -> int:
+        """`Copy.whole_size`, cut to what a handler's attribute holds."""
+        if request.groups:
+            return min(_USUAL_GROUP_ROWS * request.x.shape[-1], 2**30)
+        shards = math.prod(map(jax.lax.axis_size, self._splitting_axes(request.x)))
+        return min(math.prod(request.x.shape) * shards, 2**30)
+
     def _splitting_axes(self, arrays: Any) -> tuple[str, ...]:
         """Those of `amax_axes` along which the arrays may differ."""
         # Replicas need no reduction. Without shard_map's checks, no axis is known to hold any.
         tracked = varying_axes([jax.lax.axis_index(axis) for axis in self.amax_axes])
         return tuple(axis for axis in self.amax_axes if axis not in tracked - varying_axes(arrays))
 
-    def _across_shards(self, amax: jax.Array) -> jax.Array:
+    def across_shards(self, amax: jax.Array) -> jax.Array:
+        """The largest of the shards along `amax_axes`."""
         axes = self._splitting_axes(amax)
         return max_across(amax, axes) if axes else amax

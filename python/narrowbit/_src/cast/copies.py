@@ -46,6 +46,8 @@ class Copy:
     sharing: Sharing = dataclasses.field(default=Sharing.NONE, metadata=_STATIC)
     is_guess: bool = dataclasses.field(default=False, metadata=_STATIC)
     """Whether the cast checks `amax`, and casts again if it does not fit."""
+    whole_size: int = dataclasses.field(default=0, metadata=_STATIC)
+    """For that check, the elements on all shards; with groups, those of a usual group."""
     amax: jax.Array | None = None
     """What the tensor scale is derived from."""
     seed: jax.Array | None = None
@@ -65,12 +67,12 @@ class Copy:
         height, width = self.format.block_or_element
         return height, math.lcm(width, RUN_LENGTH if self.hadamard or self.is_stochastic else 1)
 
-    def checked(self, true_amax: jax.Array) -> "Copy":
-        """The copy whose one pass gives the bits that a check against `true_amax` would leave."""
+    def checked(self, peak: jax.Array) -> "Copy":
+        """The copy whose one pass gives the bits that a check against `peak` would leave."""
         if not self.is_guess:
             return self
         assert self.amax is not None
-        amax = checked_amax(self.amax, self.margin, true_amax, self.format.element)
+        amax = checked_amax(self.amax, self.margin, peak, self.format.element, self.whole_size)
         return dataclasses.replace(self, margin=0, is_guess=False, amax=amax)
 
     def placed(

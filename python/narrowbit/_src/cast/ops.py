@@ -14,6 +14,7 @@ from narrowbit._src.cast.copies import DIRECTIONS, Copy
 from narrowbit._src.cast.fusing import obstacle_to_fusing
 from narrowbit._src.cast.sources import Matrices, Source
 from narrowbit._src.formats.groups import BAND, Groups
+from narrowbit._src.formats.guess import peak_of
 from narrowbit._src.formats.packed import Layout, ceil_div, pad_to
 from narrowbit._src.formats.reference import casts as reference
 from narrowbit._src.formats.reference import floats
@@ -31,7 +32,7 @@ from narrowbit._src.runtime.partitioner import max_across
 class Check(NamedTuple):
     """Makes a `Quantize` only the check of the guesses that an earlier one has cast with."""
 
-    amax: jax.Array
+    peak: jax.Array
     """The largest of all shards."""
     copies: Named
     """What the earlier one wrote, by direction. The results take these buffers."""
@@ -175,7 +176,8 @@ class Amax(_Cast):
 class Quantize(_Cast):
     """One pass over x that gives the operands' copies, and each result whose field is set."""
 
-    amax: bool = False
+    peak: bool = False
+    """The amax and the plateau, which guesses are checked against."""
     column_sums: bool = False
 
     def results(self, operands: CastOperands) -> Named:
@@ -183,7 +185,7 @@ class Quantize(_Cast):
         return self._outputs(operands) | ({"column_sums": sums} if self.column_sums else {})
 
     def only(self, results: Collection[str], operands: CastOperands) -> tuple[Self, CastOperands]:
-        op = dataclasses.replace(self, amax="amax" in results, column_sums="column_sums" in results)
+        op = dataclasses.replace(self, peak="peak" in results, column_sums="column_sums" in results)
         copies = {name: copy for name, copy in operands.copies.items() if name in results}
         if check := operands.check:
             check = check._replace(copies={name: check.copies[name] for name in copies})
@@ -195,15 +197,15 @@ class Quantize(_Cast):
         max_across_shards: Callable[[jax.Array], jax.Array],
         placed: Callable[[Self], Op[CastOperands]] = lambda op: op,
     ) -> Named:
-        """For shards that share their scales: they agree on the amax before they check a guess."""
+        """For shards that share their scales: they agree on the peak before they check a guess."""
         guesses = operands.guesses
         trusted = {name: dataclasses.replace(c, is_guess=False) for name, c in guesses.items()}
-        casting = placed(dataclasses.replace(self, amax=True))
+        casting = placed(dataclasses.replace(self, peak=True))
         results = casting(operands.with_copies(operands.copies | trusted))
-        check = Check(max_across_shards(results.pop("amax")), {n: results[n] for n in guesses})
-        checking = placed(dataclasses.replace(self, amax=False, column_sums=False))
+        check = Check(max_across_shards(results.pop("peak")), {n: results[n] for n in guesses})
+        checking = placed(dataclasses.replace(self, peak=False, column_sums=False))
         results |= checking(operands.with_copies(guesses)._replace(check=check))
-        return results | ({"amax": check.amax} if self.amax else {})
+        return results | ({"peak": check.peak} if self.peak else {})
 
     def roles(self, operands: CastOperands) -> Roles:
         rows = operands.rows_role
@@ -211,7 +213,7 @@ class Quantize(_Cast):
         is_stochastic = any(copy.is_stochastic for copy in operands.copies.values())
         reductions: dict[str, Reduction] = {"column_sums": "sum"}
         if not operands.checks_itself:  # Else `on_part` reduces it.
-            reductions["amax"] = "max"
+            reductions["peak"] = "max"
         return Roles(
             operands.roles | {"check": {"copies": copies}},
             copies | {"column_sums": "columns"},
@@ -233,7 +235,7 @@ class Quantize(_Cast):
 
     def summary(self, operands: CastOperands) -> str:
         parts = [f"{copy} {name}" for name, copy in operands.copies.items()]
-        parts += ["amax"] * self.amax + ["bias gradient"] * self.column_sums
+        parts += ["amax"] * self.peak + ["bias gradient"] * self.column_sums
         return operands.summary(
             "check" if operands.check else "quantize", f" to {', '.join(parts)}"
         )
@@ -247,8 +249,8 @@ class Quantize(_Cast):
             extents = (rows, columns) if name == "rowwise" else (columns, rows)
             layout = Layout(copy.format, copy.hadamard, *extents, copy.sharing)
             outputs[name] = layout.abstract(batch, operands.amax_type.shape)
-        if self.amax:
-            outputs["amax"] = operands.amax_type
+        if self.peak:
+            outputs["peak"] = jax.ShapeDtypeStruct((*operands.amax_type.shape, 2), jnp.float32)
         if self.column_sums:
             bands = ceil_div(rows, BAND)
             outputs["column_sums"] = jax.ShapeDtypeStruct((batch, bands, columns), jnp.float32)
@@ -260,18 +262,19 @@ class Quantize(_Cast):
         return outputs | {"column_sums": outputs["column_sums"].sum((1, 2))}
 
     def _native(self, operands: CastOperands) -> Named:
-        if operands.checks_itself and not self.amax:  # The check needs room for the amax.
-            outputs = dataclasses.replace(self, amax=True)._native(operands)
-            return {name: output for name, output in outputs.items() if name != "amax"}
+        if operands.checks_itself and not self.peak:  # The check needs room for the peak.
+            outputs = dataclasses.replace(self, peak=True)._native(operands)
+            return {name: output for name, output in outputs.items() if name != "peak"}
         outputs = self._outputs(operands)
         inputs: list[Any] = []
-        attributes: dict[str, int] = {"amax": self.amax, "column_sums": self.column_sums}
+        attributes: dict[str, int] = {"peak": self.peak, "column_sums": self.column_sums}
         for name, copy in operands.copies.items():
             inputs += [copy.amax, copy.seed]
             attributes |= native.format_attributes(name, outputs[name].layout)
             attributes[f"{name}_margin"] = copy.margin
             if copy.is_guess:
                 attributes[f"{name}_is_guess"] = True
+                attributes[f"{name}_whole_size"] = copy.whole_size
             if copy.sharing:
                 attributes[f"{name}_sharing"] = copy.sharing
             if copy.stream is not None:
@@ -281,17 +284,17 @@ class Quantize(_Cast):
                 inputs.append(copy.origins[0])  # All lanes lie alike.
         written = []
         if check := operands.check:
-            attributes["measured_amax"] = True
+            attributes["measured_peak"] = True
             written = jax.tree.leaves([check.copies[name] for name in operands.copies])
-            inputs += [check.amax, *written]
+            inputs += [check.peak, *written]
         updated = range(-len(written), 0)
         return self._summed(operands.call("quantize", outputs, inputs, attributes, updated))
 
     def _reference(self, operands: CastOperands) -> Named:
         x, groups, outputs = operands.reference_matrices(), operands.groups, self._outputs(operands)
-        amax = operands.check.amax if operands.check else reference.amax(x, "plain", groups)
+        peak = operands.check.peak if operands.check else peak_of(x, groups)
         for name, guessed in operands.copies.items():
-            copy, layout, noise = guessed.checked(amax), outputs[name].layout, None
+            copy, layout, noise = guessed.checked(peak), outputs[name].layout, None
             if copy.seed is not None:
                 stream = copy.stream or 0
                 noise = rounding_noise(copy.seed, stream, x.shape[1], layout, copy.origins)
@@ -301,8 +304,8 @@ class Quantize(_Cast):
             outputs[name] = reference.quantize(
                 values, layout, copy.amax, copy.margin, noise, owners
             )
-        if self.amax:
-            outputs["amax"] = amax
+        if self.peak:
+            outputs["peak"] = peak
         if self.column_sums:
             _, bands, columns = outputs["column_sums"].shape
             banded = pad_to(x, bands * BAND, columns).reshape(*x.shape[:2], bands, BAND, columns)

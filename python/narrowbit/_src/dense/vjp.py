@@ -84,7 +84,7 @@ class _MatmulResiduals(NamedTuple):
     random: RandomBits | None
     w: Any = None
     """The copy for the gradient of x."""
-    amaxes_seen: tuple[jax.Array | None, ...] = ()
+    peaks: tuple[jax.Array | None, ...] = ()
 
 
 class _StepResiduals(NamedTuple):
@@ -210,8 +210,8 @@ def _step_forward(
         ws = settings.product.cast(settings, Role.W, request)
         factors = Factors(xs.rowwise, ws.rowwise, groups, weights.bias)
         ys.append(_multiplied(settings, None, factors))
-        w, seen = settings.named_residuals((ws.columnwise, (xs.amax, ws.amax)))
-        residuals[index] = residuals[index]._replace(w=w, amaxes_seen=seen)
+        w, seen = settings.named_residuals((ws.columnwise, (xs.peak, ws.peak)))
+        residuals[index] = residuals[index]._replace(w=w, peaks=seen)
     kept = None if isinstance(staged.saved, Normalized) else first.named_residuals(xs.columnwise)
     return tuple(ys), _StepResiduals(kept, staged.saved, staged.amax, residuals)
 
@@ -242,7 +242,8 @@ def _step_backward(
         if settings.bias is not None and casts.column_sums is not None:
             dbias = resharded(casts.column_sums.astype(settings.bias.dtype), settings.bias.spec)
         if own.state is not None and own.amaxes_in_use is not None:
-            state = next_state(own.state, own.amaxes_in_use, (*own.amaxes_seen, casts.amax))
+            seen = jax.tree.map(lambda peak: peak[..., 0], (*own.peaks, casts.peak))
+            state = next_state(own.state, own.amaxes_in_use, seen)
         gradients.append(Weights(dw, dbias, state))
     dx, of_parameters = functools.reduce(jax.lax.add, terms), None
     if step.stage:
@@ -261,6 +262,6 @@ def _cast_again(
     dy, statistic = jax.lax.optimization_barrier((dy, x.inverse_deviation))
     x = dataclasses.replace(x, inverse_deviation=statistic)
     request = _request(settings, saved.matmuls[0], Role.X, x, groups)
-    seen = saved.matmuls[0].amaxes_seen[Role.X]
-    request = request._replace(known_amax=saved.known_amax, shared_amax=seen)
+    seen = saved.matmuls[0].peaks[Role.X]
+    request = request._replace(known_amax=saved.known_amax, shared_peak=seen)
     return settings.product.cast(settings, Role.X, request).columnwise, dy

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from narrowbit._src.base.mesh import gathered
 from narrowbit._src.cast.quantize import quantize
-from narrowbit._src.formats.guess import checked_amax, guess_holds
+from narrowbit._src.formats.guess import checked_amax, guess_holds, peak_of
 from narrowbit._src.formats.table import FORMATS, HADAMARD, RUN_LENGTH
 from narrowbit._src.recipes.recipe import Quantizer
 
@@ -56,9 +56,9 @@ def cast_sums(
     is_recast = jnp.zeros((), bool)
     if quantizer.scaling == "delayed":
         assert guess is not None
-        amax = jnp.abs(x).max(initial=0, where=jnp.isfinite(x))
-        ceiling = checked_amax(guess, margin, amax, format.element)
-        is_recast = ~guess_holds(guess, margin, amax, format.element) & (amax > 0)
+        peak = peak_of(x[None, None], None)[0]
+        ceiling = checked_amax(guess, margin, peak, format.element, x.size)
+        is_recast = ~guess_holds(guess, margin, peak, format.element, x.size) & (peak[0] > 0)
         # With the ceiling for its amax, a tensor gets the delayed scale from a current cast.
         topped = jnp.pad(jnp.clip(x, -ceiling, ceiling), ((0, 1), (0, 0)), constant_values=ceiling)
         stored = quantize(topped, format.name, key=key).dequantize()[:-1]

@@ -42,7 +42,7 @@ class RaggedProduct(Product):
         per_expert = jax.tree.map(lambda x: resharded(x, experts), (request.delayed_amax, seeds))
         # As lanes, the experts are tensors of their own in a single launch.
         casts = jax.vmap(cast_expert)(w, *per_expert)
-        casts = casts._replace(amax=jax.tree.map(gathered, casts.amax))
+        casts = casts._replace(peak=jax.tree.map(gathered, casts.peak))
         return casts if isinstance(casts.rowwise, Quantized) else casts._replace(rowwise=w)
 
     def multiply(

@@ -84,11 +84,29 @@ class SplitAmax(Amax):
         return Roles({"x": "- rows columns"}, {}, dict.fromkeys(self.kinds, "max"), blocks)
 
     def on_part(self, part: Part, operands: CastOperands) -> Named:
-        x, groups = operands.x, operands.groups
-        assert isinstance(x, jax.Array)
-        assert groups is not None
-        window = _Window.of(part, groups, RUN_LENGTH if "hadamard_columnwise" in self.kinds else 1)
-        return self(CastOperands(window.read(x), window.groups))
+        block = RUN_LENGTH if "hadamard_columnwise" in self.kinds else 1
+        return self(_own_rows(part, operands, block))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitPeak(Quantize):
+    """Likewise each group's peak."""
+
+    peak: bool = True
+
+    def roles(self, operands: CastOperands) -> Roles:
+        return Roles({"x": "- rows columns"}, {}, {"peak": "max"})
+
+    def on_part(self, part: Part, operands: CastOperands) -> Named:
+        return self(_own_rows(part, operands, 1))
+
+
+def _own_rows(part: Part, operands: CastOperands, block: int) -> CastOperands:
+    x, groups = operands.x, operands.groups
+    assert isinstance(x, jax.Array)
+    assert groups is not None
+    window = _Window.of(part, groups, block)
+    return CastOperands(window.read(x), window.groups)
 
 
 class SplitOperands(NamedTuple):

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from narrowbit._src.cast.caster import Caster, CastRequest, Casts
 from narrowbit._src.cast.copies import Copy
+from narrowbit._src.cast.ops import CastOperands
 from narrowbit._src.dense.product import Factors, MatmulSettings, OperandInfo
 from narrowbit._src.ragged.product import RaggedProduct
-from narrowbit._src.ragged.split_ops import SplitAmax, SplitMatmul, SplitOperands
+from narrowbit._src.ragged.split_ops import SplitAmax, SplitMatmul, SplitOperands, SplitPeak
 from narrowbit._src.recipes.resolved import Role
 
 
@@ -30,11 +31,14 @@ class SplitRaggedProduct(RaggedProduct):
             return super().cast(settings, role, request)
         caster = settings.caster
         x = caster.written(request.x)
-        request, amax = request._replace(x=x), None
+        request, peak = request._replace(x=x), None
         if request.is_delayed:
-            amax = caster.amaxes(request, frozenset(["plain"]), SplitAmax)["plain"]
-        copies = caster.measure(request._replace(shared_amax=amax), SplitAmax)
-        return Casts(_Uncast(x, copies.get("rowwise")), _Uncast(x, copies.get("columnwise")), amax)
+            op = SplitPeak(caller=caster.caller, implementation=caster.implementation)
+            peak = caster.across_shards(
+                caster.placed(op).single_result(CastOperands(x, request.groups))
+            )
+        copies = caster.measure(request._replace(shared_peak=peak), SplitAmax)
+        return Casts(_Uncast(x, copies.get("rowwise")), _Uncast(x, copies.get("columnwise")), peak)
 
     def multiply(
         self, settings: MatmulSettings, gradient_of: Role | None, factors: Factors

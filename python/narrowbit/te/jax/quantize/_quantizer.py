@@ -179,8 +179,10 @@ def _copy(
     )
     casts = Caster(op, None).cast(request, axes.depth_last)
     assert isinstance(casts.rowwise, Quantized)
-    if (amax := casts.amax) is None:
+    if casts.peak is None:
         amax = jnp.abs(x).max(initial=0, where=jnp.isfinite(x)).astype(jnp.float32)
+    else:
+        amax = casts.peak[0]
     return ScaledTensor1x(
         narrowbit.ScaledTensor(casts.rowwise, axes, None),
         amax.reshape(1),
