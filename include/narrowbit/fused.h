@@ -6,6 +6,7 @@
 #include <optional>
 #include <variant>
 
+#include "narrowbit/cross_entropy.h"
 #include "narrowbit/norm.h"
 #include "narrowbit/quantize.h"
 
@@ -41,8 +42,13 @@ struct ActivationGrad {
   const void* dy = nullptr;
 };
 
+/// The gradient of `of.logits`, from the summaries that `cross_entropy` wrote.
+struct LogitsGrad {
+  CrossEntropy of;
+};
+
 /// A matrix that is computed in float32 and rounded to the dtype of x.
-using Source = std::variant<Normalized, Activated, ActivationGrad>;
+using Source = std::variant<Normalized, Activated, ActivationGrad, LogitsGrad>;
 
 /// The dtype and the shape of a source's matrix, with no data.
 ConstView matrix_of(const Source& source);

@@ -14,6 +14,7 @@ from narrowbit._src.flax.attention_fn import make_attention_fn
 from narrowbit._src.fused.activation import Activation
 from narrowbit._src.fused.layers import layernorm_dense, layernorm_mlp
 from narrowbit._src.fused.norm import layernorm
+from narrowbit._src.loss.api import linear_cross_entropy
 from narrowbit._src.ragged.api import ragged_dot
 from narrowbit._src.recipes.optimizer import add_gradients, wrap_optimizer
 from narrowbit._src.recipes.recipe import (
@@ -55,6 +56,7 @@ __all__ = [
     "layernorm",
     "layernorm_dense",
     "layernorm_mlp",
+    "linear_cross_entropy",
     "linen",
     "make_attention_fn",
     "merge_states",

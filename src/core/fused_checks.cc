@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "core/checks.h"
+#include "core/cross_entropy_checks.h"
 
 namespace narrowbit {
 namespace {
@@ -55,6 +56,8 @@ Status check_source(const char* name, const ActivationGrad& source) {
   return check_buffer(name, "dy", source.dy, source.of.x.shape.size());
 }
 
+Status check_source(const char* name, const LogitsGrad& source) { return check(name, source.of); }
+
 }  // namespace
 
 ConstView matrix_of(const Source& source) {
@@ -64,6 +67,8 @@ ConstView matrix_of(const Source& source) {
   } else if (const auto* activated = std::get_if<Activated>(&source)) {
     matrix = activated->x;
     matrix.shape.columns /= activated->activation.gated ? 2 : 1;
+  } else if (const auto* loss = std::get_if<LogitsGrad>(&source)) {
+    matrix = loss->of.logits;
   } else {
     matrix = std::get<ActivationGrad>(source).of.x;
   }

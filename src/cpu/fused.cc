@@ -7,9 +7,11 @@
 #include <variant>
 #include <vector>
 
+#include "core/cross_entropy.h"
 #include "core/elementwise.h"
 #include "core/fused_checks.h"
 #include "cpu/attention/exponential.h"
+#include "cpu/cross_entropy.h"
 #include "cpu/dtypes.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
@@ -92,6 +94,14 @@ void compute(const ActivationGrad& source, const Span& span, Line& line) {
     std::copy_n(span.column + done < width ? x : up, part.count, line + done);
     done += part.count;
   }
+}
+
+void compute(const LogitsGrad& source, const Span& span, Line& line) {
+  const CrossEntropy& rows = source.of;
+  const ConstView& logits = rows.logits;
+  load(logits.dtype, logits.data, span.row * logits.shape.columns + span.column, span.count, line);
+  const RowGradient rule = RowGradient::of(rows, span.tensor, span.row, rows.summaries[span.row]);
+  vectorised([&] { rule.apply<SoftmaxMath>(rows.softcap, static_cast<int>(span.column), line); });
 }
 
 /// Fills the tile with a region of the rounded matrix, and stores that if it is wanted.

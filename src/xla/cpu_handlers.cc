@@ -66,6 +66,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_dequantize, (handle<kDequantize, cpu::de
                               binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm, (handle<kNorm, cpu::norm>), binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm_grad, (handle<kNormGrad, cpu::norm_grad>), binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_cross_entropy, (handle<kCrossEntropy, cpu::cross_entropy>),
+                              binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_fused, (handle<kFused, cpu::fused>), binding());
 NARROWBIT_DEFINE_ATTENTION_SYMBOLS(cpu)
 #pragma GCC visibility pop

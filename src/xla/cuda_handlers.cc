@@ -48,6 +48,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm, (handle<kNorm, cuda::norm>), bindi
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm_grad, (handle<kNormGrad, cuda::norm_grad>), binding(),
                               {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_cross_entropy, (handle<kCrossEntropy, cuda::cross_entropy>),
+                              binding(), {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_fused, (handle<kFused, cuda::fused>), binding(),
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_matmul, (handle<kMatmul, cuda::matmul>), binding(),

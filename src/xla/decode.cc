@@ -135,7 +135,38 @@ NormGradArgs decode_norm_grad(Call& call) {
   return args;
 }
 
+CrossEntropy decode_rows_of_logits(Call& call, Call::Side summaries) {
+  CrossEntropy rows{.logits = values(call, "logits")};
+  const Shape& shape = rows.logits.shape;
+  const int64_t count = shape.matrices() * shape.rows;
+  const auto integers = [&](const std::string& name, int64_t size) {
+    return static_cast<const int32_t*>(call.array(kOperand, name, DataType::S32, size));
+  };
+  rows.labels = integers("labels", count);
+  rows.weights = call.floats(kOperand, "weights", count);
+  rows.first_class = integers("first_class", shape.tensors);
+  rows.summaries = static_cast<RowSummary*>(call.array(
+      summaries, "summaries", DataType::F32, count * int64_t{sizeof(RowSummary) / sizeof(float)}));
+  rows.softcap = call.real("softcap");
+  rows.z_loss = call.real("z_loss");
+  rows.label_smoothing = call.real("label_smoothing");
+  rows.padding = call.integer("padding");
+  rows.other_classes = call.integer("other_classes");
+  return rows;
+}
+
+CrossEntropyArgs decode_cross_entropy(Call& call) {
+  const bool is_summarized = !call.flag("summaries");
+  CrossEntropyArgs args{decode_rows_of_logits(call, is_summarized ? kOperand : kResult),
+                        is_summarized};
+  const ConstView& logits = args.rows.logits;
+  args.losses = optional_floats(call, "losses", logits.shape.matrices() * logits.shape.rows);
+  if (call.flag("gradient")) args.gradient = array_like(call, kResult, "gradient", logits);
+  return args;
+}
+
 Source decode_source(Call& call) {
+  if (call.has("z_loss")) return LogitsGrad{decode_rows_of_logits(call, kOperand)};
   if (!call.has("function")) return decode_normalized(call, kOperand);
   const Activated activated{
       values(call, "x"),
@@ -219,6 +250,7 @@ const Decoder<QuantizeArgs> kQuantize{"quantize", decode_quantize};
 const Decoder<DequantizeArgs> kDequantize{"dequantize", decode_dequantize};
 const Decoder<NormArgs> kNorm{"norm", decode_norm};
 const Decoder<NormGradArgs> kNormGrad{"norm_grad", decode_norm_grad};
+const Decoder<CrossEntropyArgs> kCrossEntropy{"cross_entropy", decode_cross_entropy};
 const Decoder<FusedArgs> kFused{"fused", decode_fused};
 const Decoder<MatmulArgs> kMatmul{"matmul", decode_matmul};
 const Decoder<RaggedMatmulArgs> kRaggedMatmul{"ragged_matmul", decode_ragged_matmul};

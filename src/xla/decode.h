@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrowbit/amax.h"
+#include "narrowbit/cross_entropy.h"
 #include "narrowbit/dequantize.h"
 #include "narrowbit/fused.h"
 #include "narrowbit/matmul.h"
@@ -38,6 +39,7 @@ extern const Decoder<QuantizeArgs> kQuantize;
 extern const Decoder<DequantizeArgs> kDequantize;
 extern const Decoder<NormArgs> kNorm;
 extern const Decoder<NormGradArgs> kNormGrad;
+extern const Decoder<CrossEntropyArgs> kCrossEntropy;
 extern const Decoder<FusedArgs> kFused;
 extern const Decoder<MatmulArgs> kMatmul;
 extern const Decoder<RaggedMatmulArgs> kRaggedMatmul;

@@ -6,8 +6,10 @@
 #include <numbers>
 #include <variant>
 
+#include "core/cross_entropy.h"
 #include "core/elementwise.h"
 #include "cuda/fused/chunk.cuh"
+#include "cuda/loss/softmax_math.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/prefetch.cuh"
 #include "cuda/quantize/tile.cuh"
@@ -17,12 +19,13 @@ namespace narrowbit::cuda {
 
 /// A `Source`, for the device.
 struct SourceParams {
-  enum class Kind { kNormalized, kActivated, kActivationGrad };
+  enum class Kind { kNormalized, kActivated, kActivationGrad, kLogitsGrad };
 
   Kind kind;
   ConstView x;
   Normalized norm;
   Activation activation;
+  CrossEntropy loss;
   const void* dy = nullptr;
   int width;       ///< Of x, or of each half if it is gated.
   int halves = 1;  ///< 2 for a gated gradient, whose thread blocks make a tile of each half.
@@ -32,6 +35,10 @@ struct SourceParams {
       kind = Kind::kNormalized;
       norm = *normalized;
       x = norm.x;
+    } else if (const auto* logits_grad = std::get_if<LogitsGrad>(&source)) {
+      kind = Kind::kLogitsGrad;
+      loss = logits_grad->of;
+      x = loss.logits;
     } else {
       const auto* grad = std::get_if<ActivationGrad>(&source);
       const Activated& activated = grad == nullptr ? std::get<Activated>(source) : grad->of;
@@ -105,6 +112,8 @@ class TileComputer {
       normalize();
     } else if (source_.kind == SourceParams::Kind::kActivated) {
       activate(source_.activation.gated ? corner + source_.width : nullptr, pitch);
+    } else if (source_.kind == SourceParams::Kind::kLogitsGrad) {
+      differentiate_loss();
     } else {
       differentiate();
     }
@@ -257,6 +266,25 @@ class TileComputer {
       write(0, row, x);
       if (source_.activation.gated) write(1, row, up);
     });
+  }
+
+  __device__ __forceinline__ void differentiate_loss() const {
+    __shared__ RowGradient of_row[kTileSide];
+    const CrossEntropy& loss = source_.loss;
+    if (threadIdx.x < kTileSide) {
+      const int64_t row = first_row_ + threadIdx.x;
+      of_row[threadIdx.x] = static_cast<int>(threadIdx.x) < rows_
+                                ? RowGradient::of(loss, tensor_, row, loss.summaries[row])
+                                : RowGradient{};
+    }
+    Shared().wait();
+#pragma unroll 2
+    for (int row = top_row(); row < kTileSide; row += kStep) {
+      const RowGradient rule = of_row[row];
+      Values logits = read(0, row);
+      rule.apply<SoftmaxMath>(loss.softcap, tile_column_ + column(), logits.values);
+      Shared().chunk(row, column()) = logits.rounded();
+    }
   }
 
   __device__ __forceinline__ void store_values() const {

@@ -46,7 +46,13 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
 def choices(target: Device, fn: Callable[..., Any], *args: Any) -> list[Choice]:
     """The kernel of each op that `fn(*args)` would run on `target`, in their order."""
     live = compat.without_dead_code(jax.make_jaxpr(fn)(*args).jaxpr)
-    return [_choice(eqn, target) for eqn in _equations(live)]
+    found = []
+    for eqn in _equations(live):
+        found.append(_choice(eqn, target))
+        call: Call = eqn.params["call"]
+        if composition := call.op.composition():
+            found += choices(target, composition, call.operands([x.aval for x in eqn.invars]))
+    return found
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

@@ -25,7 +25,7 @@ _CURES = {
 # All are registered when their library loads. At its first use would be too late: a sharded
 # program from the compilation cache runs handlers that Python has never called.
 _HANDLERS = (
-    *("amax", "quantize", "dequantize", "norm", "norm_grad", "fused"),
+    *("amax", "quantize", "dequantize", "norm", "norm_grad", "fused", "cross_entropy"),
     *("matmul", "hopper_matmul", "cuda_ragged_matmul", "hopper_ragged_matmul"),
     *(
         f"{back_end}_{op}"

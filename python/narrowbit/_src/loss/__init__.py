@@ -1,0 +1,1 @@
+"""The cross-entropy of a projection, without its logits."""

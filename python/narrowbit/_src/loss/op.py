@@ -1,0 +1,90 @@
+"""The whole loop over chunks as one op, so that each device of a mesh chunks its own tokens."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from narrowbit._src.base.dimensions import Dimensions, Shard
+from narrowbit._src.dense.product import MatmulSettings
+from narrowbit._src.loss import chunks
+from narrowbit._src.loss.chunks import LossOperands, Place
+from narrowbit._src.loss.rows import Formula
+from narrowbit._src.runtime.device import Device
+from narrowbit._src.runtime.kernels import Kernel
+from narrowbit._src.runtime.matrix_op import Part
+from narrowbit._src.runtime.op import Op, lane_by_lane
+from narrowbit._src.runtime.operands import Named
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearCrossEntropy(Op[LossOperands]):
+    """Gives the tokens' "losses", and in float32 the gradients "dx" and "dw" of their weighted sum.
+
+    Under delayed scaling it also gives the "amaxes" of x and of the kernel.
+    """
+
+    settings: MatmulSettings = dataclasses.field(repr=False)
+    formula: Formula
+    wanted: tuple[str, ...]
+    """The names of the results."""
+    precision: str | None
+    """JAX's default where the call was traced, which may have ended when it is lowered."""
+
+    shares_operands: ClassVar[bool] = True
+    derivative_limit: ClassVar[str] = (
+        "the loss has first derivatives in reverse mode only; use plain JAX for higher ones."
+    )
+
+    def results(self, operands: LossOperands) -> Named:
+        x, kernel, labels, *_ = operands
+        shapes = {"losses": labels.shape, "dx": x.shape, "dw": kernel.shape, "amaxes": (2,)}
+        return {name: jax.ShapeDtypeStruct(shapes[name], jnp.float32) for name in self.wanted}
+
+    def only(self, results: Collection[str], operands: LossOperands) -> tuple[Self, LossOperands]:
+        return dataclasses.replace(self, wanted=tuple(sorted(results))), operands
+
+    def dimensions(self, operands: LossOperands) -> Dimensions:
+        tokens = " ".join(f"token{axis}" for axis in range(operands.labels.ndim))
+        x, kernel = f"{tokens} -", "class -" if self.settings.w.depth_last else "- class"
+        return Dimensions(
+            {"x": x, "kernel": kernel, "labels": tokens, "weights": tokens},
+            {"losses": tokens, "dx": x, "dw": kernel},
+            reductions={"dx": "sum", "dw": "sum"},
+        )
+
+    def on_shard(self, shard: Shard, operands: LossOperands) -> Named:
+        tokens = Part(shard, {"token": operands.labels.shape})
+        classes = operands.kernel.shape[0 if self.settings.w.depth_last else 1]
+        place = Place(
+            tokens.indices("token"),
+            first_class=shard.index("class") * classes,
+            other_classes=(shard.count("class") - 1) * classes,
+            token_axes=tokens.mesh_axes,
+            class_axes=shard.axes.get("class", ()),
+        )
+        return self._run(operands, place)
+
+    def summary(self, operands: LossOperands) -> str:
+        count, length = chunks.chunking(operands.labels.size, operands.x.shape[-1])
+        return f"loss of {operands.labels.size} tokens, as {count} x {length}"
+
+    def composition(self) -> Callable[[LossOperands], Named]:
+        return self._run_whole
+
+    def reference(self, operands: LossOperands) -> Named:
+        # Lanes take turns, since together they could hold as many logits as all tokens have.
+        return lane_by_lane(jax.vmap(self._run_whole), operands)
+
+    def candidates(self, device: Device, operands: LossOperands) -> Iterator[Kernel]:
+        yield Kernel(device.platform, self.reference, "a loop over chunks")
+
+    def _run_whole(self, operands: LossOperands) -> Named:
+        tokens = jnp.arange(operands.labels.size, dtype=jnp.int32)
+        return self._run(operands, Place(tokens, jnp.int32(0)))
+
+    def _run(self, operands: LossOperands, place: Place) -> Named:
+        with jax.default_matmul_precision(self.precision), jax.numpy_dtype_promotion("standard"):
+            return chunks.run(self.settings, self.formula, self.wanted, operands, place)
