@@ -59,6 +59,16 @@ def _optax_loss(x: jax.Array, embedding: jax.Array, labels: jax.Array) -> jax.Ar
     return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
 
 
+class FusedLoss(NamedTuple):
+    recipe: nb.Recipe | None
+
+    def __call__(self, x: jax.Array, embedding: jax.Array, labels: jax.Array) -> jax.Array:
+        head = nb.linen.LinearCrossEntropy(
+            len(embedding), is_tied=True, recipe=self.recipe, dtype=_DTYPE
+        )
+        return head(x, labels=labels, embedding=embedding)
+
+
 class Layer(nn.Module):
     """A block, with the signature that `nn.scan` wants."""
 
@@ -104,6 +114,8 @@ def models(shape: Shape) -> dict[str, dict[str, Llama]]:
     """Each workload's variants. The peer of them all is `Llama(shape, _flax_block)`."""
     return {
         "llama-1b": {
+            "fused FP8 loss": Llama(shape, _our_block, FusedLoss(_RECIPE)),
+            "fused loss": Llama(shape, _our_block, FusedLoss(None)),
             "Optax's loss": Llama(shape, _our_block),
             "one line, delayed": nb.linen.quantize_model(Llama(shape, _flax_block), _RECIPE),
         },

@@ -1,7 +1,7 @@
 """A byte-level GPT with float32 parameters and bfloat16 arithmetic.
 
-Only `Block.dense`, `Block.mixture` and `Block.attend` know of narrowbit. The embedding, the routers
-and the output head stay in bfloat16.
+Only `Head`, `Block.dense`, `Block.mixture` and `Block.attend` know of narrowbit. The embedding, the
+routers and the output head stay in bfloat16.
 """
 
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ class Experts:
 class GPT(nn.Module):
     """Maps bytes [batch, sequence] to float32 logits for the byte after each.
 
+    Given `targets`, it returns their mean loss instead, and never holds all logits.
     A token attends only within its segment, so that packed documents do not see each other.
     """
 
@@ -43,7 +44,11 @@ class GPT(nn.Module):
 
     @nn.compact
     def __call__(
-        self, tokens: jax.Array, segment_ids: jax.Array, positions: jax.Array
+        self,
+        tokens: jax.Array,
+        segment_ids: jax.Array,
+        positions: jax.Array,
+        targets: jax.Array | None = None,
     ) -> jax.Array:
         # As a matmul, the embedding sums its gradient in float32 and in a fixed order.
         one_hot = jax.nn.one_hot(tokens, VOCABULARY, dtype=DTYPE)
@@ -54,8 +59,22 @@ class GPT(nn.Module):
                 self.head_width, 0.5 / self.layers, self.recipe, self.experts, self.layout
             )
             x = block(self.layout.split_tokens(x), segment_ids, positions)
-        head = nn.Dense(VOCABULARY, dtype=DTYPE, kernel_init=_normal(0.1), name="head")
-        return head(nn.RMSNorm(dtype=DTYPE)(x)).astype(jnp.float32)
+        return Head(name="head")(nn.RMSNorm(dtype=DTYPE)(x), targets)
+
+
+class Head(nn.Module):
+    """The projection to the vocabulary, with its loss if there are targets."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, targets: jax.Array | None) -> jax.Array:
+        kernel = self.param("kernel", _normal(0.1), (x.shape[-1], VOCABULARY))
+        bias = self.param("bias", nn.initializers.zeros, (VOCABULARY,))
+        # The bias is the row of a feature that is always 1. Seven more keep the rows aligned.
+        x = jnp.concatenate([x, jnp.ones((*x.shape[:-1], 8), DTYPE)], axis=-1)
+        kernel = jnp.concatenate([kernel, jnp.pad(bias[None], ((0, 7), (0, 0)))])
+        if targets is None:
+            return (x @ kernel.astype(DTYPE)).astype(jnp.float32)
+        return nb.linear_cross_entropy(x, kernel, targets)
 
 
 class Block(nn.Module):

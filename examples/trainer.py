@@ -97,10 +97,10 @@ class Trainer:
         self, params: Tree, state: Collections, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, Losses]:
         batch = self.model.layout.split_batch(batch)
-        logits, sown = self.model.apply(
-            {"params": params, **state}, *batch.inputs, rngs={"sr_rng": key}, mutable="losses"
+        variables = {"params": params, **state}
+        loss, sown = self.model.apply(
+            variables, *batch.inputs, batch.targets, rngs={"sr_rng": key}, mutable="losses"
         )
-        loss = jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets))
         if not self.model.experts:
             return loss, Losses(loss, None)
         balancing = jnp.mean(jnp.stack(jax.tree.leaves(sown["losses"])))

@@ -18,6 +18,7 @@ add_executable(
   codes_test.cc
   cpu_arithmetic_test.cc
   cpu_test.cc
+  cross_entropy_test.cc
   dequantize_test.cc
   dropout_test.cc
   fused_checks_test.cc

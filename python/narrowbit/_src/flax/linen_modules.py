@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from narrowbit._src.flax import selection
 from narrowbit._src.flax.linen_layers import region_of
 from narrowbit._src.flax.linen_state import matmul_arguments
-from narrowbit._src.layers import attention, dense, experts, latent_attention
+from narrowbit._src.layers import attention, dense, experts, latent_attention, loss
 from narrowbit._src.layers.block import transformer_block
 from narrowbit._src.layers.definition import Cache, Definition, Scope
 from narrowbit._src.recipes.recipe import quantizers
@@ -109,6 +109,10 @@ class LatentAttention(_Layer, latent_attention.LatentAttention):
 
 class MoE(_Layer, experts.MoE):
     __doc__ = experts.MoE.__doc__
+
+
+class LinearCrossEntropy(_Layer, loss.LinearCrossEntropy):
+    __doc__ = loss.LinearCrossEntropy.__doc__
 
 
 class TransformerBlock(nn.Module):

@@ -12,7 +12,7 @@ from flax import nnx
 from narrowbit._src.flax import nnx_statistics
 from narrowbit._src.flax.linen_state import RNG_STREAM
 from narrowbit._src.flax.nnx_state import QuantizedMatmul, check_rngs
-from narrowbit._src.layers import attention, dense, experts, latent_attention
+from narrowbit._src.layers import attention, dense, experts, latent_attention, loss
 from narrowbit._src.layers.block import transformer_block
 from narrowbit._src.layers.definition import Cache, Definition, Scope
 from narrowbit._src.recipes.recipe import is_stochastic, quantizers
@@ -133,6 +133,10 @@ class LatentAttention(_Layer, definition=latent_attention.LatentAttention):
 
 
 class MoE(_Layer, definition=experts.MoE):
+    pass
+
+
+class LinearCrossEntropy(_Layer, definition=loss.LinearCrossEntropy):
     pass
 
 
