@@ -51,6 +51,7 @@ nav:
       - state.md
       - fused.md
       - layers.md
+      - loss.md
       - experts.md
       - attention.md
       - sharding.md

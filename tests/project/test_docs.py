@@ -15,6 +15,7 @@ PAGES = [
     "docs/formats.md",
     "docs/fused.md",
     "docs/layers.md",
+    "docs/loss.md",
     "docs/recipes.md",
     "docs/sharding.md",
     "docs/state.md",

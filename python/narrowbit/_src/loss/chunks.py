@@ -108,8 +108,8 @@ def run(
 
 
 def _amax_seen(casts: Named) -> jax.Array:
-    amax: jax.Array | None = casts.get("amax")
-    return jnp.float32(0) if amax is None else amax
+    peak: jax.Array | None = casts.get("peak")
+    return jnp.float32(0) if peak is None else peak[0]
 
 
 def _chunk_of(copy: Packed, index: jax.Array, count: int, direction: str) -> Packed:
