@@ -84,7 +84,7 @@ test-cpp: tools
 
 # Workers share the GPU, so none may claim most of its memory at the start, as JAX would.
 test-python: $(call extras,test) build
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -n $(JOBS) --maxprocesses 8 $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -n $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
 
 # The clients pin their own JAX, and must not get the settings of tests/conftest.py.
 test-clients: $(CLIENTS_VENV)/.installed build

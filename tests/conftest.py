@@ -1,5 +1,6 @@
 """One suite for every back end. `-k "cuda or hopper"` selects exactly the tests that need a GPU."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -15,9 +16,13 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # XLA takes far longer to optimize the tests' machine code than to run it. The flags would reach a
 # GPU's code too, which stays as users get it.
 if not Path("/dev/nvidiactl").exists():
-    quick = ["--xla_backend_optimization_level=0"]
+    quick = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    # The workers keep every core busy already.
+    quick += ["--xla_cpu_parallel_codegen_split_count=1", "--xla_cpu_multi_thread_eigen=false"]
     quick += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
     os.environ["XLA_FLAGS"] = " ".join([*quick, os.environ.get("XLA_FLAGS", "")])
+# JAX's caches grow to millions of objects, which each full collection would walk.
+gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 pytest.register_assert_rewrite("support", "attention_support", "ragged_support")
