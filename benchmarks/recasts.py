@@ -16,6 +16,7 @@ import numpy as np
 from narrowbit._src.cast.caster import Caster, CastRequest
 from narrowbit._src.cast.copies import Copy
 from narrowbit._src.formats.guess import guess_holds
+from narrowbit._src.runtime import tracing
 from narrowbit._src.runtime.operands import Named
 
 _EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "train.py"
@@ -44,7 +45,9 @@ def _counted(caster: Caster, request: CastRequest, copies: dict[str, Copy]) -> N
 def main() -> None:
     sys.path.insert(0, str(_EXAMPLE.parent))
     sys.argv += ["--recipes", "delayed"]
-    with mock.patch.object(Caster, "write", _counted):
+    # Each cast needs a callback of its own, so equal matmuls must not share a trace.
+    unshared = mock.patch.object(tracing, "is_traced", return_value=False)
+    with unshared, mock.patch.object(Caster, "write", _counted):
         runpy.run_path(str(_EXAMPLE), run_name="__main__")
     jax.effects_barrier()
     counted = collections.defaultdict(list)

@@ -20,6 +20,7 @@ import fused
 import grouped
 import moe
 import records
+import startup
 import sweeps
 import te
 from measure import Result
@@ -30,6 +31,7 @@ _GPU_WORKLOADS = (
     "residuals",
     "fused",
     "block",
+    "startup",
     *grouped.GPU_SHAPES,
     "moe-block",
     *attention.GPU_WORKLOADS,
@@ -55,6 +57,8 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return context.run(workload, rounds)
     if workload in sweeps.WORKLOADS:
         return sweeps.run(workload, rounds)
+    if workload == "startup":
+        return startup.run(workload, rounds)
     if workload == "te":
         return te.run(workload, rounds)
     if on_gpu and workload in grouped.GPU_SHAPES:

@@ -127,7 +127,7 @@ class Options:
             bias=None if bias is None else OperandInfo.of(bias, depth_last=False),
             dtype=arguments.float_dtype(self.op, "preferred_element_type", dtype),
             unquantized_dtype=unquantized_dtype,
-            precision=self.precision,
+            precision=tuple(self.precision) if isinstance(self.precision, list) else self.precision,
             fast_accumulation=not self.asks_for_precision() and recipe.fast_accumulation,
             out_spec=out_spec,
         )

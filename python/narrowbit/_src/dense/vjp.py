@@ -27,6 +27,7 @@ from narrowbit._src.dense.product import Factors, MatmulSettings
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.recipes.resolved import Role, resolve
 from narrowbit._src.recipes.state import State, amaxes_in_use, next_state
+from narrowbit._src.runtime.tracing import traced_once
 
 # The checkpoint name of every matmul's result.
 RESULT_NAME = "narrowbit_matmul"
@@ -158,13 +159,14 @@ def backward(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@traced_once
 def _apply(
     steps: tuple[Step, ...], x: Operand, inputs: tuple[StepInputs, ...], groups: Groups | None
 ) -> tuple[jax.Array, ...]:
     return forward(steps, x, inputs, groups, for_backward=False)[0]
 
 
-_apply.defvjp(forward, backward)
+_apply.defvjp(traced_once(forward), traced_once(backward))
 
 
 def _request(

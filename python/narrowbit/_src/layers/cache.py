@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._src.base.mesh import spec_of, with_automatic_axes
+from narrowbit._src.runtime.tracing import is_traced
 
 Arrays = Mapping[str, jax.Array]
 
@@ -81,7 +82,7 @@ def appended(op: str, stored: Arrays, capacity: int, tokens: Placed, entries: Ar
     cache: Arrays = with_automatic_axes(
         write, stored, new, tokens.slots, out_sharding=lambda: specs | {"length": jax.P(batch)}
     )
-    if not isinstance(cache["length"], jax.core.Tracer) and (cache["length"] > capacity).any():
+    if not is_traced(cache["length"]) and (cache["length"] > capacity).any():
         raise ValueError(
             f"{op}: a row would hold {cache['length'].max()} tokens, but cache_length is "
             f"{capacity}; start a new cache with a larger one."

@@ -1,5 +1,6 @@
 """Delayed scaling's state. docs/state.md gives its stored format and the reasons for it."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -102,6 +103,7 @@ def usable(amaxes: jax.Array) -> jax.Array:
     return jnp.where((amaxes > 0) & jnp.isfinite(amaxes), amaxes, 0)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def amaxes_in_use(recipe: Recipe, state: State) -> jax.Array:
     """For each row, the amax that its cast tries first: finite, and 0 before any is known."""
     state = _restored(state)
@@ -111,6 +113,7 @@ def amaxes_in_use(recipe: Recipe, state: State) -> jax.Array:
     return jnp.where(amax > 0, amax, state["last_amax"])
 
 
+@jax.jit
 def next_state(state: State, in_use: jax.Array, observed: Sequence[jax.Array | None]) -> State:
     """The state after a step that used the amaxes `in_use` and saw `observed`, one per row."""
     nothing = jnp.zeros(state["uses"].shape, jnp.float32)
@@ -183,6 +186,7 @@ def can_share() -> bool:
     return not any(jax.config.values[name] for name in ("jax_debug_nans", "jax_debug_infs"))
 
 
+@jax.jit
 def _old_unless_used(old: State, new: State) -> State:
     def choose(old_leaf: jax.Array, new_leaf: jax.Array) -> jax.Array:
         used = jnp.expand_dims(new["uses"] > 0, range(new["uses"].ndim, new_leaf.ndim))
