@@ -1,7 +1,5 @@
 """What the tests of the layers share."""
 
-import functools
-
 import flax.linen as nn
 import jax
 import numpy as np
@@ -9,10 +7,10 @@ import numpy as np
 from support import F32, normal
 
 
-def random_params(module, x, **keywords):
+def random_params(module, *inputs):
     """No parameter is 0 or 1, which would hide it."""
-    init = functools.partial(module.init, **keywords)
-    leaves, tree = jax.tree.flatten(nn.unbox(jax.eval_shape(init, jax.random.key(0), x))["params"])
+    shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)
+    leaves, tree = jax.tree.flatten(nn.unbox(shapes)["params"])
     return tree.unflatten(
         normal(*leaf.shape, dtype=F32, seed=i + 1, scale=0.2 if leaf.ndim > 1 else 0.7)
         for i, leaf in enumerate(leaves)

@@ -112,9 +112,9 @@ def test_a_block_and_its_gradients_equal_float64(native, model):
 @pytest.mark.parametrize("model", [qwen3, latent_without_query_rank])
 def test_a_recipe_in_bfloat16_stays_near(native, model):
     params = random_params(model(), X)
-    layer = model(recipe=nb.MXFP8BlockScaling(), dtype=BF16)
-    y = jax.jit(layer.apply)({"params": params}, X, **keywords_of(model))
-    assert 0.005 < relative_error(y[0], exact(model, (params, X))) < 0.15
+    found = both_passes(model, params, recipe=nb.DelayedScaling(), dtype=BF16)
+    errors = jax.tree.leaves(jax.tree.map(relative_error, found, both_passes(model, params)))
+    assert 0.01 < max(errors) < 0.3
 
 
 def test_nnx_has_the_parameters_and_the_results_of_linen():

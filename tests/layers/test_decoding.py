@@ -4,6 +4,7 @@ import functools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
@@ -11,13 +12,14 @@ from jax import P
 import narrowbit as nb
 from flax import nnx
 from layer_support import random_params, relative_error
+from narrowbit._src.layers.cache import Placed, appended
 from support import BF16, F32, normal
 
 X = normal(2, 24, 32, dtype=F32)
 SETTINGS = {"num_key_heads": 2, "qk_norm": True, "use_sinks": True, "local_window_size": (6, 0)}
 ATTENTION = nb.linen.Attention(4, 8, **SETTINGS)
 LAYERS = {
-    "Attention": nb.linen.TransformerBlock(ATTENTION, nb.linen.MLP(8)),
+    "Attention": ATTENTION,
     # Wider than the heads that the kernels take.
     "LatentAttention": nb.linen.LatentAttention(4, 8, kv_rank=264, query_rank=8, rotary_features=4),
 }
@@ -35,9 +37,9 @@ def whole(layer):
     return params, np.asarray(jax.jit(layer.apply)({"params": params}, X))
 
 
-def decoder(layer, params, cache_length, transform=jax.jit):
+def decoder(layer, params, cache_length):
     """A function of the next tokens, which keeps the cache."""
-    apply = transform(functools.partial(layer.apply, cache_length=cache_length, mutable="cache"))
+    apply = jax.jit(functools.partial(layer.apply, cache_length=cache_length, mutable="cache"))
 
     def decode(x, **keywords):
         y, decode.cache = apply({"params": params, **decode.cache}, x, **keywords)
@@ -66,6 +68,15 @@ def test_rows_of_different_lengths_until_one_overflows(native, name):
     assert relative_error(short, expected[1, :17]) < 1e-5
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_long_cache_in_bfloat16(native, name):
+    """On Hopper, the steps of `Attention` then take the decoding kernel."""
+    params, expected = whole(LAYERS[name])
+    long, short = after_prompts(decoder(LAYERS[name].clone(dtype=BF16), params, 700), steps=6)
+    assert relative_error(long[18:], expected[0, 18:]) < 0.03
+    assert relative_error(short, expected[1, :17]) < 0.03
+
+
 def test_a_document_starts_where_the_positions_fall(native):
     params, expected = whole(ATTENTION)
     decode = decoder(ATTENTION, params, 9)
@@ -79,23 +90,25 @@ def test_a_scanned_stack_decodes_from_the_empty_cache_of_init():
     class Layer(nn.Module):
         @nn.compact
         def __call__(self, x, cache_length):
-            return x + nb.linen.Attention(2, 8)(x, cache_length=cache_length), None
+            block = nb.linen.TransformerBlock(nb.linen.Attention(2, 8), jnp.tanh)
+            return block(x, cache_length=cache_length), None
 
     lifted = {"variable_axes": {"params": 0, "cache": 0}, "split_rngs": {"params": True}}
     unnamed = {"metadata_params": {nn.PARTITION_NAME: None}}
     stack = nn.scan(Layer, **lifted, **unnamed, in_axes=nn.broadcast, length=2)()
-    variables = jax.jit(lambda key: stack.init(key, X[:, :1], 24))(jax.random.key(0, impl="rbg"))
+    params = {"params": random_params(stack, X, None)}
 
     @jax.jit
-    def both(variables):
+    def both(params):
         def step(cache, x):
-            (y, _), cache = stack.apply(variables | cache, x[:, None], 24, mutable="cache")
+            (y, _), cache = stack.apply(params | cache, x[:, None], 24, mutable="cache")
             return cache, y[:, 0]
 
-        steps = jax.lax.scan(step, {"cache": variables["cache"]}, X.swapaxes(0, 1))[1]
-        return steps.swapaxes(0, 1), stack.apply(variables, X, None)[0]
+        empty = {"cache": stack.init(jax.random.key(0), X[:, :1], 24)["cache"]}
+        steps = jax.lax.scan(step, empty, X.swapaxes(0, 1))[1]
+        return steps.swapaxes(0, 1), stack.apply(params, X, None)[0]
 
-    assert relative_error(*both(variables)) < 1e-5
+    assert relative_error(*both(params)) < 1e-5
 
 
 def test_nnx_keeps_a_cache_until_it_is_popped():
@@ -121,15 +134,14 @@ def test_on_explicit_axes_the_cache_is_split_like_the_heads(name):
         decode = decoder(layer, params, 24)
         parts = [decode(jax.device_put(x, P("data"))) for x in (X[:, :20], X[:, 20:])]
     assert relative_error(np.concatenate(parts, axis=1), expected) < 1e-5
-    cache = decode.cache["cache"]
-    stored = cache["attention"]["key"] if name == "Attention" else cache["latent"]
+    stored = decode.cache["cache"]["key" if name == "Attention" else "latent"]
     assert stored.addressable_shards[0].data.shape[:3] == (1, 24, 1 if name == "Attention" else 264)
 
 
 def test_an_overflow_raises_where_the_lengths_are_known():
-    decode = decoder(ATTENTION, whole(ATTENTION)[0], 3, transform=lambda apply: apply)
+    ones = jnp.ones((2, 4), jnp.int32)
     with pytest.raises(ValueError, match="a row would hold 4 tokens, but cache_length is 3"):
-        decode(X[:, :4], segment_ids=np.ones((2, 4), np.int32))
+        appended("Attention", {}, 3, Placed(ones, ones, ones), {})
 
 
 @pytest.mark.parametrize(
