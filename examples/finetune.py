@@ -1,4 +1,4 @@
-"""Quantizes a pretrained Llama-family model with one call, and fine-tunes it on a text.
+"""Loads a pretrained Llama-family model into narrowbit's layers, and fine-tunes it on a text.
 
 For bf16 and each recipe, it reports the perplexity on the start of the text, before and after a few
 steps on the rest.
@@ -8,14 +8,17 @@ import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 from numpy.typing import NDArray
 from rich import box
 from rich.console import Console
@@ -26,11 +29,78 @@ import checkpoints
 import narrowbit as nb
 import pretrained
 import texts
-from llama import Llama
+from llama_config import Config
 from train import RECIPES
 
 Tree = Any
 Windows = NDArray[np.int32]  # [windows, sequence + 1]
+
+
+class Decoder(nn.Module):
+    """Maps tokens to the last norm's result, and gives the head, [vocabulary, width], beside it."""
+
+    config: Config
+    recipe: nb.Recipe | None = None
+    skipped: frozenset[str] = frozenset()  # the paths of the layers that get no recipe
+    dtype: DTypeLike = jnp.bfloat16
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        config = self.config
+        embed = nn.Embed(config.vocabulary, config.width, self.dtype, name="embed")
+        head = embed if config.tied_head else nn.Embed(config.vocabulary, config.width, name="head")
+        x = embed(tokens)
+        for index in range(config.layers):
+            x = self.block(index)(x)
+        norm = nb.linen.Norm(epsilon=config.norm_epsilon, dtype=self.dtype, name="norm")
+        return norm(x), head.embedding
+
+    @nn.nowrap
+    def block(self, index: int) -> nn.Module:
+        config, name = self.config, f"layers_{index}"
+        window = None if index in config.unwindowed else config.window
+
+        def options(part: str) -> dict[str, Any]:
+            recipe = None if f"{name}/{part}" in self.skipped else self.recipe
+            # Without a parent, a layer becomes a part of the block.
+            return {
+                "recipe": recipe,
+                "epsilon": config.norm_epsilon,
+                "dtype": self.dtype,
+                "parent": None,
+            }
+
+        attention = nb.linen.Attention(
+            config.heads,
+            config.head_width,
+            num_key_heads=config.key_heads,
+            rotary_base=config.rotary_base,
+            rotary_scaling=config.rotary_scaling,
+            qk_norm=config.qk_norm,
+            local_window_size=window and (window - 1, 0),
+            use_bias=config.qkv_bias,
+            use_out_bias=config.output_bias,
+            **options("attention"),
+        )
+        mlp = nb.linen.MLP(config.hidden_width, use_bias=config.mlp_bias, **options("mlp"))
+        return nb.linen.TransformerBlock(attention, mlp, name=name)
+
+
+def skipped_layers(patterns: list[str], blocks: int) -> frozenset[str]:
+    """The paths that the patterns match. One that matches a block covers both of its layers."""
+    layers = [
+        (f"layers_{i}", f"layers_{i}/{x}") for i in range(blocks) for x in ("attention", "mlp")
+    ]
+    skipped: set[str] = set()
+    for pattern in patterns:
+        found = {paths[1] for paths in layers if any(fnmatchcase(x, pattern) for x in paths)}
+        if not found:
+            raise ValueError(
+                f"--skip has {pattern!r}, which matches no layer; the paths run from "
+                f"{layers[0][1]} to {layers[-1][1]}, and * stands for any text"
+            )
+        skipped |= found
+    return frozenset(skipped)
 
 
 def cut_windows(text: str, tokenizer: Tokenizer, sequence: int, needed: int) -> Windows:
@@ -48,14 +118,15 @@ def cut_windows(text: str, tokenizer: Tokenizer, sequence: int, needed: int) -> 
     return np.hstack([np.tile(start, (len(parts), 1)), parts])
 
 
-def loss(model: Llama, variables: Tree, window: Windows, key: jax.Array) -> jax.Array:
-    logits = model.apply(variables, window[None, :-1], rngs={"sr_rng": key})
-    return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, window[None, 1:]))
+def loss(model: Decoder, variables: Tree, window: Windows, key: jax.Array) -> jax.Array:
+    output: Any = model.apply(variables, window[None, :-1], rngs={"sr_rng": key})
+    hidden, head = output
+    return nb.linear_cross_entropy(hidden, head, window[None, 1:], transposed=True)
 
 
 @dataclass(frozen=True)
 class Tuner:
-    model: Llama
+    model: Decoder
     learning_rate: float
 
     def variables(self, params: Tree, window: Windows) -> Tree:
@@ -128,7 +199,7 @@ def make_parser() -> argparse.ArgumentParser:
         nargs="*",
         default=[],
         metavar="PATTERN",
-        help="layers to leave in bf16 beside the output head, such as '*/down_proj'",
+        help="layers to leave in bf16 beside the output head, such as '*/mlp' or layers_0",
     )
     parser.add_argument(
         "--numerics", type=Path, metavar="FOLDER", help="write each recipe's numerics report here"
@@ -155,9 +226,7 @@ def main(arguments: list[str] | None = None) -> None:
         checkpoint = pretrained.load(args.model)
         held_out = args.validation_windows
         windows = cut_windows(text, checkpoint.tokenizer, args.sequence, held_out + 1)
-        skip = args.skip + ["lm_head"] * (not checkpoint.config.tied_head)
-        quantize = partial(nb.linen.quantize_model, Llama(checkpoint.config), skip=skip)
-        layers = nb.linen.list_layers(quantize(RECIPES["current"]), windows[:1])
+        skipped = skipped_layers(args.skip, checkpoint.config.layers)
         if args.numerics:
             args.numerics.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError, pretrained.CheckpointError) as error:
@@ -165,10 +234,10 @@ def main(arguments: list[str] | None = None) -> None:
     validation, training = windows[:held_out], windows[held_out:]
 
     console = Console(markup=False, highlight=False, soft_wrap=True)
+    layers = 2 * checkpoint.config.layers
     console.print(
-        f"{args.model} on {jax.devices()[0].device_kind}: {len(layers.quantized)} of "
-        f"{len(layers.quantized) + len(layers.left)} layers quantized; "
-        f"perplexity of {validation[:, 1:].size:,} tokens"
+        f"{args.model} on {jax.devices()[0].device_kind}: {layers - len(skipped)} of {layers} "
+        f"layers quantized; perplexity of {validation[:, 1:].size:,} tokens"
     )
     names = "model", "skip", "sequence", "validation_windows", "steps", "learning_rate"
     settings = {name: getattr(args, name) for name in names}
@@ -178,7 +247,9 @@ def main(arguments: list[str] | None = None) -> None:
     perplexities: dict[str, list[float]] = {}
     try:
         for name in dict.fromkeys(["bf16", *args.recipes]):
-            tuner = Tuner(quantize(RECIPES.get(name)), args.learning_rate)
+            tuner = Tuner(
+                Decoder(checkpoint.config, RECIPES.get(name), skipped), args.learning_rate
+            )
             variables = tuner.variables(checkpoint.params, training[0])
             perplexities[name] = [tuner.perplexity(variables, validation)]
             console.print(f"{name}: perplexity {perplexities[name][0]:.3f}")
@@ -187,7 +258,7 @@ def main(arguments: list[str] | None = None) -> None:
                     name, variables, batches, store, lambda x: console.print(f"  loss {x:.3f}")
                 )
                 perplexities[name].append(tuner.perplexity(variables, validation))
-            if args.numerics and name in RECIPES:
+            if args.numerics and name in RECIPES and len(skipped) < layers:
                 _save_numerics(tuner.model, variables, validation[0], args.numerics / name)
     except checkpoints.ResumeError as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
@@ -199,7 +270,7 @@ def main(arguments: list[str] | None = None) -> None:
             console.print(_table(perplexities, args.steps))
 
 
-def _save_numerics(model: Llama, variables: Tree, window: Windows, stem: Path) -> None:
+def _save_numerics(model: Decoder, variables: Tree, window: Windows, stem: Path) -> None:
     report = nb.linen.report_numerics(loss, model, variables, window, jax.random.key(0))
     stem.with_suffix(".txt").write_text(f"{report}\n", encoding="utf-8")
     report.plot().savefig(stem.with_suffix(".png"))

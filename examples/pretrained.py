@@ -1,13 +1,12 @@
 """Reads a checkpoint in Hugging Face's format, from a folder or from the hub."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -15,8 +14,10 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 import llama_config
-from flax import traverse_util
-from llama import Config, Llama
+from llama_config import Config
+
+# `take(name, *shape)` gives a stored tensor in float32.
+_Take = Callable[..., NDArray[Any]]
 
 _INDEX = "model.safetensors.index.json"
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -38,7 +39,7 @@ class CheckpointError(Exception):
 @dataclass(frozen=True)
 class Checkpoint:
     config: Config
-    params: dict[str, Any]  # in float32
+    params: dict[str, Any]  # in float32, as narrowbit's layers arrange them
     tokenizer: Tokenizer
 
 
@@ -56,7 +57,6 @@ def load(source: str) -> Checkpoint:
                 del tensors[_HEAD]
             else:
                 config = replace(config, tied_head=False)
-        shapes = jax.eval_shape(Llama(config).init, jax.random.key(0), np.zeros((1, 1), np.int32))
     except KeyError as error:
         raise CheckpointError(f"{path} lacks {error}") from error
     except (ArithmeticError, TypeError, ValueError) as error:
@@ -69,7 +69,7 @@ def load(source: str) -> Checkpoint:
             f"the tokenizer in {folder} has {size} tokens, but the model only {config.vocabulary}; "
             "use the model's own tokenizer.json"
         )
-    return Checkpoint(config, _params(folder, tensors, shapes["params"]), tokenizer)
+    return Checkpoint(config, _params(folder, tensors, config), tokenizer)
 
 
 def _download(name: str) -> Path:
@@ -101,26 +101,73 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def _params(
-    folder: Path, tensors: dict[str, NDArray[Any]], shapes: dict[str, Any]
-) -> dict[str, Any]:
+def _params(folder: Path, tensors: dict[str, NDArray[Any]], config: Config) -> dict[str, Any]:
     """Takes the model's parameters out of `tensors`, which must then hold nothing that matters."""
-    params = {}
-    for path, wanted in traverse_util.flatten_dict(shapes).items():
-        *modules, kind = path
-        owner = ".".join(modules).replace("layers_", "layers.")
-        prefix = "" if owner == "lm_head" else "model."
-        name = f"{prefix}{owner}.{'bias' if kind == 'bias' else 'weight'}"
-        # PyTorch stores a kernel as [out, in].
-        shape = wanted.shape[::-1] if kind == "kernel" else wanted.shape
+
+    def take(name: str, *shape: int) -> NDArray[Any]:
         tensor = tensors.pop(name, None)
         if tensor is None or tensor.shape != shape:
             found = "is missing" if tensor is None else f"has shape {tensor.shape}"
             raise CheckpointError(f"in {folder}, {name} {found}, but config.json asks for {shape}")
-        params[path] = (tensor.T if kind == "kernel" else tensor).astype(np.float32, order="C")
+        return tensor.astype(np.float32)
+
+    params: dict[str, Any] = {
+        "embed": {"embedding": take(_EMBEDDING, config.vocabulary, config.width)},
+        "norm": {"scale": take("model.norm.weight", config.width)},
+    }
+    if not config.tied_head:
+        params["head"] = {"embedding": take(_HEAD, config.vocabulary, config.width)}
+    for index in range(config.layers):
+        layer = f"model.layers.{index}"
+        params[f"layers_{index}"] = {
+            "attention": _attention(take, layer, config),
+            "mlp": _mlp(take, layer, config),
+        }
     if unused := [name for name in tensors if not name.endswith("rotary_emb.inv_freq")]:
         raise CheckpointError(f"{folder} holds {unused[0]}, for which config.json has no place")
-    return dict(traverse_util.unflatten_dict(params))
+    return params
+
+
+def _attention(take: _Take, layer: str, config: Config) -> dict[str, NDArray[Any]]:
+    """PyTorch stores a kernel as [out, in]. Ours has each key head's queries, key and value."""
+    own, width, features = f"{layer}.self_attn", config.width, config.head_width
+
+    def by_key_head(kind: str, *inputs: int) -> NDArray[Any]:
+        counts = {"q": config.heads, "k": config.key_heads, "v": config.key_heads}
+        parts = (take(f"{own}.{x}_proj.{kind}", n * features, *inputs) for x, n in counts.items())
+        shape = *inputs, config.key_heads, -1, features
+        return np.concatenate([part.T.reshape(shape) for part in parts], axis=-2)
+
+    params = {"scale": take(f"{layer}.input_layernorm.weight", width)}
+    params["qkv_kernel"] = by_key_head("weight", width)
+    out = take(f"{own}.o_proj.weight", width, config.heads * features)
+    params["out_kernel"] = out.T.reshape(config.heads, features, width)
+    if config.qkv_bias:
+        params["qkv_bias"] = by_key_head("bias")
+    if config.output_bias:
+        params["out_bias"] = take(f"{own}.o_proj.bias", width)
+    if config.qk_norm:
+        params["query_scale"] = take(f"{own}.q_norm.weight", features)
+        params["key_scale"] = take(f"{own}.k_norm.weight", features)
+    return params
+
+
+def _mlp(take: _Take, layer: str, config: Config) -> dict[str, NDArray[Any]]:
+    own, width, hidden = f"{layer}.mlp", config.width, config.hidden_width
+
+    def gate_and_up(kind: str, *inputs: int) -> NDArray[Any]:
+        parts = [take(f"{own}.{x}_proj.{kind}", hidden, *inputs).T for x in ("gate", "up")]
+        return np.stack(parts, axis=-2)
+
+    params = {
+        "scale": take(f"{layer}.post_attention_layernorm.weight", width),
+        "down_kernel": take(f"{own}.down_proj.weight", width, hidden).T,
+        "up_kernel": gate_and_up("weight", width),
+    }
+    if config.mlp_bias:
+        params["up_bias"] = gate_and_up("bias")
+        params["down_bias"] = take(f"{own}.down_proj.bias", width)
+    return params
 
 
 def _read_tensors(folder: Path) -> dict[str, NDArray[Any]]:

@@ -38,6 +38,7 @@ LLAMA3 = {
     "high_freq_factor": 4,
     "original_max_position_embeddings": 32,
 }
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32}
 
 
 @pytest.fixture
@@ -62,6 +63,10 @@ def weights(settings):
         layer |= {
             f"self_attn.{x}_proj.bias": layer[f"self_attn.{x}_proj.weight"][:1] for x in "qkv"
         }
+    if settings["model_type"] == "qwen3":
+        layer |= {f"self_attn.{x}_norm.weight": (HEAD_WIDTH,) for x in "qk"}
+    if settings.get("attention_bias") and settings.get("mlp_bias"):
+        layer |= {f"{x[:-6]}bias": shape[:1] for x, shape in layer.items() if "_proj" in x}
     shapes = {"model.embed_tokens.weight": (len(WORDS), WIDTH), "model.norm.weight": (WIDTH,)}
     for index in range(settings["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
@@ -94,7 +99,7 @@ def write_checkpoint(folder, settings=SETTINGS, shards=1):
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
 
-def oracle_logits(settings, tokens, slowdown=1, windows=(None, None)):
+def oracle_logits(settings, tokens, slowdown=1, windows=(None, None), amplitude=1):
     """In float64, a token and a head at a time, with the rotation as a complex product."""
     tensors = {name: x.astype(np.float64) for name, x in weights(settings).items()}
 
@@ -109,7 +114,7 @@ def oracle_logits(settings, tokens, slowdown=1, windows=(None, None)):
         half = HEAD_WIDTH // 2
         speeds = settings["rope_theta"] ** (-np.arange(half) / half) / slowdown
         turns = np.exp(1j * np.arange(len(tokens))[:, None, None] * speeds)
-        return (heads[..., :half] + 1j * heads[..., half:]) * turns
+        return (heads[..., :half] + 1j * heads[..., half:]) * turns * amplitude
 
     x = tensors["model.embed_tokens.weight"][tokens]
     for index in range(settings["num_hidden_layers"]):
@@ -119,6 +124,8 @@ def oracle_logits(settings, tokens, slowdown=1, windows=(None, None)):
             linear(f"{layer}.self_attn.{name}_proj", h).reshape(len(tokens), -1, HEAD_WIDTH)
             for name in "qkv"
         )
+        if settings["model_type"] == "qwen3":
+            q, k = norm(f"{layer}.self_attn.q_norm", q), norm(f"{layer}.self_attn.k_norm", k)
         q, k, mixed = turned(q), turned(k), np.zeros((len(tokens), HEADS, HEAD_WIDTH))
         for token, head in np.ndindex(mixed.shape[:2]):
             first = max(0, token + 1 - window)
@@ -138,7 +145,7 @@ TWO_LAYERS = {"num_hidden_layers": 2, "sliding_window": 3}
 MODELS = {
     # In 32 tokens the four pairs turn 5.09, 1.6105, 0.51 and 0.16 times.
     "llama": (
-        {"num_hidden_layers": 2, "rope_scaling": LLAMA3},
+        {"rope_scaling": LLAMA3, "attention_bias": True, "mlp_bias": True},
         {"slowdown": [1, 1 / (1 / 8 + 0.6105 / 3 * 7 / 8), 8, 8]},
     ),
     "mistral": (
@@ -157,6 +164,11 @@ MODELS = {
         | TWO_LAYERS,
         {"slowdown": 2, "windows": (None, 3)},
     ),
+    # The blend runs from pair 0 to pair 2, the first with less than one turn.
+    "qwen3": (
+        {"model_type": "qwen3", "head_dim": HEAD_WIDTH, "rope_scaling": YARN},
+        {"slowdown": [1, 1 / (1 / 2 + 1 / 8), 4, 4], "amplitude": 1 + np.log(4) / 10},
+    ),
 }
 
 
@@ -167,10 +179,13 @@ def test_the_logits_are_those_of_an_independent_forward_pass(finetune, tmp_path,
     write_checkpoint(tmp_path, settings, shards=2)
 
     checkpoint = finetune.pretrained.load(str(tmp_path))
-    model = finetune.Llama(checkpoint.config, jnp.float32)
-    logits = jax.jit(model.apply)({"params": checkpoint.params}, tokens[None])
+    model = finetune.Decoder(checkpoint.config, dtype=jnp.float32)
+    with jax.default_matmul_precision("highest"):
+        output = jax.jit(model.apply)({"params": checkpoint.params}, tokens[None])
 
-    np.testing.assert_allclose(logits[0], oracle_logits(settings, tokens, **meaning), atol=2e-4)
+    hidden, head = jax.device_get(output)
+    logits = hidden[0] @ head.T
+    np.testing.assert_allclose(logits, oracle_logits(settings, tokens, **meaning), atol=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -200,9 +215,7 @@ def test_a_stored_head_stays_tied_only_if_it_equals_the_embedding(finetune, tmp_
 
     checkpoint = loaded(finetune, tmp_path, tied, {})
     assert not checkpoint.config.tied_head
-    np.testing.assert_array_equal(
-        checkpoint.params["lm_head"]["kernel"].T, stored["lm_head.weight"]
-    )
+    np.testing.assert_array_equal(checkpoint.params["head"]["embedding"], stored["lm_head.weight"])
 
 
 def test_a_tied_embedding_may_be_stored_as_the_head(finetune, tmp_path):
@@ -214,7 +227,7 @@ def test_a_tied_embedding_may_be_stored_as_the_head(finetune, tmp_path):
     checkpoint = finetune.pretrained.load(str(tmp_path))
 
     assert checkpoint.config.tied_head
-    embedding = checkpoint.params["embed_tokens"]["embedding"]
+    embedding = checkpoint.params["embed"]["embedding"]
     np.testing.assert_array_equal(embedding, stored["lm_head.weight"])
 
 
@@ -222,7 +235,7 @@ def test_a_tied_embedding_may_be_stored_as_the_head(finetune, tmp_path):
 def test_narrow_weights_load_with_their_values(finetune, tmp_path, dtype):
     head = weights(SETTINGS)["lm_head.weight"].astype(np.float32).astype(dtype)
     params = loaded(finetune, tmp_path, {}, {"lm_head.weight": head}).params
-    np.testing.assert_array_equal(params["lm_head"]["kernel"].T, head.astype(np.float32))
+    np.testing.assert_array_equal(params["head"]["embedding"], head.astype(np.float32))
 
 
 @pytest.mark.parametrize(
@@ -248,14 +261,14 @@ def arguments(folder):
 
 def test_the_perplexity_is_right_and_falls(tmp_path):
     write_checkpoint(tmp_path)
-    options = "--recipes=delayed", "--learning-rate=0.01", "--skip", "*/self_attn", "*/[gu]*_proj"
+    options = "--recipes=delayed", "--learning-rate=0.01", "--skip", "*/attention"
 
     lines = subprocess.check_output(
         [sys.executable, SCRIPT, *arguments(tmp_path), *options, f"--numerics={tmp_path}/reports"],
         text=True,
     ).splitlines()
 
-    assert "1 of 9 layers quantized; perplexity of 32 tokens" in lines[0]
+    assert "1 of 2 layers quantized; perplexity of 32 tokens" in lines[0]
     rows = {row[0]: row[1::2] for row in map(str.split, lines) if row}
     (before, after), (quantized, tuned) = (map(float, rows[name]) for name in ("bf16", "delayed"))
     window = np.array([0, *map(WORDS.index, TEXT.split()[:16])])
@@ -264,7 +277,7 @@ def test_the_perplexity_is_right_and_falls(tmp_path):
     assert before == pytest.approx(np.exp(losses.mean()), rel=0.02)
     assert before != quantized == pytest.approx(before, rel=0.1)
     assert max(after, tuned) < before / 4
-    assert "layers_0/mlp/down_proj" in (tmp_path / "reports" / "delayed.txt").read_text()
+    assert "layers_0/mlp/down" in (tmp_path / "reports" / "delayed.txt").read_text()
     assert (tmp_path / "reports" / "delayed.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -293,6 +306,13 @@ def test_an_interrupted_run_shows_what_it_has_and_resumes(finetune, tmp_path, ca
     assert lines() == whole[:2] + whole[4:]
 
 
+def test_a_pattern_to_skip_covers_a_block_and_must_match(finetune):
+    skipped = finetune.skipped_layers(["layers_1", "*/mlp"], 2)
+    assert skipped == {"layers_0/mlp", "layers_1/attention", "layers_1/mlp"}
+    with pytest.raises(ValueError, match="matches no layer; the paths run from layers_0/attention"):
+        finetune.skipped_layers(["*/down_proj"], 2)
+
+
 def config(**changes):
     return json.dumps(SETTINGS | changes).encode()
 
@@ -306,7 +326,11 @@ def config(**changes):
         ("config.json", b"{", "as a JSON object"),
         ("config.json", b"{}", "lacks 'model_type'"),
         ("config.json", config(model_type="gpt2"), 'model_type is "gpt2"'),
-        ("config.json", config(rope_scaling={"type": "yarn"}), 'rope_type is "yarn"'),
+        ("config.json", config(rope_scaling={"type": "dynamic"}), 'rope_type is "dynamic"'),
+        ("config.json", config(rope_scaling=YARN | {"mscale": 2}), "mscale is 2"),
+        ("config.json", config(rope_scaling=LLAMA3 | {"low_freq_factor": 4}), "pass less than"),
+        ("config.json", config(num_key_value_heads=3), "num_key_value_heads is 3; use a divisor"),
+        ("config.json", config(head_dim=7), "head_dim is 7; use an even number"),
         ("config.json", config(rope_parameters={"full_attention": {}}), "full_attention is {}"),
         ("config.json", config(partial_rotary_factor=0.5), "partial_rotary_factor is 0.5"),
         ("config.json", config(is_causal=False), "is_causal is false"),
