@@ -1,4 +1,4 @@
-"""A block of experts: its memory-bound parts against a copy of their bytes, and then the whole."""
+"""A whole layer of experts in each recipe, and the steps of `nb.moe` on their own."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 import narrowbit as nb
 from measure import Result, check_close, median_milliseconds, normal
-from narrowbit._src.moe.block import gated
 
 
 class Shape(NamedTuple):
@@ -22,12 +21,22 @@ class Shape(NamedTuple):
 
 
 SHAPE = Shape(experts=128, top_k=8, tokens=8192, width=2048, expert_width=768)
-RECIPES = (nb.DelayedScaling(), nb.Float8BlockScaling())
+LAYERS = {
+    "moe-layer": SHAPE,
+    "moe-layer-long": SHAPE._replace(tokens=32768),
+    "moe-layer-coarse": Shape(experts=8, top_k=2, tokens=8192, width=4096, expert_width=14336),
+}
+RECIPES = (
+    nb.DelayedScaling(),
+    nb.Float8CurrentScaling(),
+    nb.Float8BlockScaling(),
+    nb.MXFP8BlockScaling(),
+)
 
 _DTYPE = jnp.bfloat16
 _STATE = "_overwrite_with_gradient"
-_CHECKED_TOKENS = 4
-_BLOCK, _MATMULS = "block, bf16", "its matmuls"
+_CHECKED_TOKENS = 2
+_BF16, _MATMULS = "bf16", "its matmuls"
 
 Call = Callable[[], Any]
 
@@ -48,9 +57,7 @@ def _forward_and_backward(f: Callable[..., Any], gradient: Any, *operands: Any) 
     return result, *backward(gradient)
 
 
-def _parts(shape: Shape, x: jax.Array, dy: jax.Array) -> tuple[dict[str, Part], Any]:
-    """Also returns the dispatched rows and their group sizes."""
-
+def _parts(shape: Shape, x: jax.Array, dy: jax.Array) -> dict[str, Part]:
     def route(logits: jax.Array) -> Any:
         def loss(logits: jax.Array) -> tuple[jax.Array, nb.moe.Routing]:
             routing = nb.moe.route(logits, shape.top_k, normalize=True)
@@ -76,13 +83,7 @@ def _parts(shape: Shape, x: jax.Array, dy: jax.Array) -> tuple[dict[str, Part], 
     parts["combine, backward"] = _part(combine_backward, dy, rows, placement, routing.weights)
     # Each token's weights sum to 1.
     check_close("combine of dispatch", parts["combine, forward"].call(), x, 0.01)
-
-    gate = functools.partial(gated, jax.nn.silu)
-    gate_up = jnp.ones((len(rows), 2 * shape.expert_width), _DTYPE)
-    parts["gate, forward"] = _part(gate, gate_up)
-    hidden = parts["gate, forward"].call()
-    parts["gate, backward"] = _part(lambda g, dy: jax.vjp(gate, g)[1](dy), gate_up, hidden)
-    return parts, (rows, placement.group_sizes)
+    return parts
 
 
 def _layer(shape: Shape, recipe: nb.Recipe | None) -> nb.linen.MoE:
@@ -106,27 +107,38 @@ def _params(shape: Shape, x: jax.Array) -> dict[str, jax.Array]:
     return params
 
 
-def _block(
+def both_passes(
     shape: Shape, recipe: nb.Recipe | None, params: Any, x: jax.Array, dy: jax.Array
-) -> Call:
+) -> functools.partial[Any]:
     """Returns y, dx, the parameters' gradients and the next state, from a state in use."""
 
     def apply(x: jax.Array, params: Any, state: Any) -> Any:
         variables = {"params": params, _STATE: state}
         return _layer(shape, recipe).apply(variables, x)
 
-    run = functools.partial(jax.jit(_forward_and_backward, static_argnums=0), apply, dy, x, params)
     state = dict.fromkeys(("gate_up", "down"), nb.init_state(recipe, shape.experts))
+    step = jax.jit(functools.partial(_forward_and_backward, apply))
+    run = functools.partial(step.lower(dy, x, params, state).compile(), dy, x, params)
     return functools.partial(run, run(state)[-1])
 
 
-@jax.jit
-def _matmuls(params: Any, rows: jax.Array, sizes: jax.Array, hidden: jax.Array) -> Any:
-    """The block's six ragged matmuls with nothing between them."""
-    project = functools.partial(nb.ragged_dot, group_sizes=sizes)
-    gate_up = params["gate_up_kernel"]
-    y, backward = jax.vjp(project, rows, gate_up.reshape(*gate_up.shape[:2], -1))
-    return y, backward(y), _forward_and_backward(project, rows, hidden, params["down_kernel"])
+def _matmuls(shape: Shape, params: Any, x: jax.Array) -> Call:
+    """The layer's six ragged matmuls, with nothing between them."""
+
+    @jax.jit
+    def operands(params: Any, x: jax.Array) -> tuple[jax.Array, ...]:
+        experts = nb.moe.route(x @ params["router_kernel"], shape.top_k).experts
+        placement = nb.moe.place(experts, shape.experts)
+        rows = nb.moe.dispatch(x, placement)
+        return rows, placement.group_sizes, normal(6, (len(rows), shape.expert_width), _DTYPE)
+
+    @jax.jit
+    def multiply(params: Any, rows: jax.Array, sizes: jax.Array, hidden: jax.Array) -> Any:
+        project = functools.partial(nb.ragged_dot, group_sizes=sizes)
+        y, backward = jax.vjp(project, rows, jax.lax.collapse(params["gate_up_kernel"], 2))
+        return y, backward(y), _forward_and_backward(project, rows, hidden, params["down_kernel"])
+
+    return functools.partial(multiply, params, *operands(params, x))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -141,33 +153,43 @@ def _by_token(top_k: int, params: Any, x: jax.Array) -> jax.Array:
     return dot(weights, dot(jax.nn.silu(gate) * up, params["down_kernel"][experts]))
 
 
-def run(workload: str, rounds: int, shape: Shape = SHAPE) -> Iterator[Result]:
+def steps(workload: str, rounds: int, shape: Shape = SHAPE) -> Iterator[Result]:
     x, dy = (normal(seed, (shape.tokens, shape.width), _DTYPE) for seed in (0, 1))
-    params = _params(shape, x)
-    timed = functools.partial(median_milliseconds, rounds=rounds, round_seconds=0.015)
-
-    parts, (rows, sizes) = _parts(shape, x, dy)
+    parts = _parts(shape, x, dy)
     # The largest array at hand: at the default shape, far more than the L2 cache holds.
-    copy = _part(jnp.copy, params["gate_up_kernel"])
-    times = timed({"copy": copy.call} | {name: part.call for name, part in parts.items()})
+    copy = _part(jnp.copy, parts["dispatch, forward"].call())
+    calls = {"copy": copy.call} | {name: part.call for name, part in parts.items()}
+    times = median_milliseconds(calls, rounds, round_seconds=0.015)
     for name, part in parts.items():
         floor = times["copy"] * part.bytes_moved / copy.bytes_moved
         yield Result(workload, name, "copy", "ms", times[name], floor)
 
-    blocks = {_BLOCK: _block(shape, None, params, x, dy)}
-    y, dx, gradients, _ = blocks[_BLOCK]()
+
+def layer(workload: str, rounds: int, shape: Shape) -> Iterator[Result]:
+    x, dy = (normal(seed, (shape.tokens, shape.width), _DTYPE) for seed in (0, 1))
+    params = _params(shape, x)
+    passes = {_BF16: both_passes(shape, None, params, x, dy)}
+    y, dx, gradients, _ = passes[_BF16]()
     expected = _by_token(shape.top_k, params, x[:_CHECKED_TOKENS])
-    check_close(f"y of {_BLOCK}", y[:_CHECKED_TOKENS], expected, 0.02)
+    check_close(f"y of {_BF16}", y[:_CHECKED_TOKENS], expected, 0.02)
     for recipe in RECIPES:
-        name = f"block, {type(recipe).__name__}"
-        blocks[name] = _block(shape, recipe, params, x, dy)
-        our_y, our_dx, our_gradients, _ = blocks[name]()
+        name = type(recipe).__name__
+        passes[name] = both_passes(shape, recipe, params, x, dy)
+        our_y, our_dx, our_gradients, _ = passes[name]()
         check_close(f"y of {name}", our_y, y, 0.15)
         check_close(f"dx of {name}", our_dx, dx, 0.15)
-        check_close(f"dw of {name}", our_gradients["down_kernel"], gradients["down_kernel"], 0.15)
+        for kernel, gradient in gradients.items():
+            check_close(f"{kernel}'s gradient of {name}", our_gradients[kernel], gradient, 0.15)
+    del gradients, our_gradients
 
-    hidden = normal(6, (len(rows), shape.expert_width), _DTYPE)
-    times = timed({_MATMULS: functools.partial(_matmuls, params, rows, sizes, hidden), **blocks})
-    for name in blocks:
-        peer = _MATMULS if name == _BLOCK else _BLOCK
-        yield Result(workload, name, peer, "ms", times[name], times[peer])
+    times = median_milliseconds({_MATMULS: _matmuls(shape, params, x), **passes}, rounds)
+    for name in passes:
+        peer = _MATMULS if name == _BF16 else _BF16
+        yield Result(workload, name, peer, "ms", times[name], times[peer], shape=shape)
+
+    def memory(name: str) -> float:
+        compiled: Any = passes[name].func
+        return float(compiled.memory_analysis().temp_size_in_bytes / 2**20)
+
+    for name in passes:
+        yield Result(workload, f"{name}, memory", _BF16, "MiB", memory(name), memory(_BF16))

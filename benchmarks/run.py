@@ -33,7 +33,8 @@ _GPU_WORKLOADS = (
     "block",
     "startup",
     *grouped.GPU_SHAPES,
-    "moe-block",
+    *moe.LAYERS,
+    "moe-steps",
     *attention.GPU_WORKLOADS,
     "attn-context",
     "te",
@@ -69,10 +70,12 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return block.run(workload, rounds, block.Shape(*shape) if extents else None)
     if (on_gpu and workload == "fused") or (kind == "fused" and len(shape) == 2 and all(shape)):
         return fused.run(workload, rounds, shape if extents else None)
-    if on_gpu and workload == "moe-block":
-        return moe.run(workload, rounds)
-    if kind == "moe-block" and len(shape) == 5 and all(shape):
-        return moe.run(workload, rounds, moe.Shape(*shape))
+    if on_gpu and workload == "moe-steps":
+        return moe.steps(workload, rounds)
+    if (on_gpu and workload in moe.LAYERS) or (
+        kind == "moe-layer" and len(shape) == 5 and all(shape)
+    ):
+        return moe.layer(workload, rounds, moe.Shape(*shape) if extents else moe.LAYERS[workload])
     if workload in (_GPU_WORKLOADS if on_gpu else _CPU_WORKLOADS):
         if workload == "residuals":
             return dense.residuals(workload)
@@ -104,7 +107,7 @@ def main() -> None:
         help=f"on a GPU {', '.join(_GPU_WORKLOADS)}; on a CPU {', '.join(_CPU_WORKLOADS)}; or a "
         "shape, as dense:TOKENSxINxOUT, moe:EXPERTSxTOKENSxINxOUT, casts:ROWSxCOLUMNS, "
         "fused:ROWSxCOLUMNS, block:BATCHxLENGTHxHEADSxKEYHEADSxHEADWIDTHxMLPWIDTH, "
-        "moe-block:EXPERTSxTOPKxTOKENSxWIDTHxEXPERTWIDTH or "
+        "moe-layer:EXPERTSxTOPKxTOKENSxWIDTHxEXPERTWIDTH or "
         "attn:BATCHxLENGTHxHEADSxKEYHEADSxWIDTHxVALUEWIDTH[xWINDOW] "
         "(default: all for this machine)",
     )

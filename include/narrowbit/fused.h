@@ -34,6 +34,7 @@ struct Activation {
 struct Activated {
   ConstView x;
   Activation activation;
+  const float* row_weights = nullptr;  ///< If given, each multiplies its row of the activation.
 };
 
 /// The gradient of `of.x`. `dy` has the shape and dtype of the activation.
@@ -47,8 +48,22 @@ struct LogitsGrad {
   CrossEntropy of;
 };
 
+/// Row i is the row `indices[i]` of the single matrix x, or zeros if x has no such row.
+struct Gathered {
+  ConstView x;
+  const int32_t* indices = nullptr;
+  int64_t rows = 0;
+  /// Optionally the inverse, with which a GPU writes `values` faster: for each row of x, `copies`
+  /// entries that list all the rows which name it. An entry that is no row is ignored.
+  const int32_t* inverse = nullptr;
+  int32_t copies = 0;
+};
+
+/// The columns of an activation that one partial gradient of a row's weight covers.
+inline constexpr int kWeightGradColumns = 128;
+
 /// A matrix that is computed in float32 and rounded to the dtype of x.
-using Source = std::variant<Normalized, Activated, ActivationGrad, LogitsGrad>;
+using Source = std::variant<Normalized, Activated, ActivationGrad, LogitsGrad, Gathered>;
 
 /// The dtype and the shape of a source's matrix, with no data.
 ConstView matrix_of(const Source& source);
@@ -65,6 +80,10 @@ struct FusedArgs {
   float* column_sums = nullptr;
   Peak* peaks = nullptr;
   const Peak* measured_peaks = nullptr;  ///< As in `QuantizeArgs`.
+  std::optional<Groups> groups;          ///< Likewise. They rule out `values`.
+  /// For an `ActivationGrad` with row weights: [all rows, ceil(width / kWeightGradColumns)] terms,
+  /// whose sums are the weights' gradients. Those of the rows of no group are left unwritten.
+  float* weight_grads = nullptr;
 };
 
 namespace cpu {

@@ -58,6 +58,37 @@ Status check_source(const char* name, const ActivationGrad& source) {
 
 Status check_source(const char* name, const LogitsGrad& source) { return check(name, source.of); }
 
+Status check_source(const char* name, const Gathered& source) {
+  NARROWBIT_RETURN_IF_ERROR(check(name, source.x));
+  NARROWBIT_RETURN_IF_ERROR(check(name, matrix_of(source).shape));
+  if (source.x.shape.matrices() != 1) {
+    return Status::invalid_argument(name, " has shape ", source.x.shape,
+                                    "; gather from a single matrix");
+  }
+  if (source.rows == 0 || source.indices != nullptr) return {};
+  return Status::invalid_argument(name, " has null indices; pass ", source.rows);
+}
+
+Status check_groups(const FusedArgs& args, const Shape& shape) {
+  if (!args.groups) return {};
+  NARROWBIT_RETURN_IF_ERROR(check("fused: groups", *args.groups));
+  if (const Shape divided{1, 1, args.groups->rows, shape.columns}; shape != divided) {
+    return Status::invalid_argument("fused: source has shape ", shape, "; its groups divide ",
+                                    divided);
+  }
+  if (args.values == nullptr) return {};
+  return Status::invalid_argument("fused: values is given with groups; ask for it without them");
+}
+
+Status check_weight_grads(const FusedArgs& args) {
+  const auto* grad = std::get_if<ActivationGrad>(&args.source);
+  if (args.weight_grads == nullptr || (grad != nullptr && grad->of.row_weights != nullptr)) {
+    return {};
+  }
+  return Status::invalid_argument("fused: weight_grads is given, but the source has none; pass an ",
+                                  "ActivationGrad with row_weights");
+}
+
 }  // namespace
 
 ConstView matrix_of(const Source& source) {
@@ -69,6 +100,9 @@ ConstView matrix_of(const Source& source) {
     matrix.shape.columns /= activated->activation.gated ? 2 : 1;
   } else if (const auto* loss = std::get_if<LogitsGrad>(&source)) {
     matrix = loss->of.logits;
+  } else if (const auto* gathered = std::get_if<Gathered>(&source)) {
+    matrix = gathered->x;
+    matrix.shape.rows = gathered->rows;
   } else {
     matrix = std::get<ActivationGrad>(source).of.x;
   }
@@ -78,7 +112,7 @@ ConstView matrix_of(const Source& source) {
 
 QuantizeArgs casts_of(const FusedArgs& args) {
   return {matrix_of(args.source), args.rowwise, args.columnwise, args.amax,
-          args.column_sums,       {},           args.peaks,      args.measured_peaks};
+          args.column_sums,       args.groups,  args.peaks,      args.measured_peaks};
 }
 
 Status check(const NormArgs& args) {
@@ -101,20 +135,24 @@ Status check(const NormGradArgs& args) {
 Status check(const FusedArgs& args) {
   NARROWBIT_RETURN_IF_ERROR(std::visit(
       [](const auto& source) { return check_source("fused: source", source); }, args.source));
-  const Shape shape = matrix_of(args.source).shape;
-  NARROWBIT_RETURN_IF_ERROR(check_optional("fused: values", args.values, shape.size()));
+  const Shape matrix = matrix_of(args.source).shape;
+  NARROWBIT_RETURN_IF_ERROR(check_optional("fused: values", args.values, matrix.size()));
+  NARROWBIT_RETURN_IF_ERROR(check_groups(args, matrix));
+  NARROWBIT_RETURN_IF_ERROR(check_weight_grads(args));
+  const Shape shape = copy_shape(matrix, args.groups);
+  const int64_t tensors = tensor_count(matrix, args.groups);
   if (args.rowwise) {
-    NARROWBIT_RETURN_IF_ERROR(check_cast("fused: rowwise", *args.rowwise, shape, shape.tensors));
+    NARROWBIT_RETURN_IF_ERROR(check_cast("fused: rowwise", *args.rowwise, shape, tensors));
   }
   if (args.columnwise) {
     NARROWBIT_RETURN_IF_ERROR(
-        check_cast("fused: columnwise", *args.columnwise, shape.transposed(), shape.tensors));
+        check_cast("fused: columnwise", *args.columnwise, shape.transposed(), tensors));
   }
   if (args.measured_peaks != nullptr &&
-      (args.values != nullptr || args.hadamard_rowwise_amax != nullptr ||
-       args.hadamard_columnwise_amax != nullptr)) {
-    return Status::invalid_argument("fused: measured_peaks is given with values or a Hadamard ",
-                                    "amax; ask the first call for those");
+      (args.values != nullptr || args.weight_grads != nullptr ||
+       args.hadamard_rowwise_amax != nullptr || args.hadamard_columnwise_amax != nullptr)) {
+    return Status::invalid_argument("fused: measured_peaks is given with values, weight_grads or ",
+                                    "a Hadamard amax; ask the first call for those");
   }
   return check_peaks("fused", casts_of(args));
 }

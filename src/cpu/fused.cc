@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 #include <variant>
 #include <vector>
 
@@ -71,10 +72,29 @@ void load_halves(const Activated& source, const Span& span, Line& x, Line& up) {
   }
 }
 
-void compute(const Activated& source, const Span& span, Line& line) {
+void weigh(const Activated& source, int64_t row, Line& line) {
+  if (source.row_weights == nullptr) return;
+  vectorised([&line, weight = source.row_weights[row]] {
+    for (float& value : line) value *= weight;
+  });
+}
+
+void activate(const Activated& source, const Span& span, Line& line) {
   Line up;
   load_halves(source, span, line, up);
   vectorised([&] { Activator<Tile::kSize, Sigmoid>(source.activation, line).forward(line, up); });
+}
+
+void compute(const Activated& source, const Span& span, Line& line) {
+  activate(source, span, line);
+  weigh(source, span.row, line);
+}
+
+void compute(const Gathered& source, const Span& span, Line& line) {
+  const Shape& shape = source.x.shape;
+  const int64_t row = source.indices[span.row];
+  const int count = row >= 0 && row < shape.rows ? span.count : 0;
+  load(source.x.dtype, source.x.data, row * shape.columns + span.column, count, line);
 }
 
 /// A span may cross from the gradient of x into that of `up`.
@@ -89,6 +109,7 @@ void compute(const ActivationGrad& source, const Span& span, Line& line) {
     Line dy;
     load_halves(source.of, part, x, up);
     load(source.of.x.dtype, source.dy, part.row * width + part.column, part.count, dy);
+    weigh(source.of, part.row, dy);
     vectorised(
         [&] { Activator<Tile::kSize, Sigmoid>(source.of.activation, x).backward(x, up, dy); });
     std::copy_n(span.column + done < width ? x : up, part.count, line + done);
@@ -104,6 +125,23 @@ void compute(const LogitsGrad& source, const Span& span, Line& line) {
   vectorised([&] { rule.apply<SoftmaxMath>(rows.softcap, static_cast<int>(span.column), line); });
 }
 
+/// Stores the span's term of its row weight's gradient. A span of `up` has none.
+void store_weight_grad(const ActivationGrad& source, Span span, float* weight_grads) {
+  static_assert(Tile::kSize == kWeightGradColumns);
+  const Shape shape = matrix_of(source.of).shape;
+  if (span.column >= shape.columns) return;
+  span.count = static_cast<int>(std::min<int64_t>(span.count, shape.columns - span.column));
+  Line activation;
+  Line dy;
+  activate(source.of, span, activation);
+  load(source.of.x.dtype, source.dy, span.row * shape.columns + span.column, span.count, dy);
+  float sums[kLanes] = {};
+  for (int i = 0; i < span.count; ++i) sums[i % kLanes] += activation[i] * dy[i];
+  const int64_t terms = ceil_div(shape.columns, kWeightGradColumns);
+  weight_grads[span.row * terms + span.column / kWeightGradColumns] =
+      std::accumulate(std::begin(sums), std::end(sums), 0.0F);
+}
+
 /// Fills the tile with a region of the rounded matrix, and stores that if it is wanted.
 void compute_tile(const FusedArgs& args, const ConstView& matrix, const Region& region,
                   Tile& tile) {
@@ -112,6 +150,9 @@ void compute_tile(const FusedArgs& args, const ConstView& matrix, const Region& 
                     region.column, region.columns};
     Line line;
     std::visit([&](const auto& source) { compute(source, span, line); }, args.source);
+    if (args.weight_grads != nullptr) {
+      store_weight_grad(std::get<ActivationGrad>(args.source), span, args.weight_grads);
+    }
     float* const to = tile.values[row];
     visit_data(matrix.dtype, args.values, [&]<typename Value>(Value* values) {
       Value unwanted[Tile::kSize];
@@ -134,15 +175,16 @@ void compute_tile(const FusedArgs& args, const ConstView& matrix, const Region& 
 Status fused(const FusedArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const QuantizeArgs casts = casts_of(args);
-  const AmaxArgs transformed{
-      casts.input, nullptr, args.hadamard_rowwise_amax, args.hadamard_columnwise_amax, {}};
+  const AmaxArgs transformed{casts.input, nullptr, args.hadamard_rowwise_amax,
+                             args.hadamard_columnwise_amax, args.groups};
   const auto pass = [&](const auto& visit) {
-    const auto compute_and_visit = [&](const Region& region) {
-      Tile tile(region.rows, static_cast<int>(round_up(region.columns, kLanes)));
-      compute_tile(args, casts.input, region, tile);
+    const auto compute_and_visit = [&](const Region& source, const Region& region) {
+      Tile tile(source.rows, static_cast<int>(round_up(source.columns, kLanes)));
+      compute_tile(args, casts.input, source, tile);
+      tile.pad_rows(region.rows);
       visit(region, tile);
     };
-    for_each_region(casts.input.shape, Tile::kSize, Tile::kSize, parallel_for, compute_and_visit);
+    for_each_tile_place(casts.input.shape, args.groups, parallel_for, compute_and_visit);
   };
   if (args.measured_peaks == nullptr) {
     prepare_results(casts);

@@ -117,29 +117,36 @@ void Tile::apply_hadamard() {
   });
 }
 
-void for_each_tile(const ConstView& input, const std::optional<Groups>& groups,
-                   const ParallelFor& parallel_for,
-                   const std::function<void(const Region&, Tile&)>& visit) {
+void for_each_tile_place(const Shape& input, const std::optional<Groups>& groups,
+                         const ParallelFor& parallel_for,
+                         const std::function<void(const Region&, const Region&)>& visit) {
   if (!groups) {
-    for_each_region(input.shape, Tile::kSize, Tile::kSize, parallel_for, [&](const Region& region) {
-      Tile tile(input, region);
-      visit(region, tile);
-    });
+    for_each_region(input, Tile::kSize, Tile::kSize, parallel_for,
+                    [&](const Region& region) { visit(region, region); });
     return;
   }
   const std::vector<GroupSpan> owners = band_owners(*groups);
-  const Shape used{1, 1, std::ssize(owners) * kBandRows, input.shape.columns};
+  const Shape used{1, 1, std::ssize(owners) * kBandRows, input.columns};
   for_each_region(used, Tile::kSize, Tile::kSize, parallel_for, [&](Region banded) {
     const GroupSpan& group = owners[banded.row / kBandRows];
     const int offset = static_cast<int>(banded.row) - group.first_band * kBandRows;
     Region source = banded;
     source.row = group.first_row + offset;
     source.rows = std::min(kBandRows, group.rows - offset);
-    Tile tile(input, source);
-    tile.pad_rows(kBandRows);
     banded.tensor = group.index;
-    visit(banded, tile);
+    visit(source, banded);
   });
+}
+
+void for_each_tile(const ConstView& input, const std::optional<Groups>& groups,
+                   const ParallelFor& parallel_for,
+                   const std::function<void(const Region&, Tile&)>& visit) {
+  const auto load_and_visit = [&](const Region& source, const Region& region) {
+    Tile tile(input, source);
+    tile.pad_rows(region.rows);
+    visit(region, tile);
+  };
+  for_each_tile_place(input.shape, groups, parallel_for, load_and_visit);
 }
 
 }  // namespace narrowbit::cpu

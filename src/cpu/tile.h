@@ -42,8 +42,14 @@ struct Tile {
   int columns;
 };
 
-/// Loads the input's tiles in parallel, and visits each with its region of the rowwise copy.
-/// With groups that copy is banded, and a region's tensor is its group.
+/// Cuts an input into tiles, and calls `visit(source, region)` in parallel with each one's place in
+/// the input and in the rowwise copy. With groups that copy is banded, and a region's tensor is its
+/// group.
+void for_each_tile_place(const Shape& input, const std::optional<Groups>& groups,
+                         const ParallelFor& parallel_for,
+                         const std::function<void(const Region&, const Region&)>& visit);
+
+/// Loads those tiles, and visits each with its region of the rowwise copy.
 void for_each_tile(const ConstView& input, const std::optional<Groups>& groups,
                    const ParallelFor& parallel_for,
                    const std::function<void(const Region&, Tile&)>& visit);

@@ -2,6 +2,7 @@
 #include "cuda/launch.cuh"
 #include "xla/attention.h"
 #include "xla/decode.h"
+#include "xla/routing.h"
 
 namespace narrowbit::ffi {
 namespace {
@@ -64,6 +65,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_cuda_ragged_matmul,
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_hopper_ragged_matmul,
                               (handle<kRaggedMatmul, hopper::ragged_matmul>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_top_k, (handle<kTopK, cuda::top_k>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_place, (handle<kPlace, cuda::place>), binding(),
                               {kCapturable});
 NARROWBIT_DEFINE_ATTENTION_SYMBOLS(cuda, kCapturable)
 NARROWBIT_DEFINE_ATTENTION_SYMBOLS(hopper, kCapturable)

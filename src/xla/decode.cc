@@ -165,13 +165,26 @@ CrossEntropyArgs decode_cross_entropy(Call& call) {
   return args;
 }
 
+Gathered decode_gathered(Call& call) {
+  Gathered gathered{.x = values(call, "x"), .rows = call.integer("gathered_rows")};
+  gathered.indices =
+      static_cast<const int32_t*>(call.array(kOperand, "indices", DataType::S32, gathered.rows));
+  gathered.copies = call.integer("copies");
+  gathered.inverse = static_cast<const int32_t*>(
+      call.array(kOperand, "inverse", DataType::S32, gathered.x.shape.rows * gathered.copies));
+  return gathered;
+}
+
 Source decode_source(Call& call) {
+  if (call.has("gathered_rows")) return decode_gathered(call);
   if (call.has("z_loss")) return LogitsGrad{decode_rows_of_logits(call, kOperand)};
   if (!call.has("function")) return decode_normalized(call, kOperand);
-  const Activated activated{
-      values(call, "x"),
-      {static_cast<Nonlinearity>(call.integer("function")), call.flag("gated"), call.real("alpha"),
-       call.real("limit"), call.real("offset")}};
+  Activated activated{values(call, "x"),
+                      {static_cast<Nonlinearity>(call.integer("function")), call.flag("gated"),
+                       call.real("alpha"), call.real("limit"), call.real("offset")}};
+  if (const Shape& shape = activated.x.shape; call.optional_flag("row_weights")) {
+    activated.row_weights = call.floats(kOperand, "row_weights", shape.matrices() * shape.rows);
+  }
   if (!call.flag("gradient")) return activated;
   return ActivationGrad{activated, array_like(call, kOperand, "dy", matrix_of(activated))};
 }
@@ -180,20 +193,27 @@ FusedArgs decode_fused(Call& call) {
   FusedArgs args;
   args.source = decode_source(call);
   const ConstView matrix = matrix_of(args.source);
-  const Shape& shape = matrix.shape;
+  args.groups = optional_groups(call);
+  const Shape shape = copy_shape(matrix.shape, args.groups);
+  const int64_t tensors = tensor_count(shape, args.groups);
   // A call names only the results that it has.
   const auto floats = [&](const std::string& name, int64_t count) {
     return call.optional_flag(name) ? call.floats(kResult, name, count) : nullptr;
   };
   if (call.optional_flag("values")) args.values = array_like(call, kResult, "values", matrix);
-  args.rowwise = decode_cast(call, "rowwise", shape, std::nullopt);
-  args.columnwise = decode_cast(call, "columnwise", shape.transposed(), std::nullopt);
-  args.amax = floats("plain", shape.tensors);
-  args.peaks = optional_peaks(call, kResult, "peak", shape.tensors);
-  args.hadamard_rowwise_amax = floats("hadamard_rowwise", shape.tensors);
-  args.hadamard_columnwise_amax = floats("hadamard_columnwise", shape.tensors);
+  args.rowwise = decode_cast(call, "rowwise", shape, args.groups);
+  args.columnwise = decode_cast(call, "columnwise", shape.transposed(), args.groups);
+  args.amax = floats("plain", tensors);
+  args.peaks = optional_peaks(call, kResult, "peak", tensors);
+  args.hadamard_rowwise_amax = floats("hadamard_rowwise", tensors);
+  args.hadamard_columnwise_amax = floats("hadamard_columnwise", tensors);
   args.column_sums = floats("column_sums", band_sums(shape, kBandRows));
-  args.measured_peaks = decode_check(call, args, shape.tensors);
+  if (const auto* grad = std::get_if<ActivationGrad>(&args.source)) {
+    const Shape of = matrix_of(grad->of).shape;
+    args.weight_grads =
+        floats("weight_grads", ceil_div(of.columns, kWeightGradColumns) * of.matrices() * of.rows);
+  }
+  args.measured_peaks = decode_check(call, args, tensors);
   return args;
 }
 

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdint>
 #include <string>
 
 namespace narrowbit {
@@ -40,6 +41,25 @@ TEST(FusedChecks, RefuseAnUnsoundActivation) {
   expect_refused(check_source(Activated{kInput, {.limit = 0.0F}}), "make it positive");
   expect_refused(check_source(Activated{kInput, {.offset = 1.0F}}), "set gated too");
   expect_refused(check_source(ActivationGrad{{kInput, {}}}), "null dy");
+}
+
+TEST(FusedChecks, RefuseUnsoundRowsOfExperts) {
+  constexpr int32_t kIndices[] = {1, 0, 1};
+  const Gathered gathered{kInput, kIndices, 3};
+  EXPECT_TRUE(check_source(gathered).ok());
+  expect_refused(check_source(Gathered{kInput, nullptr, 3}), "null indices");
+  expect_refused(check_source(Gathered{{buffer, DType::kFloat32, {2, 1, 1, 4}}}), "single matrix");
+
+  FusedArgs args;
+  args.source = gathered;
+  args.groups = Groups{kIndices, 3, 2};
+  expect_refused(check(args), "its groups divide");
+  args.groups = Groups{kIndices, 3, 3};
+  EXPECT_TRUE(check(args).ok());
+  args.weight_grads = buffer;
+  expect_refused(check(args), "with row_weights");
+  args.values = buffer;
+  expect_refused(check(args), "values is given with groups");
 }
 
 }  // namespace

@@ -31,6 +31,7 @@ def route_by_token(logits, score, normalize, bias, mask):
     for token in zip(*np.nonzero(mask), strict=True):
         powers = np.exp(logits[token].astype(np.float64))
         scores = powers / (powers.sum() if score == "softmax" else 1 + powers)
+        scores = np.sqrt(np.log1p(powers)) if score == "sqrtsoftplus" else scores
         chosen = experts[token] = np.argsort(-scores - bias, kind="stable")[:TOP_K]
         weights[token] = scores[chosen] / (scores[chosen].sum() if normalize else 1)
         load[chosen] += 1
@@ -38,7 +39,7 @@ def route_by_token(logits, score, normalize, bias, mask):
     return experts, weights, load, EXPERTS * (load / load.sum()) @ shares
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus"])
 @pytest.mark.parametrize(("normalize", "biased"), [(False, False), (False, True), (True, True)])
 def test_route_and_its_gradient_match_a_loop_over_the_real_tokens(score, normalize, biased):
     mask = normal(0, *TOKENS) > -0.5
@@ -75,7 +76,7 @@ def test_an_even_load_has_a_loss_of_one_and_a_collapsed_one_the_number_of_expert
     assert route(30 * np.eye(4)[[0, 0, 0, 0]]) == pytest.approx(4)
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus"])
 def test_extreme_logits_keep_their_order_and_finite_gradients(score):
     logits = [[-300, -200, -200, -np.inf], [40, 60, 50, 0], [-np.inf, 1, -np.inf, 1]]
 

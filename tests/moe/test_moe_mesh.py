@@ -1,5 +1,6 @@
 """The Linen block with its tokens and experts split over CPU devices, against one device."""
 
+import collections
 import functools
 import math
 import re
@@ -101,24 +102,29 @@ def comparable(results):
 
 
 def check_traffic(compiled, name, mode, sizes, capacity_factor):
-    """Rows travel four times, and nothing else of any size but the kernels' gradients."""
+    """Tokens travel four times, and nothing else of any size but the kernels' gradients."""
     along_data, along_experts = sizes.get("data", 1), sizes.get("expert", 1)
     shards, own = along_data * along_experts, EXPERTS // along_experts
-    pair = MASK.size // shards * min(TOP_K, own)
+    pair = MASK.size // shards
     if capacity_factor:
         pair = min(pair, own * math.ceil(capacity_factor * MASK.size * TOP_K / EXPERTS))
-    expected = {}
+    expected = collections.Counter()
     if along_experts > 1:
-        expected["all-to-all", "f32"] = 4 * along_experts * pair * WIDTH * 4
+        # x and dy go as codes and a scale, if that is the token's own. Choices and weights follow.
+        codes = {"block": WIDTH + 4, "mxfp8": WIDTH + 1}.get(name, 0)
+        floats = (2 if codes else 4) * WIDTH + 2 * 2 * TOP_K
+        expected["all-to-all", "u8"] = 2 * along_experts * pair * codes
+        expected["all-to-all", "f32"] = along_experts * pair * floats * 4
+        expected["all-gather", "s32"] = along_experts**2 * 4
     borrowed = {"block": 127, "mxfp8": 31, "nvfp4": 15}.get(name, 0)
     if borrowed := borrowed * (along_data > 1 and mode != "manual"):
         steps = 1 + math.ceil(math.log2(along_data - 1))
-        expected["collective-permute", "f32"] = 4 * steps * own * borrowed * WIDTH * 4
-    if along_experts > 1 or capacity_factor or borrowed:
-        expected["all-gather", "s32"] = shards * EXPERTS * 4
+        expected["collective-permute", "f32"] = steps * own * borrowed * (4 * WIDTH + 2) * 4
+    if capacity_factor or borrowed or (name == "nvfp4" and mode != "manual"):
+        expected["all-gather", "s32"] += shards * EXPERTS * 4
     traffic = hlo.traffic(compiled)
     summed = sum(traffic.pop(("all-reduce", dtype), 0) for dtype in ("f32", "s32"))
-    assert traffic == expected
+    assert traffic == +expected
     gradients = WIDTH * EXPERTS + own * 3 * WIDTH * FEATURES * ("data" in sizes)
     assert 0 < summed - 4 * gradients < 512
 
@@ -271,18 +277,18 @@ def emulated_ragged_all_to_all(
 
 
 @pytest.mark.parametrize("send", [exchange.send_padded, exchange.send_ragged])
-def test_rows_arrive_by_expert_then_sender_and_return(send, monkeypatch):
+def test_rows_arrive_by_sender_and_return(send, monkeypatch):
     monkeypatch.setattr(lax, "ragged_all_to_all", emulated_ragged_all_to_all)
-    sizes = np.int32([[2, 0, 1, 3, 0, 1], [0, 0, 0, 0, 0, 0], [1, 4, 0, 2, 0, 2]])
-    # A row holds its expert, its sender and its index, counted from 1.
+    sizes = np.int32([[2, 4, 1], [0, 0, 0], [5, 2, 2]])
+    # A row holds its receiver, its sender and its index, counted from 1.
     rows = np.zeros((3, 9, 3), F32)
     for sender, own in enumerate(sizes):
-        for index, expert in enumerate(np.repeat(range(6), own)):
-            rows[sender, index] = expert + 1, sender + 1, index + 1
+        for index, receiver in enumerate(np.repeat(range(3), own)):
+            rows[sender, index] = receiver + 1, sender + 1, index + 1
 
     @jax.shard_map(in_specs=P("expert"), out_specs=P("expert"))
     def there_and_back(rows, sizes):
-        plan = exchange.to_experts("expert", "ragged", lax.all_gather(sizes[0], "expert"), 9, 5, 5)
+        plan = exchange.exchange_of("expert", "ragged", lax.all_gather(sizes[0], "expert"), 9, 5)
         received = send(rows[0], plan)
         return received[None], send(received, plan.inverse)[None]
 
@@ -290,8 +296,8 @@ def test_rows_arrive_by_expert_then_sender_and_return(send, monkeypatch):
     (received, returned), _ = run_sharded(there_and_back, mesh_of(expert=3), *arguments)
 
     for shard, arrived in enumerate(np.asarray(received).tolist()):
-        own = sorted(row for row in rows.reshape(-1, 3).tolist() if (row[0] + 1) // 2 == shard + 1)
-        assert arrived == own + [[0, 0, 0]] * (10 - len(own))
+        own = sorted(row for row in rows.reshape(-1, 3).tolist() if row[0] == shard + 1)
+        assert arrived == own + [[0, 0, 0]] * (15 - len(own))
     assert_array_equal(returned, rows)
 
 
@@ -301,7 +307,7 @@ def test_rows_arrive_by_expert_then_sender_and_return(send, monkeypatch):
 def test_a_gpu_program_has_the_chosen_exchange(choice, collective):
     @jax.shard_map(in_specs=P("expert"), out_specs=P("expert"))
     def send(rows, sizes):
-        return exchange.send(rows, exchange.to_experts("expert", choice, sizes, 2, 8, 2))
+        return exchange.send(rows, exchange.exchange_of("expert", choice, sizes, 2, 2))
 
     with jax.set_mesh(mesh_of(expert=4)):
         traced = jax.jit(send).trace(np.ones((8, 4), F32), np.zeros((16, 4), np.int32))

@@ -10,9 +10,10 @@ from jax import P
 
 import hlo
 import narrowbit as nb
+from narrowbit._src.dense import vjp
 from narrowbit._src.dense.options import Options
 from narrowbit._src.formats.groups import Groups
-from narrowbit._src.ragged.api import ragged_dot_of_pieces
+from narrowbit._src.ragged.api import ragged_matmul
 from sharding_support import (
     MODES,
     STOCHASTIC_RECIPES,
@@ -163,10 +164,15 @@ def test_pieces_of_groups_draw_the_bits_of_the_whole(native):
     options = {"recipe": nb.Recipe((noisy, noisy)), "key": raw_key(1), "implementation": native}
     x, w = arrays((300, 64), (3, 64, 32))
     rows = np.r_[15:160, 290:300]
-    pieces = Groups(np.int32([145, 10]), len(rows)), np.int32([128 + 5, 384 + 130]), 1
+    groups, checked = Groups(np.int32([145, 10]), len(rows)), {"state": None, "amax_axes": None}
 
-    checked = Options(op="test", state=None, amax_axes=None, **options)
-    y = jax.jit(functools.partial(ragged_dot_of_pieces, checked))(x[rows], w[1:], *pieces)
+    def of_pieces(x, w):
+        settings, weights = ragged_matmul(Options(op="test", **checked, **options), x, w, groups)
+        origins, first_group = np.int32([128 + 5, 384 + 130]), np.uint32(1)
+        random = weights.random._replace(group_origins=origins, first_group=first_group)
+        return vjp.apply_one(settings, x[None], weights._replace(random=random), groups)[0]
+
+    y = jax.jit(of_pieces)(x[rows], w[1:])
 
     whole = jax.jit(functools.partial(nb.ragged_dot, **options))(x, w, np.int32([10, 150, 140]))
     assert_accurate(y, np.asarray(whole)[rows])

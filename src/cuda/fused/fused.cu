@@ -7,101 +7,41 @@
 #include "core/dispatch.h"
 #include "core/fused_checks.h"
 #include "core/fused_formats.h"
-#include "cuda/fused/sources.cuh"
-#include "cuda/quantize/caster.cuh"
-#include "cuda/quantize/peak.cuh"
+#include "cuda/fused/results.cuh"
+#include "cuda/fused/streamed.h"
 #include "cuda/quantize/recast.cuh"
 #include "narrowbit/fused.h"
 
 namespace narrowbit::cuda {
 namespace {
 
-constexpr const char* kOp = "fused";
+constexpr const char* kOp = kFusedOp;
 
 /// About as many thread blocks as a large GPU runs at once.
 constexpr int kLeadTiles = 396;
 
-struct Params {
-  SourceParams source;
-  Lead lead;
-  CastParams casts;
-  Format format;
-  void* values;
-  float* hadamard_rowwise_amax;
-  float* hadamard_columnwise_amax;
-
-  [[nodiscard]] __host__ __device__ bool has_copies() const {
-    return casts.rowwise.wanted || casts.columnwise.wanted;
-  }
-};
-
-using Bfloat16Tile = Tile<DType::kBfloat16>;
-
-template <Element kElement, Scaling kScaling>
-__device__ __forceinline__ void cast_both(const Bfloat16Tile& tile, const CastParams& casts,
-                                          const TilePlace& place, const TileSource& rows) {
-  constexpr bool kPlain = kScaling != Scaling::kNv;
-  if constexpr (is_nv(kScaling)) __syncthreads();  // An earlier cast may be reading its scales.
-  Caster<Direction::kRowwise, kElement, kScaling, kPlain> rowwise(casts.rowwise, place, rows);
-  Caster<Direction::kColumnwise, kElement, kScaling, kPlain> columnwise(casts.columnwise, place,
-                                                                        rows);
-  if constexpr (is_nv(kScaling)) __syncthreads();
-  TileAmax tile_amax;
-  rowwise.cast(tile, tile_amax);
-  columnwise.cast(tile, tile_amax);
-}
-
-__device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile, const Params& params,
-                                                 const TilePlace& place, const TileSource& rows) {
-  const CastParams& casts = params.casts;
-  if (casts.amax != nullptr) {
-    publish_amax(thread_amax<Direction::kRowwise>(tile, false), casts.amax + rows.tensor);
-  }
-  if (casts.peaks != nullptr) publish_peak(tile, casts.input.grouped, casts.peaks + rows.tensor);
-  if (params.hadamard_rowwise_amax != nullptr) {
-    publish_amax(thread_amax<Direction::kRowwise>(tile, true),
-                 params.hadamard_rowwise_amax + rows.tensor);
-  }
-  if (params.hadamard_columnwise_amax != nullptr) {
-    publish_amax(thread_amax<Direction::kColumnwise>(tile, true),
-                 params.hadamard_columnwise_amax + rows.tensor);
-  }
-  if (casts.column_sums != nullptr) sum_columns(tile, casts, place);
-  if (!params.has_copies()) return;
-  if (has_tensor_scale(params.format.scaling)) store_tensor_scales(casts, place);
-  if (params.format.scaling == Scaling::kBlock1x128) {
-    cast_both<Element::kE4M3, Scaling::kBlock1x128>(tile, casts, place, rows);
-  } else if (params.format.scaling == Scaling::kMx) {
-    cast_both<Element::kE4M3, Scaling::kMx>(tile, casts, place, rows);
-  } else if (params.format.scaling == Scaling::kNv) {
-    cast_both<Element::kE2M1, Scaling::kNv>(tile, casts, place, rows);
-  } else if (params.format.element == Element::kE4M3) {
-    cast_both<Element::kE4M3, Scaling::kTensor>(tile, casts, place, rows);
-  } else {
-    cast_both<Element::kE5M2, Scaling::kTensor>(tile, casts, place, rows);
-  }
-}
-
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
-    fused_kernel(const __grid_constant__ Params params, GridOrigin origin) {
+    fused_kernel(const __grid_constant__ FusedParams params, GridOrigin origin) {
   // A pass without copies goes backwards, which leaves in the L2 cache what a cast reads first.
   int band = params.has_copies() ? blockIdx.y : gridDim.y - 1 - blockIdx.y;
-  const Shape& shape = params.source.x.shape;
+  const Shape& shape = params.casts.input.view.shape;
   const auto place_of = [&](int half) {
     // Deriving a place anew is cheaper than the registers that all formats' addresses would take.
     keep_in_register(band);
     return TilePlace(shape, origin.z + blockIdx.z, origin.y + band, blockIdx.x + half * gridDim.x);
   };
   const TilePlace first = place_of(0);
-  TileComputer<kDType>(params.source, first, TileSource(shape, first), params.values)
-      .compute(params.lead);
+  const TileSource rows(params.casts.input, first);
+  const int owner = owner_of(rows);
+  if (owner >= 0) {
+    TileComputer<kDType>(params.source, first, rows, params.values).compute(params.lead);
+  }
   if constexpr (kDType == DType::kBfloat16) {
     params.casts.take_turn();
 #pragma unroll 1
     for (int half = 0; half < params.source.halves; ++half) {
-      const TilePlace place = place_of(half);
-      measure_and_cast(Bfloat16Tile(half), params, place, TileSource(shape, place));
+      finish_tile(Bfloat16Tile(half), params, place_of(half), owner);
     }
   }
 }
@@ -123,13 +63,9 @@ bool has_kernel(const Copy& copy, Format format) {
   return copy.layout.format == format && has_fused_kernel(format, copy.is_plain());
 }
 
-Status check_support(const Params& params) {
+Status check_support(const FusedParams& params) {
   const CastParams& casts = params.casts;
-  if (!params.has_copies() && casts.amax == nullptr && casts.peaks == nullptr &&
-      casts.column_sums == nullptr && params.hadamard_rowwise_amax == nullptr &&
-      params.hadamard_columnwise_amax == nullptr) {
-    return {};
-  }
+  if (!params.reads_tiles()) return {};
   const SourceParams& source = params.source;
   if (source.x.dtype == DType::kBfloat16 && (source.halves == 1 || source.width % kTileSide == 0) &&
       has_kernel(casts.rowwise, params.format) && has_kernel(casts.columnwise, params.format)) {
@@ -140,9 +76,12 @@ Status check_support(const Params& params) {
       source.x.shape, " to these copies; ask for values alone, and pass them to quantize()");
 }
 
-Status cast_and_measure(const Params& params, cudaStream_t stream) {
+Status cast_and_measure(const FusedParams& params, cudaStream_t stream) {
+  if (params.source.indices != nullptr && params.values == nullptr && params.reads_tiles()) {
+    return cast_gathered(params, stream);
+  }
   const ConstView& matrix = params.casts.input.view;
-  Shape tiled = matrix.shape;
+  Shape tiled = params.casts.input.tiled_shape;
   tiled.columns = params.source.width;
   return dispatch(matrix.dtype, [&]<DType kDType>() {
     constexpr int kMaxTiles = TileComputer<kDType>::kMaxTiles;
@@ -172,21 +111,23 @@ Status fused(const FusedArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const QuantizeArgs casts = casts_of(args);
   const SourceParams source(args.source);
-  const Params params{source,
-                      Lead(source, !args.rowwise && !args.columnwise, kLeadTiles),
-                      CastParams(casts),
-                      args.rowwise.value_or(args.columnwise.value_or(Cast{})).out.format,
-                      args.values,
-                      args.hadamard_rowwise_amax,
-                      args.hadamard_columnwise_amax};
+  FusedParams params{source,
+                     Lead(source, !args.rowwise && !args.columnwise, kLeadTiles),
+                     CastParams(casts),
+                     args.rowwise.value_or(args.columnwise.value_or(Cast{})).out.format,
+                     args.values,
+                     args.hadamard_rowwise_amax,
+                     args.hadamard_columnwise_amax};
+  params.source.weight_grads = args.weight_grads;
   NARROWBIT_RETURN_IF_ERROR(check_support(params));
-  const Shape& shape = casts.input.shape;
+  const int64_t tensors = tensor_count(casts.input.shape, args.groups);
   for (float* amax : {args.hadamard_rowwise_amax, args.hadamard_columnwise_amax}) {
-    NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, amax, shape.tensors, stream));
+    NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, amax, tensors, stream));
   }
-  if (shape.size() == 0) return quantize(casts, stream);
+  if (casts.input.shape.size() == 0) return quantize(casts, stream);
+  if (!params.reads_tiles() && can_stream(args)) return stream_values(args, stream);
   if (args.measured_peaks == nullptr) {
-    NARROWBIT_RETURN_IF_ERROR(params.casts.clear_amax(kOp, shape.tensors, stream));
+    NARROWBIT_RETURN_IF_ERROR(params.casts.clear_amax(kOp, tensors, stream));
     NARROWBIT_RETURN_IF_ERROR(cast_and_measure(params, stream));
   }
   return recast(source, casts, stream);

@@ -3,14 +3,13 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <numbers>
 #include <variant>
 
 #include "core/cross_entropy.h"
 #include "core/elementwise.h"
+#include "cuda/fused/activation.cuh"
 #include "cuda/fused/chunk.cuh"
 #include "cuda/loss/softmax_math.cuh"
-#include "cuda/ptx/math.cuh"
 #include "cuda/ptx/prefetch.cuh"
 #include "cuda/quantize/tile.cuh"
 #include "narrowbit/fused.h"
@@ -19,7 +18,7 @@ namespace narrowbit::cuda {
 
 /// A `Source`, for the device.
 struct SourceParams {
-  enum class Kind { kNormalized, kActivated, kActivationGrad, kLogitsGrad };
+  enum class Kind { kNormalized, kActivated, kActivationGrad, kLogitsGrad, kGathered };
 
   Kind kind;
   ConstView x;
@@ -27,6 +26,9 @@ struct SourceParams {
   Activation activation;
   CrossEntropy loss;
   const void* dy = nullptr;
+  const float* row_weights = nullptr;
+  float* weight_grads = nullptr;
+  const int32_t* indices = nullptr;
   int width;       ///< Of x, or of each half if it is gated.
   int halves = 1;  ///< 2 for a gated gradient, whose thread blocks make a tile of each half.
 
@@ -39,12 +41,17 @@ struct SourceParams {
       kind = Kind::kLogitsGrad;
       loss = logits_grad->of;
       x = loss.logits;
+    } else if (const auto* gathered = std::get_if<Gathered>(&source)) {
+      kind = Kind::kGathered;
+      x = gathered->x;
+      indices = gathered->indices;
     } else {
       const auto* grad = std::get_if<ActivationGrad>(&source);
       const Activated& activated = grad == nullptr ? std::get<Activated>(source) : grad->of;
       kind = grad == nullptr ? Kind::kActivated : Kind::kActivationGrad;
       x = activated.x;
       activation = activated.activation;
+      row_weights = activated.row_weights;
       if (grad != nullptr) dy = grad->dy;
       if (grad != nullptr && activation.gated) halves = 2;
     }
@@ -64,16 +71,10 @@ struct Lead {
 
   Lead(const SourceParams& source, bool backwards, int tiles)
       : band_rows(backwards ? -kTileSide : kTileSide),
-        all_rows(source.x.shape.matrices() * source.x.shape.rows) {
+        all_rows(source.indices == nullptr ? source.x.shape.matrices() * source.x.shape.rows : 0) {
     const auto across = static_cast<int>(std::max<int64_t>(ceil_div(source.width, kTileSide), 1));
     columns = tiles % across * kTileSide;
     rows = tiles / across * band_rows;
-  }
-};
-
-struct Sigmoid {
-  static __device__ __forceinline__ float of(float x) {
-    return ptx::reciprocal(1.0F + ptx::exp2(x * -std::numbers::log2e_v<float>));
   }
 };
 
@@ -90,7 +91,7 @@ class TileComputer {
       : source_(source),
         first_row_(rows.first_row),
         rows_(min(rows.rows, kTileSide)),
-        tensor_(rows.tensor),
+        tensor_(place.tensor),
         tile_column_(place.column),
         count_(source.width - tile_column_ - column()),
         values_(static_cast<Word*>(values)) {
@@ -100,6 +101,48 @@ class TileComputer {
 
   /// Returns when the whole thread block may read the tiles.
   __device__ __forceinline__ void compute(const Lead& lead) const {
+    if (source_.kind == SourceParams::Kind::kGathered) {
+      start_gathering(Shared());
+      ptx::wait_for_copies();
+    } else {
+      load_and_transform();
+      prefetch_later_tile(lead);
+    }
+    __syncthreads();
+    if (values_ != nullptr) store_values();
+  }
+
+  /// Starts the copies of a `Gathered` source's rows. The tile's `wait` must follow.
+  __device__ __forceinline__ void start_gathering(const Tile<kDType>& tile) const {
+    constexpr int kSteps = kTileSide / kStep;
+    uint32_t indices[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const int row = top_row() + step * kStep;
+      indices[step] = row < rows_ && count_ > 0 ? __ldg(source_.indices + first_row_ + row) : -1;
+    }
+    const Word* x = static_cast<const Word*>(source_.x.data) + tile_column_ + column();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const bool exists = indices[step] < static_cast<uint32_t>(source_.x.shape.rows);
+      const Word* chunk = x + uint64_t{indices[step]} * static_cast<uint32_t>(source_.width);
+      uint4& target = tile.chunk(top_row() + step * kStep, column());
+      if (is_aligned()) {
+        ptx::copy_async(&target, chunk, exists);
+      } else {
+        target = load_chunk(chunk, {exists ? count_ : 0, false});
+      }
+    }
+  }
+
+ private:
+  using Shared = Tile<kDType>;
+  using Word = Shared::Word;
+  using Values = Chunk<kDType>;
+  static constexpr int kStep = Shared::kRowsPerStep;
+  static_assert(Shared::kChunksPerRow == kLanesPerTerm<kDType>);
+
+  __device__ __forceinline__ void load_and_transform() const {
     const auto pitch = static_cast<uint32_t>(source_.x.shape.columns);
     const Word* corner =
         static_cast<const Word*>(source_.x.data) + first_row_ * pitch + tile_column_;
@@ -111,22 +154,14 @@ class TileComputer {
     if (source_.kind == SourceParams::Kind::kNormalized) {
       normalize();
     } else if (source_.kind == SourceParams::Kind::kActivated) {
-      activate(source_.activation.gated ? corner + source_.width : nullptr, pitch);
+      with_activation(source_.activation,
+                      [&](const Activation& own) { activate(own, corner, pitch); });
     } else if (source_.kind == SourceParams::Kind::kLogitsGrad) {
       differentiate_loss();
     } else {
-      differentiate();
+      with_activation(source_.activation, [&](const Activation& own) { differentiate(own); });
     }
-    prefetch_later_tile(lead);
-    __syncthreads();
-    if (values_ != nullptr) store_values();
   }
-
- private:
-  using Shared = Tile<kDType>;
-  using Word = Shared::Word;
-  using Values = Chunk<kDType>;
-  static constexpr int kStep = Shared::kRowsPerStep;
 
   static __device__ __forceinline__ int column() {
     return threadIdx.x % Shared::kChunksPerRow * Values::kLength;
@@ -212,6 +247,21 @@ class TileComputer {
     }
   }
 
+  /// The weights of the tile's rows, which are ready once the tile is.
+  __device__ __forceinline__ const float* load_weights() const {
+    __shared__ float weights[kTileSide];
+    if (source_.row_weights != nullptr && static_cast<int>(threadIdx.x) < rows_) {
+      weights[threadIdx.x] = __ldg(source_.row_weights + first_row_ + threadIdx.x);
+    }
+    return weights;
+  }
+
+  /// Where the tile's term of a row's weight gradient goes.
+  __device__ __forceinline__ float* weight_grad_of(int row) const {
+    const uint32_t terms = (static_cast<uint32_t>(source_.width) + kTileSide - 1) / kTileSide;
+    return source_.weight_grads + (first_row_ + row) * terms + tile_column_ / kTileSide;
+  }
+
   __device__ __forceinline__ void normalize() const {
     __shared__ RowStatistics of_row[kTileSide];
     if (threadIdx.x < kTileSide) {
@@ -234,10 +284,13 @@ class TileComputer {
     }
   }
 
-  __device__ __forceinline__ void activate(const Word* up_corner, uint32_t pitch) const {
+  __device__ __forceinline__ void activate(const Activation& activation, const Word* corner,
+                                           uint32_t pitch) const {
     // Two rows at a time halve the share of the activation's branches.
     constexpr int kRows = 2;
     constexpr int kLength = Values::kLength;
+    const float* const weights = load_weights();
+    const Word* const up_corner = activation.gated ? corner + source_.width : nullptr;
     walk_with<kRows>(up_corner, pitch, [&](int row, const Values(&ups)[kRows]) {
       Values xs[kRows] = {read(0, row), read(0, row + kStep)};
       float x[kRows * kLength];
@@ -247,24 +300,31 @@ class TileComputer {
         x[i] = xs[i / kLength].values[i % kLength];
         up[i] = ups[i / kLength].values[i % kLength];
       }
-      Activator<kRows * kLength, Sigmoid>(source_.activation, x).forward(x, up);
+      Activator<kRows * kLength, Sigmoid>(activation, x).forward(x, up);
 #pragma unroll
       for (int i = 0; i < kRows * kLength; ++i) xs[i / kLength].values[i % kLength] = x[i];
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) write(0, row + i * kStep, xs[i]);
+      for (int i = 0; i < kRows; ++i) {
+        if (source_.row_weights != nullptr) weigh(xs[i], weights[row + i * kStep]);
+        write(0, row + i * kStep, xs[i]);
+      }
     });
   }
 
-  __device__ __forceinline__ void differentiate() const {
+  __device__ __forceinline__ void differentiate(const Activation& activation) const {
     const Word* corner =
         static_cast<const Word*>(source_.dy) + first_row_ * source_.width + tile_column_;
+    const float* const weights = load_weights();
     walk_with<1>(corner, source_.width, [&](int row, const Values(&dy)[1]) {
       Values x = read(0, row);
-      Values up = read(source_.halves - 1, row);
-      Activator<Values::kLength, Sigmoid>(source_.activation, x.values)
-          .backward(x.values, up.values, dy[0].values);
+      Values up = read(activation.gated ? 1 : 0, row);
+      const float weight = source_.row_weights == nullptr ? 1.0F : weights[row];
+      const float product = replace_by_gradients(activation, weight, dy[0], x, up);
       write(0, row, x);
-      if (source_.activation.gated) write(1, row, up);
+      if (activation.gated) write(1, row, up);
+      if (source_.weight_grads == nullptr) return;
+      const float term = weight_grad_term<kDType>(product);
+      if (column() == 0 && row < rows_) *weight_grad_of(row) = term;
     });
   }
 

@@ -11,7 +11,7 @@ from narrowbit._src.base.mesh import varying_axes
 from narrowbit._src.cast.copies import DIRECTIONS, Copy, RandomBits
 from narrowbit._src.cast.dequantize import Dequantize, DequantizeOperands
 from narrowbit._src.cast.ops import Amax, CastOperands, Quantize
-from narrowbit._src.cast.sources import Matrices, Source, Write, WriteOperands
+from narrowbit._src.cast.sources import Matrices, Source, Write, WriteOperands, has_weight_grads
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.spread import Quantized, transposed
 from narrowbit._src.formats.table import FORMATS, Sharing
@@ -90,6 +90,8 @@ class Casts(NamedTuple):
     peak: jax.Array | None = None
     """Under delayed scaling, the amax and the plateau of x, along a last axis."""
     column_sums: jax.Array | None = None
+    weight_grads: jax.Array | None = None
+    """The gradients of a source's row weights."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +116,6 @@ class Caster:
                 request._replace(rowwise=request.columnwise, columnwise=request.rowwise)
             )
             return casts._replace(rowwise=casts.columnwise, columnwise=casts.rowwise)
-        if request.groups:  # No kernel computes a source group by group.
-            request = request._replace(x=self.written(request.x))
         results = self._unquantized(request)
         if request.quantizers:
             results |= self.write(request, self.measure(request))
@@ -160,6 +160,7 @@ class Caster:
             implementation=self.implementation,
             peak=request.is_delayed and request.shared_peak is None,
             column_sums=request.column_sums,
+            weight_grads=has_weight_grads(request.x),
         )
         if operands.checks_itself and self._splitting_axes(operands):
             return op.on_shards(operands, self.across_shards, self.placed)
@@ -173,14 +174,20 @@ class Caster:
             own = {"plain": request.known_amax}
         else:
             op = amax_op(caller=self.caller, implementation=self.implementation, kinds=kinds)
-            own = self.placed(op)(CastOperands(request.x, request.groups))
+            x = request.x
+            x = x.with_same_amax() if isinstance(x, Source) and kinds == {"plain"} else x
+            own = self.placed(op)(CastOperands(x, request.groups))
         return {kind: self.across_shards(amax) for kind, amax in own.items()}
 
     def written(self, x: Matrices) -> jax.Array:
+        return self.written_with_weight_grads(x)[0]
+
+    def written_with_weight_grads(self, x: Matrices) -> tuple[jax.Array, jax.Array | None]:
         if not isinstance(x, Source):
-            return x
+            return x, None
         op = Write(caller=self.caller, implementation=self.implementation)
-        return self.placed(op).single_result(WriteOperands(x))
+        results = self.placed(op)(WriteOperands(x))
+        return results["values"], results.get("weight_grads")
 
     def values(self, x: Quantized) -> jax.Array:
         """Dequantizes to float32, with any Hadamard transform undone."""
@@ -193,8 +200,8 @@ class Caster:
         as_rows, as_columns = (c and not c.quantizer for c in (request.rowwise, request.columnwise))
         if not (as_rows or as_columns):
             return {}
-        x = self.written(request.x)
-        results = {"rowwise": x} if as_rows else {}
+        x, weight_grads = self.written_with_weight_grads(request.x)
+        results = {"weight_grads": weight_grads} | ({"rowwise": x} if as_rows else {})
         if as_columns:
             results["columnwise"] = x if request.groups else transposed(x)
         if request.column_sums and not request.quantizers:

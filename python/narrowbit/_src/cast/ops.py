@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from narrowbit._src.base.dimensions import Reduction
 from narrowbit._src.cast.copies import DIRECTIONS, Copy
 from narrowbit._src.cast.fusing import obstacle_to_fusing
-from narrowbit._src.cast.sources import Matrices, Source
+from narrowbit._src.cast.sources import Matrices, Source, has_weight_grads
 from narrowbit._src.formats.groups import BAND, Groups
 from narrowbit._src.formats.guess import peak_of
 from narrowbit._src.formats.packed import Layout, ceil_div, pad_to
@@ -28,6 +28,9 @@ from narrowbit._src.runtime.op import Op, lane_by_lane, with_lanes
 from narrowbit._src.runtime.operands import Named
 from narrowbit._src.runtime.partitioner import max_across
 
+# The results that a handler leaves as terms, and the axes to sum, counting that of the lanes.
+_SUMS = {"column_sums": (1, 2), "weight_grads": (3,)}
+
 
 class Check(NamedTuple):
     """Makes a `Quantize` only the check of the guesses that an earlier one has cast with."""
@@ -41,8 +44,8 @@ class Check(NamedTuple):
 class CastOperands(NamedTuple):
     x: Matrices
     groups: Groups | None = None
-    """Divides the rows of a single, written matrix. Each group counts as a tensor of its own, and
-    the copies are banded."""
+    """Divides the rows of a single matrix. Each group counts as a tensor of its own, and the copies
+    are banded."""
     rowwise: Copy | None = None
     columnwise: Copy | None = None
     check: Check | None = None
@@ -74,8 +77,8 @@ class CastOperands(NamedTuple):
 
     @property
     def roles(self) -> Named:
-        written = f"batch {self.rows_role} columns"
-        return {"x": self.x.roles if isinstance(self.x, Source) else written}
+        roles = self.x.roles if isinstance(self.x, Source) else "batch rows columns"
+        return {"x": jax.tree.map(lambda text: text.replace("rows", self.rows_role), roles)}
 
     def summary(self, op: str, outputs: str = "") -> str:
         groups = f" in {self.groups.count} groups" if self.groups else ""
@@ -131,11 +134,11 @@ class _Cast(MatrixOp[CastOperands]):
         if device.platform == "cuda" and isinstance(operands.x, Source):
             obstacle = obstacle_to_fusing(operands.x, operands.copies.values())
         yield Kernel(device.platform, functools.partial(_run, self._native), refusal=obstacle)
-        yield Kernel(
-            device.platform,
-            lambda lanes: self._native(lanes._replace(x=lanes.x.native())),
-            "after writing the values",
-        )
+        yield Kernel(device.platform, self._after_writing, "after writing the values")
+
+    def _after_writing(self, operands: CastOperands) -> Named:
+        assert isinstance(operands.x, Source)
+        return _run(self._native, operands._replace(x=operands.x.native()))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -179,13 +182,16 @@ class Quantize(_Cast):
     peak: bool = False
     """The amax and the plateau, which guesses are checked against."""
     column_sums: bool = False
+    weight_grads: bool = False
+    """Those of the row weights of an `ActivationGrad`."""
 
     def results(self, operands: CastOperands) -> Named:
-        sums = jax.ShapeDtypeStruct(operands.x.shape[-1:], jnp.float32)
-        return self._outputs(operands) | ({"column_sums": sums} if self.column_sums else {})
+        shapes = {"column_sums": operands.x.shape[-1:], "weight_grads": operands.x.shape[:-1]}
+        sums = {name: jax.ShapeDtypeStruct(shapes[name], jnp.float32) for name in self._sums}
+        return self._outputs(operands) | sums
 
     def only(self, results: Collection[str], operands: CastOperands) -> tuple[Self, CastOperands]:
-        op = dataclasses.replace(self, peak="peak" in results, column_sums="column_sums" in results)
+        op = dataclasses.replace(self, **{name: name in results for name in ("peak", *_SUMS)})
         copies = {name: copy for name, copy in operands.copies.items() if name in results}
         if check := operands.check:
             check = check._replace(copies={name: check.copies[name] for name in copies})
@@ -203,7 +209,7 @@ class Quantize(_Cast):
         casting = placed(dataclasses.replace(self, peak=True))
         results = casting(operands.with_copies(operands.copies | trusted))
         check = Check(max_across_shards(results.pop("peak")), {n: results[n] for n in guesses})
-        checking = placed(dataclasses.replace(self, peak=False, column_sums=False))
+        checking = placed(dataclasses.replace(self, peak=False, **dict.fromkeys(_SUMS, False)))
         results |= checking(operands.with_copies(guesses)._replace(check=check))
         return results | ({"peak": check.peak} if self.peak else {})
 
@@ -211,12 +217,12 @@ class Quantize(_Cast):
         rows = operands.rows_role
         copies = {"rowwise": f"batch {rows} columns", "columnwise": f"batch columns {rows}"}
         is_stochastic = any(copy.is_stochastic for copy in operands.copies.values())
-        reductions: dict[str, Reduction] = {"column_sums": "sum"}
+        reductions: dict[str, Reduction] = dict.fromkeys(_SUMS, "sum")
         if not operands.checks_itself:  # Else `on_part` reduces it.
             reductions["peak"] = "max"
         return Roles(
             operands.roles | {"check": {"copies": copies}},
-            copies | {"column_sums": "columns"},
+            copies | {"column_sums": "columns", "weight_grads": f"batch {rows}"},
             reductions,
             blocks=dict.fromkeys(("rows", "columns"), RUN_LENGTH) if is_stochastic else {},
         )
@@ -254,12 +260,30 @@ class Quantize(_Cast):
         if self.column_sums:
             bands = ceil_div(rows, BAND)
             outputs["column_sums"] = jax.ShapeDtypeStruct((batch, bands, columns), jnp.float32)
+        if self.weight_grads and has_weight_grads(operands.x):
+            terms = operands.x.weight_grad_terms().shape[-3:]
+            outputs["weight_grads"] = jax.ShapeDtypeStruct(terms, jnp.float32)
         return outputs
 
-    def _summed(self, outputs: Named) -> Named:
-        if not self.column_sums:
-            return outputs
-        return outputs | {"column_sums": outputs["column_sums"].sum((1, 2))}
+    @property
+    def _sums(self) -> list[str]:
+        return [name for name in _SUMS if getattr(self, name)]
+
+    def _summed(self, outputs: Named, groups: Groups | None) -> Named:
+        sums = {name: outputs[name].sum(_SUMS[name]) for name in self._sums}
+        if groups and self.weight_grads:  # No kernel writes the terms of the rows of no group.
+            has_group = jnp.arange(groups.rows) < groups.sizes.clip(0, groups.rows).sum()
+            sums["weight_grads"] = jnp.where(has_group[None, None], sums["weight_grads"], 0)
+        return outputs | sums
+
+    def _after_writing(self, operands: CastOperands) -> Named:
+        if not (self.weight_grads and has_weight_grads(operands.x)):
+            return super()._after_writing(operands)
+        written, plain = (
+            operands.x.native_with_weight_grads(),
+            dataclasses.replace(self, weight_grads=False),
+        )
+        return _run(plain._native, operands._replace(x=written.pop("values"))) | written
 
     def _native(self, operands: CastOperands) -> Named:
         if operands.checks_itself and not self.peak:  # The check needs room for the peak.
@@ -268,6 +292,7 @@ class Quantize(_Cast):
         outputs = self._outputs(operands)
         inputs: list[Any] = []
         attributes: dict[str, int] = {"peak": self.peak, "column_sums": self.column_sums}
+        attributes |= {"weight_grads": True} if self.weight_grads else {}
         for name, copy in operands.copies.items():
             inputs += [copy.amax, copy.seed]
             attributes |= native.format_attributes(name, outputs[name].layout)
@@ -288,7 +313,8 @@ class Quantize(_Cast):
             written = jax.tree.leaves([check.copies[name] for name in operands.copies])
             inputs += [check.peak, *written]
         updated = range(-len(written), 0)
-        return self._summed(operands.call("quantize", outputs, inputs, attributes, updated))
+        outputs = operands.call("quantize", outputs, inputs, attributes, updated)
+        return self._summed(outputs, operands.groups)
 
     def _reference(self, operands: CastOperands) -> Named:
         x, groups, outputs = operands.reference_matrices(), operands.groups, self._outputs(operands)
@@ -310,4 +336,6 @@ class Quantize(_Cast):
             _, bands, columns = outputs["column_sums"].shape
             banded = pad_to(x, bands * BAND, columns).reshape(*x.shape[:2], bands, BAND, columns)
             outputs["column_sums"] = floats.narrow(floats.widen(banded).sum(axis=3))
-        return self._summed(outputs)
+        if self.weight_grads and has_weight_grads(operands.x):
+            outputs["weight_grads"] = operands.x.reference_weight_grads()[..., None]
+        return self._summed(outputs, groups)

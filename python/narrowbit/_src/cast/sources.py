@@ -7,13 +7,13 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowbit._src.formats.packed import TILE
+from narrowbit._src.formats.packed import TILE, ceil_div
 from narrowbit._src.formats.reference import floats
 from narrowbit._src.runtime import native
 from narrowbit._src.runtime.device import Device
@@ -71,6 +71,10 @@ class Source(abc.ABC):
         if self.dtype != jnp.bfloat16:
             return f"the fused casts take bfloat16, not {self.dtype}"
         return None
+
+    def with_same_amax(self) -> "Matrices":
+        """Matrices whose rows have the same amaxes, and which may be quicker to measure."""
+        return self
 
     def native(self) -> jax.Array:
         values = jax.ShapeDtypeStruct(self.shape, self.dtype)
@@ -165,8 +169,10 @@ class Activated(Source):
     """An activation of x, which is [batch, rows, halves, columns], with two halves if gated."""
 
     function: Function = dataclasses.field(metadata={"static": True})
+    row_weights: jax.Array | None = None
+    """In float32. Each multiplies its row of the activation."""
 
-    roles: ClassVar[dict[str, str]] = {"x": "batch rows - columns"}
+    roles: ClassVar[dict[str, str]] = {"x": "batch rows - columns", "row_weights": "batch rows"}
 
     def __str__(self) -> str:
         return str(self.function)
@@ -176,13 +182,16 @@ class Activated(Source):
         return self.x.shape[:-2] + self.x.shape[-1:]
 
     def inputs(self) -> list[jax.Array | None]:
-        return [self.x.reshape(*self.x.shape[:-2], math.prod(self.x.shape[-2:]))]
+        return [self.x.reshape(*self.x.shape[:-2], math.prod(self.x.shape[-2:])), self.row_weights]
 
     def attributes(self) -> dict[str, Any]:
-        return self.function.attributes() | {"gradient": False}
+        return self.function.attributes() | {
+            "gradient": False,
+            "row_weights": self.row_weights is not None,
+        }
 
     def exact(self) -> jax.Array:
-        return self.function(self.x)
+        return _weighted(self.function(self.x), self.row_weights)
 
 
 @jax.tree_util.register_dataclass
@@ -192,17 +201,22 @@ class ActivationGrad(Source):
 
     dy: jax.Array
     function: Function = dataclasses.field(metadata={"static": True})
+    row_weights: jax.Array | None = None
+    """As in `Activated`. The pass that computes these matrices also gives their gradients."""
 
-    roles: ClassVar[dict[str, str]] = {"dy": MATRICES, "x": MATRICES}
+    roles: ClassVar[dict[str, str]] = {"dy": MATRICES, "x": MATRICES, "row_weights": "batch rows"}
 
     def __str__(self) -> str:
         return f"the gradient of {self.function}"
 
     def inputs(self) -> list[jax.Array | None]:
-        return [self.x, self.dy]
+        return [self.x, self.row_weights, self.dy]
 
     def attributes(self) -> dict[str, Any]:
-        return self.function.attributes() | {"gradient": True}
+        return self.function.attributes() | {
+            "gradient": True,
+            "row_weights": self.row_weights is not None,
+        }
 
     def whole_columns(self, rank: int) -> Collection[int]:
         return (max(rank - 2, 0),) if self.function.gated else ()
@@ -214,9 +228,35 @@ class ActivationGrad(Source):
         return super().obstacle()
 
     def exact(self) -> jax.Array:
-        halves = self.x.reshape(*self.dy.shape[:-1], 1 + self.function.gated, self.dy.shape[-1])
-        gradient: jax.Array = jax.vjp(self.function, halves)[1](self.dy)[0]
+        dy = _weighted(self.dy, self.row_weights)
+        gradient: jax.Array = jax.vjp(self.function, self._halves())[1](dy)[0]
         return gradient.reshape(self.x.shape)
+
+    def _halves(self) -> jax.Array:
+        return self.x.reshape(*self.dy.shape[:-1], 1 + self.function.gated, self.dy.shape[-1])
+
+    def weight_grad_terms(self) -> jax.ShapeDtypeStruct:
+        """The handler's result "weight_grads": terms, which are yet to be summed along each row."""
+        *rows, width = self.dy.shape
+        return jax.ShapeDtypeStruct((*rows, ceil_div(width, TILE)), jnp.float32)
+
+    def native_with_weight_grads(self) -> Named:
+        results = [jax.ShapeDtypeStruct(self.shape, self.dtype), self.weight_grad_terms()]
+        attributes = self.attributes() | {"values": True, "weight_grads": True}
+        values, terms = native.call("fused", results, self.inputs(), attributes)
+        return {"values": values, "weight_grads": terms.sum(axis=-1)}
+
+    def reference_weight_grads(self) -> jax.Array:
+        wide = self.widened()
+        return floats.narrow((self.function(wide._halves()) * wide.dy).sum(axis=-1))
+
+
+def _weighted(matrices: jax.Array, row_weights: jax.Array | None) -> jax.Array:
+    return matrices if row_weights is None else matrices * row_weights[..., None]
+
+
+def has_weight_grads(x: object) -> TypeGuard[ActivationGrad]:
+    return isinstance(x, ActivationGrad) and x.row_weights is not None
 
 
 class WriteOperands(NamedTuple):
@@ -225,15 +265,20 @@ class WriteOperands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Write(MatrixOp[WriteOperands]):
-    """Writes a source's matrices."""
+    """Writes a source's matrices, and the gradients of its row weights if it has any."""
 
     derivative_limit: ClassVar[str] = FUSED_DERIVATIVE_LIMIT
 
     def results(self, operands: WriteOperands) -> Named:
-        return {"values": jax.ShapeDtypeStruct(operands.x.shape, operands.x.dtype)}
+        x = operands.x
+        results = {"values": jax.ShapeDtypeStruct(x.shape, x.dtype)}
+        if has_weight_grads(x):
+            results["weight_grads"] = jax.ShapeDtypeStruct(x.shape[:-1], jnp.float32)
+        return results
 
     def roles(self, operands: WriteOperands) -> Roles:
-        return Roles({"x": operands.x.roles}, {"values": MATRICES})
+        results = {"values": MATRICES, "weight_grads": "batch rows"}
+        return Roles({"x": operands.x.roles}, results, {"weight_grads": "sum"})
 
     def whole_columns(self, rank: int, operands: WriteOperands) -> Collection[int]:
         return operands.x.whole_columns(rank)
@@ -242,7 +287,12 @@ class Write(MatrixOp[WriteOperands]):
         return f"write {shape_text(operands.x.shape)} of {operands.x}"
 
     def reference(self, operands: WriteOperands) -> Named:
-        return {"values": operands.x.reference()}
+        x = operands.x
+        weight_grads = {"weight_grads": x.reference_weight_grads()} if has_weight_grads(x) else {}
+        return {"values": x.reference()} | weight_grads
 
     def candidates(self, device: Device, operands: WriteOperands) -> Iterator[Kernel]:
-        yield Kernel(device.platform, lambda lanes: {"values": lanes.x.native()})
+        if has_weight_grads(operands.x):
+            yield Kernel(device.platform, lambda lanes: lanes.x.native_with_weight_grads())
+        else:
+            yield Kernel(device.platform, lambda lanes: {"values": lanes.x.native()})

@@ -103,18 +103,25 @@ def apply(
     groups: Groups | None = None,
 ) -> tuple[jax.Array, ...]:
     """The results of the last step's matmuls. The gradient of a state is the next state."""
+    return _apply(steps, *prepared(x, inputs, groups))
+
+
+def prepared(
+    x: Operand, inputs: tuple[StepInputs, ...], groups: Groups | None
+) -> tuple[Operand, tuple[StepInputs, ...], Groups | None]:
+    """The operands of `forward`, varying along the same axes, so gradients keep their types."""
     vary = functools.partial(varying_along, varying_axes(x, inputs, groups))
 
-    def prepared(weights: Weights) -> Weights:
+    def of_matmul(weights: Weights) -> Weights:
         # A state is not marked as varying, since that would add up the shards' next states.
         state = jax.tree.map(gathered, weights.state)
         return Weights(vary(weights.w), vary(weights.bias), state, vary(weights.random))
 
     x = vary(x)
     inputs = tuple(
-        StepInputs(tuple(map(prepared, own.weights)), vary(own.parameters)) for own in inputs
+        StepInputs(tuple(map(of_matmul, own.weights)), vary(own.parameters)) for own in inputs
     )
-    return _apply(steps, x, inputs, vary(groups))
+    return x, inputs, vary(groups)
 
 
 def apply_one(
@@ -150,12 +157,21 @@ def backward(
     """The gradients of x, of the steps' inputs, and of the groups."""
     (residuals, groups), gradients = saved, []
     for step, own in zip(steps[::-1], residuals[::-1], strict=True):
-        dx, of_inputs = _step_backward(step, own, dys, groups)
+        dx, of_inputs, weight_grads = _step_backward(step, own, dys, groups)
+        _add_weight_grads(gradients, weight_grads)
         dys = (dx,)
         gradients.append(of_inputs)
     if isinstance(dx, Source):
-        dx = resharded(steps[0].matmuls[0].caster.written(dx), spec_of(dx.x))
+        values, weight_grads = steps[0].matmuls[0].caster.written_with_weight_grads(dx)
+        _add_weight_grads(gradients, weight_grads)
+        dx = resharded(values, spec_of(dx.x))
     return dx, tuple(gradients[::-1]), None
+
+
+def _add_weight_grads(gradients: list[StepInputs], weight_grads: jax.Array | None) -> None:
+    """A stage whose parameter weighs its rows gets that gradient from the reader of its source."""
+    if weight_grads is not None:
+        gradients[-1] = gradients[-1]._replace(parameters=weight_grads)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -230,8 +246,14 @@ def _multiplied(settings: MatmulSettings, gradient_of: Role | None, factors: Fac
 
 def _step_backward(
     step: Step, saved: _StepResiduals, dys: tuple[Matrices, ...], groups: Groups | None
-) -> tuple[Any, StepInputs]:
-    x, terms, gradients = saved.x, [], []
+) -> tuple[Any, StepInputs, jax.Array | None]:
+    x, gradients, finished = saved.x, [], None
+    terms: list[jax.Array] = []
+
+    def through_stage() -> tuple[Any, Any]:
+        dx, caster = functools.reduce(jax.lax.add, terms), step.matmuls[0].caster
+        return step.stage.backward(caster, saved.of_stage, dx) if step.stage else (dx, None)
+
     for settings, own, dy in zip(step.matmuls, saved.matmuls, dys, strict=True):
         request = _request(settings, own, Role.DY, dy, groups)
         casts = settings.product.cast(settings, Role.DY, request)
@@ -239,6 +261,10 @@ def _step_backward(
         terms.append(_multiplied(settings, Role.X, Factors(dy_for_dx, own.w, groups)))
         if x is None:
             x, dy_for_dw = _cast_again(settings, saved, dy_for_dw, groups)
+        elif isinstance(x, Source):
+            # A single matmul's product kept a source, to be written once dx has freed its rows.
+            finished, x = jax.lax.optimization_barrier((through_stage(), x))
+            x = settings.caster.written(x)
         dw = _multiplied(settings, Role.W, Factors(x, dy_for_dw, groups))
         dbias = state = None
         if settings.bias is not None and casts.column_sums is not None:
@@ -247,10 +273,8 @@ def _step_backward(
             seen = jax.tree.map(lambda peak: peak[..., 0], (*own.peaks, casts.peak))
             state = next_state(own.state, own.amaxes_in_use, seen)
         gradients.append(Weights(dw, dbias, state))
-    dx, of_parameters = functools.reduce(jax.lax.add, terms), None
-    if step.stage:
-        dx, of_parameters = step.stage.backward(step.matmuls[0].caster, saved.of_stage, dx)
-    return dx, StepInputs(tuple(gradients), of_parameters)
+    dx, of_parameters = finished or through_stage()
+    return dx, StepInputs(tuple(gradients), of_parameters), casts.weight_grads
 
 
 def _cast_again(

@@ -18,9 +18,10 @@ from narrowbit._src.layers.definition import (
     Statistic,
     bias,
 )
-from narrowbit._src.moe.block import Projection, Weights, routed_experts, shared_expert
+from narrowbit._src.moe.block import Weights, routed_experts, shared_expert
 from narrowbit._src.moe.choice import Rule, Score
 from narrowbit._src.moe.exchange import Collective
+from narrowbit._src.moe.mlp import Projection
 from narrowbit._src.moe.routing import checked_steering
 from narrowbit._src.moe.settings import OP, GateFunction, Settings
 from narrowbit._src.moe.shards import Shards, find_shards
@@ -74,12 +75,12 @@ class MoE(Quantized):
         kernel_init: Initializes the router, and each expert's matrices one at a time.
         down_kernel_init: Takes the place of `kernel_init` for the down projections.
         expert_axis: A mesh axis that splits the experts, and the tokens. Each token travels to
-            its experts by all-to-all.
+            its experts' shards by all-to-all.
         data_axes: Mesh axes that split the tokens alone, ahead of `expert_axis`. Tokens that are
             split along any other axis are gathered. Inside a `shard_map` over these axes, the
             layer takes one shard's tokens, experts and state.
         exchange: The all-to-all of GPUs along `expert_axis`. "padded" runs everywhere. "ragged"
-            sends only the rows in use, but needs GPUs that reach each other's memory. None picks
+            sends only the tokens in use, but needs GPUs that reach each other's memory. None picks
             "ragged" for up to eight such GPUs of a single process, and "padded" otherwise.
     """
 

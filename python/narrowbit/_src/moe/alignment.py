@@ -13,7 +13,7 @@ from jax import lax
 
 from narrowbit._src.base.mesh import from_ahead, mesh_of
 from narrowbit._src.formats.groups import Groups, at_block_start
-from narrowbit._src.moe.placement import starts
+from narrowbit._src.moe.sorting import starts
 from narrowbit._src.moe.transport import take_rows
 
 _STATIC = {"static": True}
@@ -30,6 +30,11 @@ class Alignment:
     block: int = dataclasses.field(metadata=_STATIC)
     rows: int = dataclasses.field(metadata=_STATIC)
     """The length of a shard's buffer before alignment."""
+
+    @property
+    def aligned_rows(self) -> int:
+        """The length of a shard's buffer after alignment."""
+        return self.rows + self.edges.shape[1] * (self.block - 1)
 
     def edge(self, hops: int) -> jax.Array:
         """Each expert's first row on the shard `hops` further on, or on the nearest shard."""
@@ -59,8 +64,7 @@ def align(rows: jax.Array, plan: Alignment) -> jax.Array:
     for stride in plan.strides():
         is_ahead = wanted >= plan.edge(stride)[:, None]
         parcel = jnp.where(is_ahead[..., None], plan.fetch(parcel, stride), parcel)
-    length = plan.rows + wanted.size
-    return _joined(rows, old, plan.fetch(parcel, 1), new[1], new, length)
+    return _joined(rows, old, plan.fetch(parcel, 1), new[1], new, plan.aligned_rows)
 
 
 @jax.custom_vjp

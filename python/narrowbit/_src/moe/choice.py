@@ -1,6 +1,7 @@
 """The rule by which a token picks its experts."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -8,10 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 
 from narrowbit._src.base.arguments import check_choice, check_flag, check_integer, real
+from narrowbit._src.moe import sorting
 
-Score = Literal["softmax", "sigmoid"]
+Score = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
-_LOG_SCORES = {"softmax": jax.nn.log_softmax, "sigmoid": jax.nn.log_sigmoid}
+
+def _log_sqrt_softplus(logits: jax.Array) -> jax.Array:
+    # Below this, softplus is exp to float32's precision, and further down it would underflow.
+    is_low = logits < -20
+    return jnp.where(is_low, logits, jnp.log(jax.nn.softplus(jnp.where(is_low, 0, logits)))) / 2
+
+
+_LOG_SCORES: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "softmax": jax.nn.log_softmax,
+    "sigmoid": jax.nn.log_sigmoid,
+    "sqrtsoftplus": _log_sqrt_softplus,
+}
 # A lower score is zero even in float64. Its logit is a mask, such as -inf or -1e9.
 _LOWEST_LOG_SCORE = -1000.0
 
@@ -62,7 +75,7 @@ class Rule:
         if self.groups is not None and self.top_groups is not None:
             is_allowed = _is_in_best_groups(scores, self.groups, self.top_groups, self.top_k)
             merit = jnp.where(is_allowed, merit, -jnp.inf)
-        best, experts = lax.top_k(merit, self.top_k)
+        best, experts = sorting.top_k(merit, self.top_k)
         return jnp.where(best == -jnp.inf, -1, experts)
 
 
@@ -74,8 +87,8 @@ def _is_in_best_groups(scores: jax.Array, groups: int, top_groups: int, top_k: i
     """Masked experts add nothing to a group's rating, and a group with no others comes last."""
     size = scores.shape[-1] // groups
     by_group = scores.reshape(*scores.shape[:-1], groups, size)
-    best = lax.top_k(by_group, max(1, top_k // top_groups))[0]
+    best = sorting.top_k(by_group, max(1, top_k // top_groups))[0]
     sums = jnp.where(best == -jnp.inf, 0, best).sum(axis=-1)
     ratings = jnp.where(best[..., 0] == -jnp.inf, -jnp.inf, sums)
-    is_best = jax.nn.one_hot(lax.top_k(ratings, top_groups)[1], groups, dtype=bool).any(axis=-2)
+    is_best = jax.nn.one_hot(sorting.top_k(ratings, top_groups)[1], groups, dtype=bool).any(axis=-2)
     return jnp.broadcast_to(is_best[..., None], by_group.shape).reshape(scores.shape)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from narrowbit._src.base.mesh import varying_along, varying_axes
-from narrowbit._src.moe.placement import starts
+from narrowbit._src.moe.sorting import starts
 from narrowbit._src.moe.transport import take_rows
 
 Collective = Literal["ragged", "padded"]
@@ -24,7 +24,7 @@ _MOST_PEERS = 8
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Exchange:
-    """Runs of rows that move along a `shard_map` axis. The arrays are [sender, receiver, run]."""
+    """Runs of rows that move along a `shard_map` axis. The arrays are [sender, receiver]."""
 
     sizes: jax.Array
     origins: jax.Array
@@ -43,9 +43,9 @@ class Exchange:
     def inverse(self) -> "Exchange":
         return dataclasses.replace(
             self,
-            sizes=self.sizes.swapaxes(0, 1),
-            origins=self.targets.swapaxes(0, 1),
-            targets=self.origins.swapaxes(0, 1),
+            sizes=self.sizes.T,
+            origins=self.targets.T,
+            targets=self.origins.T,
             sender_rows=self.receiver_rows,
             receiver_rows=self.sender_rows,
         )
@@ -73,30 +73,14 @@ def has_peer_access(gpu: int, peer: int) -> bool:
     return bool(status == 0 and answer.value)
 
 
-def to_experts(
-    axis: str, collective: Collective, sizes: jax.Array, rows: int, rows_per_expert: int, most: int
+def exchange_of(
+    axis: str, collective: Collective, sizes: jax.Array, rows: int, pair_rows: int
 ) -> Exchange:
-    """The exchange that takes each shard's rows, sorted by expert, to their experts' shards.
-
-    Rows arrive sorted by expert and then by sender, which is the order that a single device has.
-
-    Args:
-        axis: The axis that splits the experts.
-        collective: The all-to-all that GPUs use.
-        sizes: `[shards, experts]`, the rows that each shard has for each expert.
-        rows: The length of a sender's buffer.
-        rows_per_expert: The most that one expert gets from all senders.
-        most: The most rows that one shard has for another, whatever the experts' capacity.
-    """
-    shards, experts = sizes.shape
-    runs = sizes.reshape(shards, shards, experts // shards)
-    origins = starts(sizes).reshape(runs.shape)
-    by_receiver = runs.transpose(1, 2, 0)
-    targets = starts(by_receiver.reshape(shards, experts)).reshape(by_receiver.shape)
-    capacity = experts // shards * rows_per_expert
-    received, pair = min(shards * most, capacity), min(most, capacity)
-    targets = targets.transpose(2, 0, 1)
-    return Exchange(runs, origins, targets, axis, rows, received, pair, collective)
+    """The exchange of `rows` rows that are sorted by receiver. They arrive sorted by sender."""
+    received = len(sizes) * pair_rows
+    return Exchange(
+        sizes, starts(sizes), starts(sizes.T).T, axis, rows, received, pair_rows, collective
+    )
 
 
 @jax.custom_vjp
@@ -124,10 +108,10 @@ def send_ragged(rows: jax.Array, exchange: Exchange) -> jax.Array:
     received = lax.ragged_all_to_all(
         rows,
         vary(jnp.zeros((exchange.receiver_rows, rows.shape[1]), rows.dtype)),
-        input_offsets=exchange.origins[shard].ravel(),
-        send_sizes=exchange.sizes[shard].ravel(),
-        output_offsets=exchange.targets[shard].ravel(),
-        recv_sizes=exchange.sizes[:, shard].ravel(),
+        input_offsets=exchange.origins[shard],
+        send_sizes=exchange.sizes[shard],
+        output_offsets=exchange.targets[shard],
+        recv_sizes=exchange.sizes[:, shard],
         axis_name=exchange.axis,
     )
     return cast(jax.Array, vary(received))
@@ -135,21 +119,21 @@ def send_ragged(rows: jax.Array, exchange: Exchange) -> jax.Array:
 
 def send_padded(rows: jax.Array, exchange: Exchange) -> jax.Array:
     """`send` by a plain all-to-all of parcels, each of the largest size that it could need."""
-    shard, (shards, _, _) = lax.axis_index(exchange.axis), exchange.sizes.shape
-    parcel_starts = jnp.arange(shards, dtype=jnp.int32)[:, None] * exchange.pair_rows
+    shard, shards = lax.axis_index(exchange.axis), len(exchange.sizes)
+    parcel_starts = jnp.arange(shards, dtype=jnp.int32) * exchange.pair_rows
     sent, received = exchange.sizes[shard], exchange.sizes[:, shard]
     length = shards * exchange.pair_rows
-    parcels = _moved(rows, sent, exchange.origins[shard], parcel_starts + starts(sent), length)
+    parcels = _moved(rows, sent, exchange.origins[shard], parcel_starts, length)
     parcels = lax.all_to_all(parcels, exchange.axis, 0, 0, tiled=True)
-    origins, targets = parcel_starts + starts(received), exchange.targets[:, shard]
-    return _moved(parcels, received, origins, targets, exchange.receiver_rows)
+    targets = exchange.targets[:, shard]
+    return _moved(parcels, received, parcel_starts, targets, exchange.receiver_rows)
 
 
 def _moved(
     rows: jax.Array, sizes: jax.Array, origins: jax.Array, targets: jax.Array, length: int
 ) -> jax.Array:
     """`length` rows, with a copy of each run at its target and zeros elsewhere."""
-    offsets = jnp.arange(length, dtype=jnp.int32)[:, None] - targets.ravel()[None]
-    is_in_run = (offsets >= 0) & (offsets < sizes.ravel()[None])
-    sources = jnp.where(is_in_run, origins.ravel()[None] + offsets, len(rows))
+    offsets = jnp.arange(length, dtype=jnp.int32)[:, None] - targets[None]
+    is_in_run = (offsets >= 0) & (offsets < sizes[None])
+    sources = jnp.where(is_in_run, origins[None] + offsets, len(rows))
     return take_rows(rows, sources.min(axis=1))

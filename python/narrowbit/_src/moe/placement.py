@@ -5,12 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from narrowbit._src.base.arguments import any_array, check_integer
 from narrowbit._src.base.limits import MAX_CHOICES, MAX_COUNT, MAX_EXPERTS
 from narrowbit._src.base.mesh import gathered
+from narrowbit._src.moe.sorting import Place, PlaceOperands
 
 _OP = "moe.place"
 
@@ -60,32 +60,17 @@ def place_within(
             f"{_OP}: experts has shape {experts.shape}; split the tokens, to keep the choices "
             f"within {MAX_CHOICES}."
         )
-    # On a GPU, XLA sorts pairs with unsigned keys by radix.
-    keys = as_keys(experts.ravel(), num_experts)
-    index = jnp.arange(keys.size, dtype=jnp.int32)
-    sorted_keys, choices = lax.sort_key_val(keys, index, is_stable=True)
-
-    load = load_of(keys, num_experts)
-    sizes = jnp.minimum(load, limits)
-    rank = index - starts(load).at[sorted_keys].get(mode="clip")
-    row = starts(sizes).at[sorted_keys].get(mode="clip") + rank
-    limit = limits if isinstance(limits, int) else limits.at[sorted_keys].get(mode="clip")
-    is_kept = (sorted_keys < num_experts) & (rank < limit)
-    # Dropped choices get distinct rows past the end, so that no scatter has to resolve a conflict.
-    row = jnp.where(is_kept, row, rows + index)
-
-    def scattered(size: int, where: jax.Array, values: jax.Array) -> jax.Array:
-        unset = jnp.full(size, keys.size, jnp.int32)
-        return unset.at[where].set(values, mode="drop", unique_indices=True)
-
-    row_of_choice = scattered(keys.size, choices, row).reshape(experts.shape)
-    return Placement(sizes, row_of_choice, scattered(rows, row, choices))
+    op = Place(caller=_OP, implementation=None, num_experts=int(num_experts), rows=rows)
+    never_binds = isinstance(limits, int) and limits >= experts.size
+    capacities = None if never_binds else jnp.full(num_experts, limits, jnp.int32)
+    results = op(PlaceOperands(as_keys(experts.ravel(), num_experts), capacities))
+    row_of_choice = results["row_of_choice"].reshape(experts.shape)
+    return Placement(results["sizes"], row_of_choice, results["choice_of_row"])
 
 
-def load_of(experts: jax.Array, num_experts: int) -> jax.Array:
-    """How many of the choices name each expert."""
-    is_chosen = jax.nn.one_hot(experts.ravel(), num_experts, dtype=bool, axis=0)
-    return is_chosen.sum(axis=1, dtype=jnp.int32)
+def is_kept(placement: Placement) -> jax.Array:
+    """Whether each choice has a row."""
+    return placement._row_of_choice < len(placement._choice_of_row)
 
 
 def checked_experts(op: str, experts: ArrayLike) -> jax.Array:
@@ -108,11 +93,6 @@ def _narrowed(ids: ArrayLike) -> ArrayLike:
 
 
 def as_keys(experts: jax.Array, num_experts: int) -> jax.Array:
-    """The choices as unsigned keys. An id of no expert becomes `num_experts`, which sorts last."""
+    """The choices in int32. An id of no expert becomes `num_experts`."""
     is_expert = (experts >= 0) & (experts <= min(num_experts - 1, jnp.iinfo(experts.dtype).max))
-    return jnp.where(is_expert, experts.astype(jnp.uint32), jnp.uint32(num_experts))
-
-
-def starts(sizes: jax.Array) -> jax.Array:
-    """Where runs of these sizes begin, if they follow each other along the last axis."""
-    return jnp.cumsum(sizes, axis=-1) - sizes
+    return jnp.where(is_expert, experts.astype(jnp.int32), jnp.int32(num_experts))

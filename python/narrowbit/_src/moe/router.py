@@ -14,7 +14,9 @@ _dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 def logits_of(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
     """`x @ kernel + bias`, in float32."""
     kernel = varying_along(varying_axes(x), kernel)
-    if x.dtype == kernel.dtype != jnp.float32:
+    if x.dtype == kernel.dtype == jnp.bfloat16:
+        logits = _bfloat16_dot(x, kernel)
+    elif x.dtype == kernel.dtype == jnp.float16:
         logits = _dot(x, kernel)
     elif x.dtype == jnp.bfloat16:
         logits = _dot_in_pieces(x, kernel.astype(jnp.float32))
@@ -24,6 +26,18 @@ def logits_of(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Ar
     if bias is None:
         return logits
     return logits + lax.broadcast_to_rank(bias.astype(jnp.float32), logits.ndim)
+
+
+@jax.custom_vjp
+def _bfloat16_dot(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The result is float32, but its gradient is rounded, which keeps both passes in bfloat16."""
+    return _dot(x, kernel)
+
+
+_bfloat16_dot.defvjp(
+    lambda *operands: (_dot(*operands), operands),
+    lambda operands, gradient: jax.vjp(jnp.dot, *operands)[1](gradient.astype(jnp.bfloat16)),
+)
 
 
 def _dot_in_pieces(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -37,4 +51,4 @@ def _dot_in_pieces(x: jax.Array, kernel: jax.Array) -> jax.Array:
     rest = kernel - first
     others = jnp.concatenate([rounded(rest), rest - rounded(rest)], axis=1)
     second, third = jnp.split(_dot(x, others.astype(x.dtype)), 2, axis=-1)
-    return _dot(x, first.astype(x.dtype)) + lax.stop_gradient(second + third)
+    return _bfloat16_dot(x, first.astype(x.dtype)) + lax.stop_gradient(second + third)

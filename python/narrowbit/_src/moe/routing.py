@@ -1,7 +1,7 @@
 """From a router's logits to each token's experts and weights, and the statistics of the choice."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,8 +65,8 @@ def route(
         logits: `[..., num_experts]`, with any number of token axes. A very low logit, such as
             -inf or -1e9, masks its expert, which is then never chosen.
         top_k: The number of experts per token.
-        score: "softmax" over all the experts, or "sigmoid" of each logit. A chosen expert's
-            weight is its score.
+        score: "softmax" over all the experts; or of each logit, "sigmoid" or "sqrtsoftplus", the
+            square root of softplus. A chosen expert's weight is its score.
         normalize: Whether to scale each token's weights to a sum of 1. With `top_k=1` the weights
             are then constant, and give the router no gradient.
         selection_bias: `[num_experts]`, added to the scores for the choice alone. The bias has no
@@ -136,7 +136,7 @@ def checked_steering(
         raise TypeError(f"{op}: mask is {mask.dtype}; pass booleans, such as segment_ids != 0.")
     check_shape("mask", mask, "one boolean per token", token_shape)
     if experts is not None:
-        experts = as_keys(checked_experts(op, experts), num_experts).astype(jnp.int32)
+        experts = as_keys(checked_experts(op, experts), num_experts)
         check_shape("experts", experts, "top_k choices per token", (*token_shape, top_k))
     if selection_bias is not None:
         selection_bias = float_array(op, "selection_bias", selection_bias).astype(jnp.float32)
@@ -162,9 +162,8 @@ def routing_of(
             logits, None if bias is None else jnp.broadcast_to(bias, logits.shape)
         )
 
-    # A masked sum, unlike a gather, fuses with its neighbours and has no scatter in its gradient.
     is_chosen = jax.nn.one_hot(experts, num_experts, dtype=bool)
-    log_weights = jnp.where(is_chosen, log_scores[..., None, :], 0).sum(axis=-1)
+    log_weights = _of_chosen(log_scores, experts)
     is_expert = is_real & (experts >= 0) & (experts < num_experts) & ~is_masked(log_weights)
     log_weights = jnp.where(is_expert, log_weights, jnp.finfo(jnp.float32).min)
     weights = jax.nn.softmax(log_weights) if rule.normalize else jnp.exp(log_weights)
@@ -188,3 +187,18 @@ def routing_of(
         balancing_loss=num_experts * jnp.sum(fractions * (shares / count)),
         z_loss=squares / count,
     )
+
+
+@jax.custom_jvp
+def _of_chosen(values: jax.Array, experts: jax.Array) -> jax.Array:
+    """Each choice's entry of `values`, and 0 for no expert."""
+    indices = jnp.where(experts < 0, values.shape[-1], experts)
+    return jnp.take_along_axis(values, indices, axis=-1, mode="fill", fill_value=0)
+
+
+@_of_chosen.defjvp
+def _of_chosen_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
+    """A masked sum, since the transpose of a gather would be a scatter."""
+    values, experts = primals
+    is_chosen = jax.nn.one_hot(experts, values.shape[-1], dtype=bool)
+    return _of_chosen(*primals), jnp.where(is_chosen, tangents[0][..., None, :], 0).sum(axis=-1)

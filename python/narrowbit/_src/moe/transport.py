@@ -4,6 +4,7 @@ Each direction is the other's gradient, and both are gathers. Autodiff would giv
 whole rows, which on a GPU is slow and sums in no fixed order.
 """
 
+import dataclasses
 import functools
 import operator
 from typing import Any
@@ -14,7 +15,7 @@ from jax.typing import ArrayLike
 
 from narrowbit._src.base.arguments import float_array
 from narrowbit._src.base.mesh import gathered, varying_along, varying_axes
-from narrowbit._src.moe.placement import Placement
+from narrowbit._src.moe.placement import Placement, is_kept
 
 
 def dispatch(x: ArrayLike, placement: Placement) -> jax.Array:
@@ -31,7 +32,7 @@ def dispatch(x: ArrayLike, placement: Placement) -> jax.Array:
             f"{op}: x has shape {x.shape}, but placement is for tokens of shape {token_shape}; "
             "pass x with those axes and then its width."
         )
-    return _dispatch(*_alike(x, placement))
+    return _dispatch(*alike(x, placement))
 
 
 def combine(rows: ArrayLike, placement: Placement, weights: ArrayLike) -> jax.Array:
@@ -57,7 +58,13 @@ def combine(rows: ArrayLike, placement: Placement, weights: ArrayLike) -> jax.Ar
         raise ValueError(
             f"{op}: weights has shape {weights.shape}; pass one weight per choice, {choice_shape}."
         )
-    return _combine(*_alike(rows, placement, weights.astype(jnp.float32)))
+    return _combine(*alike(rows, placement, weights.astype(jnp.float32)))
+
+
+def by_row(values: jax.Array, placement: Placement) -> jax.Array:
+    """`dispatch` of a value for each choice, `[..., top_k]`: `[rows, 1]`."""
+    choices = dataclasses.replace(placement, _row_of_choice=placement._row_of_choice[..., None])
+    return dispatch(values[..., None], choices)
 
 
 def _check_placement(op: str, placement: object) -> None:
@@ -68,7 +75,7 @@ def _check_placement(op: str, placement: object) -> None:
         )
 
 
-def _alike(*operands: Any) -> Any:
+def alike(*operands: Any) -> Any:
     """The operands, gathered and varying along the same axes, so gradients keep their types."""
     # JAX fails if vmap maps a NumPy array straight into a custom_vjp. Under jit a copy is free.
     operands = jax.tree.map(jnp.copy, operands)
@@ -81,14 +88,20 @@ def take_rows(source: jax.Array, indices: jax.Array) -> jax.Array:
     return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
+def token_of_row(placement: Placement) -> jax.Array:
+    """Each row's token, among the flattened ones. An unused row's is past their end."""
+    return placement._choice_of_row // placement._row_of_choice.shape[-1]
+
+
 def _rows_of(x: jax.Array, placement: Placement) -> jax.Array:
     top_k = placement._row_of_choice.shape[-1]
     tokens = x.reshape(placement._row_of_choice.size // top_k, x.shape[-1])
-    return take_rows(tokens, placement._choice_of_row // top_k)
+    return take_rows(tokens, token_of_row(placement))
 
 
-def _sum_by_token(rows: jax.Array, placement: Placement, weights: jax.Array) -> jax.Array:
-    weights = jnp.where(placement._row_of_choice < len(rows), weights, 0)
+def sum_by_token(rows: jax.Array, placement: Placement, weights: ArrayLike = 1.0) -> jax.Array:
+    """`combine`, without its checks and its gradient."""
+    weights = jnp.where(is_kept(placement), jnp.asarray(weights, jnp.float32), 0)
     # Unrolled, the sum is one elementwise pass that never stores [tokens, top_k, width].
     terms = (
         take_rows(rows, placement._row_of_choice[..., k]).astype(jnp.float32)
@@ -104,7 +117,7 @@ def _dispatch(x: jax.Array, placement: Placement) -> jax.Array:
 
 
 def _dispatch_backward(placement: Placement, rows_grad: jax.Array) -> tuple[jax.Array, None]:
-    return _sum_by_token(rows_grad, placement, jnp.float32(1)), None
+    return sum_by_token(rows_grad, placement), None
 
 
 _dispatch.defvjp(lambda x, placement: (_dispatch(x, placement), placement), _dispatch_backward)
@@ -112,7 +125,7 @@ _dispatch.defvjp(lambda x, placement: (_dispatch(x, placement), placement), _dis
 
 @jax.custom_vjp
 def _combine(rows: jax.Array, placement: Placement, weights: jax.Array) -> jax.Array:
-    return _sum_by_token(rows, placement, weights)
+    return sum_by_token(rows, placement, weights)
 
 
 def _combine_backward(

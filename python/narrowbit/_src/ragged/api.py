@@ -13,13 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 from narrowbit._src.base import arguments
 from narrowbit._src.base.mesh import is_partitioned, mesh_of, spec_of
 from narrowbit._src.cast.caster import Operand
-from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.matrices import Axes, spread_rank
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.cast.relayout import relayout
 from narrowbit._src.dense import vjp
 from narrowbit._src.dense.options import Options, Tensor, promoted_dtype
-from narrowbit._src.dense.product import OperandInfo
+from narrowbit._src.dense.product import MatmulSettings, OperandInfo
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.packed import Packed
 from narrowbit._src.formats.spread import spread
@@ -73,49 +72,31 @@ def ragged_dot(
         )
     lhs, rhs = _checked_operands(lhs, rhs)
     groups = _checked_groups(group_sizes, rhs.shape, len(lhs))
-    common, rank = promoted_dtype(lhs, rhs), spread_rank((lhs, rhs))
     if out_sharding is None and (rows := spec_of(lhs)[0]):
         sharding = jax.NamedSharding(mesh_of(lhs), jax.P(rows))
         options = dataclasses.replace(options, out_sharding=sharding)
-    out_spec = options.matrix_spec(rank, 0, 1, 1)
-    x, w = lhs[None], _weights(rhs, rank)
+    settings, weights = ragged_matmul(options, lhs, rhs, groups, preferred_element_type)
+    return options.result(vjp.apply_one(settings, lhs[None], weights, groups).squeeze(0))
+
+
+def ragged_matmul(
+    options: Options, lhs: jax.Array, rhs: Tensor, groups: Groups, dtype: DTypeLike | None = None
+) -> tuple[MatmulSettings, vjp.Weights]:
+    """What dense/vjp.py takes to run `ragged_dot`. Of `lhs`, only dtype and sharding count."""
+    common, rank = promoted_dtype(lhs, rhs), spread_rank((lhs, rhs))
+    out_spec, w = options.matrix_spec(rank, 0, 1, 1), _weights(rhs, rank)
     product = SplitRaggedProduct() if _may_be_split(lhs, w, out_spec) else RaggedProduct()
     weights = options.weights(w, None, groups)
     settings = options.settings(
         product,
-        OperandInfo.of(x, depth_last=True),
+        OperandInfo.of(lhs[None], depth_last=True),
         weights,
         rank=rank,
-        dtype=common if preferred_element_type is None else preferred_element_type,
+        dtype=common if dtype is None else dtype,
         unquantized_dtype=common,
         out_spec=out_spec,
     )
-    return options.result(vjp.apply_one(settings, x, weights, groups).squeeze(0))
-
-
-def ragged_dot_of_pieces(
-    options: Options,
-    lhs: jax.Array,
-    rhs: jax.Array,
-    groups: Groups,
-    origins: jax.Array,
-    first_group: ArrayLike,
-) -> jax.Array:
-    """`ragged_dot` of one shard's piece of each group, with the random bits of the whole call.
-
-    Call it with a stochastic recipe, inside a `shard_map` over all axes. No piece may cut a block.
-    `RandomBits` describes the last two arguments.
-    """
-    x, dtype = lhs[None], jnp.result_type(lhs, rhs)
-    weights = options.weights(rhs[:, None], None, groups)
-    assert weights.random is not None
-    random = RandomBits(weights.random.seed, origins, jnp.asarray(first_group, jnp.uint32))
-    info = OperandInfo.of(x, depth_last=True)
-    settings = options.settings(
-        RaggedProduct(), info, weights, dtype=dtype, unquantized_dtype=dtype
-    )
-    y = vjp.apply_one(settings, x, weights._replace(random=random), groups)
-    return options.result(y.squeeze(0))
+    return settings, weights
 
 
 def _may_be_split(lhs: jax.Array, weights: Operand, out_spec: Any) -> bool:

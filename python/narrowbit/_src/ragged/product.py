@@ -10,6 +10,7 @@ import numpy as np
 from narrowbit._src.base.mesh import gathered, resharded, spec_of
 from narrowbit._src.cast.caster import Caster, CastRequest, Casts, Operand
 from narrowbit._src.cast.copies import RandomBits
+from narrowbit._src.cast.gathered import Gathered
 from narrowbit._src.dense.product import Factors, MatmulSettings, Product
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.spread import Quantized
@@ -27,7 +28,14 @@ class RaggedProduct(Product):
 
     def cast(self, settings: MatmulSettings, role: Role, request: CastRequest) -> Casts:
         if role != Role.W:
-            return super().cast(settings, role, request)
+            casts, x = super().cast(settings, role, request), request.x
+            if (
+                role == Role.X
+                and isinstance(x, Gathered)
+                and isinstance(casts.columnwise, jax.Array)
+            ):
+                return casts._replace(columnwise=x)  # Far smaller than its rows.
+            return casts
 
         def cast_expert(w: Any, amax: jax.Array | None, seed: jax.Array | None) -> Casts:
             random = None if seed is None else RandomBits(seed)
@@ -64,8 +72,8 @@ class RaggedProduct(Product):
         )
         if not factors.are_quantized:
             common = settings.common_dtype(lhs, rhs)
-            lhs = _rows(caster, lhs, groups, by_depth).astype(common)
-            rhs = _rows(caster, rhs, groups, True) if by_depth else _weights(caster, rhs)
+            lhs = values_of_rows(caster, lhs, groups, by_depth).astype(common)
+            rhs = values_of_rows(caster, rhs, groups, True) if by_depth else _weights(caster, rhs)
             rhs = rhs.astype(common)
         return caster.placed(op).single_result(RaggedOperands(lhs, rhs, groups))
 
@@ -74,7 +82,7 @@ def _weights(caster: Caster, w: Operand) -> jax.Array:
     return jax.vmap(caster.values)(w) if isinstance(w, Quantized) else w
 
 
-def _rows(caster: Caster, x: Operand, groups: Groups, transposed: bool) -> jax.Array:
+def values_of_rows(caster: Caster, x: Operand, groups: Groups, transposed: bool) -> jax.Array:
     """The values of x or dy, from a banded copy that may be `transposed`."""
     if not isinstance(x, Quantized):
         return x

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowbit._src.cast.caster import Caster, CastRequest, Casts
-from narrowbit._src.cast.copies import Copy
+from narrowbit._src.cast.copies import DIRECTIONS, Copy
 from narrowbit._src.cast.ops import CastOperands
 from narrowbit._src.dense.product import Factors, MatmulSettings, OperandInfo
 from narrowbit._src.ragged.product import RaggedProduct
@@ -30,7 +30,7 @@ class SplitRaggedProduct(RaggedProduct):
         if role == Role.W:
             return super().cast(settings, role, request)
         caster = settings.caster
-        x = caster.written(request.x)
+        x, weight_grads = caster.written_with_weight_grads(request.x)
         request, peak = request._replace(x=x), None
         if request.is_delayed:
             op = SplitPeak(caller=caster.caller, implementation=caster.implementation)
@@ -38,7 +38,8 @@ class SplitRaggedProduct(RaggedProduct):
                 caster.placed(op).single_result(CastOperands(x, request.groups))
             )
         copies = caster.measure(request._replace(shared_peak=peak), SplitAmax)
-        return Casts(_Uncast(x, copies.get("rowwise")), _Uncast(x, copies.get("columnwise")), peak)
+        rowwise, columnwise = (_Uncast(x, copies.get(name)) for name in DIRECTIONS)
+        return Casts(rowwise, columnwise, peak, weight_grads=weight_grads)
 
     def multiply(
         self, settings: MatmulSettings, gradient_of: Role | None, factors: Factors

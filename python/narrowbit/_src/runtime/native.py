@@ -27,6 +27,7 @@ _CURES = {
 _HANDLERS = (
     *("amax", "quantize", "dequantize", "norm", "norm_grad", "fused", "cross_entropy"),
     *("matmul", "hopper_matmul", "cuda_ragged_matmul", "hopper_ragged_matmul"),
+    *("top_k", "place"),
     *(
         f"{back_end}_{op}"
         for back_end in ("cpu", "cuda", "hopper")

@@ -1,0 +1,70 @@
+// An activation and its gradient, on a thread's chunks.
+#pragma once
+
+#include <numbers>
+
+#include "core/elementwise.h"
+#include "cuda/fused/chunk.cuh"
+#include "cuda/ptx/math.cuh"
+#include "narrowbit/fused.h"
+
+namespace narrowbit::cuda {
+
+struct Sigmoid {
+  static __device__ __forceinline__ float of(float x) {
+    return ptx::reciprocal(1.0F + ptx::exp2(x * -std::numbers::log2e_v<float>));
+  }
+};
+
+/// Calls `visit(activation)`. Plain SwiGLU is passed as a constant, which drops the instructions of
+/// the settings that it does not use.
+template <typename Visit>
+__device__ __forceinline__ void with_activation(const Activation& activation, const Visit& visit) {
+  constexpr Activation kSwiglu{.function = Nonlinearity::kSilu, .gated = true};
+  if (activation.function == kSwiglu.function && activation.gated &&
+      activation.alpha == kSwiglu.alpha && activation.limit == kSwiglu.limit &&
+      activation.offset == kSwiglu.offset) {
+    visit(kSwiglu);
+  } else {
+    visit(activation);
+  }
+}
+
+template <DType kDType>
+__device__ __forceinline__ void weigh(Chunk<kDType>& chunk, float weight) {
+#pragma unroll
+  for (float& value : chunk.values) value *= weight;
+}
+
+/// For an activation that `weight` multiplies. Returns this chunk's share of the weight's gradient.
+template <DType kDType>
+__device__ __forceinline__ float replace_by_gradients(const Activation& activation, float weight,
+                                                      Chunk<kDType> dy, Chunk<kDType>& x,
+                                                      Chunk<kDType>& up) {
+  constexpr int kLength = Chunk<kDType>::kLength;
+  const Activator<kLength, Sigmoid> activator(activation, x.values);
+  float activated[kLength];
+  activator.forward(activated, up.values);
+  float share = 0.0F;
+#pragma unroll
+  for (int i = 0; i < kLength; ++i) share = fmaf(activated[i], dy.values[i], share);
+  weigh(dy, weight);
+  activator.backward(x.values, up.values, dy.values);
+  return share;
+}
+
+/// The lanes whose chunks make up `kWeightGradColumns`.
+template <DType kDType>
+inline constexpr int kLanesPerTerm = kWeightGradColumns / Chunk<kDType>::kLength;
+
+/// The sum of those lanes' shares.
+template <DType kDType>
+__device__ __forceinline__ float weight_grad_term(float share) {
+#pragma unroll
+  for (int bit = 1; bit < kLanesPerTerm<kDType>; bit *= 2) {
+    share += __shfl_xor_sync(kAllLanes, share, bit);
+  }
+  return share;
+}
+
+}  // namespace narrowbit::cuda

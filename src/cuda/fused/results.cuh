@@ -1,0 +1,102 @@
+// What the kernels of `fused` are told, and what they make of a tile that they have computed.
+#pragma once
+
+#include "cuda/fused/sources.cuh"
+#include "cuda/quantize/caster.cuh"
+#include "cuda/quantize/peak.cuh"
+
+namespace narrowbit::cuda {
+
+inline constexpr const char* kFusedOp = "fused";
+
+struct FusedParams {
+  SourceParams source;
+  Lead lead;
+  CastParams casts;
+  Format format;
+  void* values;
+  float* hadamard_rowwise_amax;
+  float* hadamard_columnwise_amax;
+
+  [[nodiscard]] __host__ __device__ bool has_copies() const {
+    return casts.rowwise.wanted || casts.columnwise.wanted;
+  }
+
+  /// Whether any result is made from tiles, which `values` and `weight_grads` need not be.
+  [[nodiscard]] bool reads_tiles() const {
+    return has_copies() || casts.amax != nullptr || casts.peaks != nullptr ||
+           casts.column_sums != nullptr || hadamard_rowwise_amax != nullptr ||
+           hadamard_columnwise_amax != nullptr;
+  }
+};
+
+using Bfloat16Tile = Tile<DType::kBfloat16>;
+
+template <Element kElement, Scaling kScaling>
+__device__ __forceinline__ void cast_both(const Bfloat16Tile& tile, const CastParams& casts,
+                                          const TilePlace& place, const TileSource& rows) {
+  constexpr bool kPlain = kScaling != Scaling::kNv;
+  if constexpr (is_nv(kScaling)) __syncthreads();  // An earlier cast may be reading its scales.
+  Caster<Direction::kRowwise, kElement, kScaling, kPlain> rowwise(casts.rowwise, place, rows);
+  Caster<Direction::kColumnwise, kElement, kScaling, kPlain> columnwise(casts.columnwise, place,
+                                                                        rows);
+  if constexpr (is_nv(kScaling)) __syncthreads();
+  TileAmax tile_amax;
+  rowwise.cast(tile, tile_amax);
+  columnwise.cast(tile, tile_amax);
+}
+
+__device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile,
+                                                 const FusedParams& params, const TilePlace& place,
+                                                 const TileSource& rows) {
+  const CastParams& casts = params.casts;
+  if (casts.amax != nullptr) {
+    publish_amax(thread_amax<Direction::kRowwise>(tile, false), casts.amax + rows.tensor);
+  }
+  if (casts.peaks != nullptr) publish_peak(tile, casts.input.grouped, casts.peaks + rows.tensor);
+  if (params.hadamard_rowwise_amax != nullptr) {
+    publish_amax(thread_amax<Direction::kRowwise>(tile, true),
+                 params.hadamard_rowwise_amax + rows.tensor);
+  }
+  if (params.hadamard_columnwise_amax != nullptr) {
+    publish_amax(thread_amax<Direction::kColumnwise>(tile, true),
+                 params.hadamard_columnwise_amax + rows.tensor);
+  }
+  if (casts.column_sums != nullptr) sum_columns(tile, casts, place);
+  if (!params.has_copies()) return;
+  if (params.format.scaling == Scaling::kBlock1x128) {
+    cast_both<Element::kE4M3, Scaling::kBlock1x128>(tile, casts, place, rows);
+  } else if (params.format.scaling == Scaling::kMx) {
+    cast_both<Element::kE4M3, Scaling::kMx>(tile, casts, place, rows);
+  } else if (params.format.scaling == Scaling::kNv) {
+    cast_both<Element::kE2M1, Scaling::kNv>(tile, casts, place, rows);
+  } else if (params.format.element == Element::kE4M3) {
+    cast_both<Element::kE4M3, Scaling::kTensor>(tile, casts, place, rows);
+  } else {
+    cast_both<Element::kE5M2, Scaling::kTensor>(tile, casts, place, rows);
+  }
+}
+
+/// Whose amax and tensor scale apply to a tile, or -1 in a band that no group uses.
+__device__ __forceinline__ int owner_of(const TileSource& rows) {
+  return rows.rows > 0 ? static_cast<int>(rows.tensor) : -1;
+}
+
+/// Makes all the results of a tile. One without an `owner` is not read.
+__device__ __forceinline__ void finish_tile(const Bfloat16Tile& tile, const FusedParams& params,
+                                            const TilePlace& place, int owner) {
+  const CastParams& casts = params.casts;
+  if (has_tensor_scale(params.format.scaling)) store_tensor_scales(casts, place);
+  if (owner >= 0) {
+    TileSource rows(casts.input.view.shape, place);
+    rows.tensor = owner;
+    measure_and_cast(tile, params, place, rows);
+  } else if (casts.column_sums != nullptr) {
+    clear_column_sums(casts, place);
+  }
+}
+
+/// Launches the kernel for a bfloat16 `Gathered`, which gives all results but `values`.
+Status cast_gathered(const FusedParams& params, cudaStream_t stream);
+
+}  // namespace narrowbit::cuda

@@ -1,0 +1,128 @@
+"""The casts that gather and gate as they read, and the router's gradient that they give."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.ad_checkpoint import print_saved_residuals
+
+import narrowbit as nb
+from narrowbit._src.cast.sources import Source
+from narrowbit._src.ragged.product import RaggedProduct
+from support import BF16, F32, RECIPES, assert_same_bits, normal, raw_key, with_gradients
+
+EXPERTS, TOP_K, TOKENS = 4, 3, 150
+STATE = "_overwrite_with_gradient"
+# Some choices are dropped, the first expert has two bands, and nothing chooses the third.
+CHOICES = np.int32([[0, 1, 3], [3, 0, -1], [0, -1, -1]])[np.arange(TOKENS) % 3]
+HALF_QUANTIZED = nb.Recipe(forward=(nb.Quantizer("mxfp8_e4m3"),) * 2)
+ALL_RECIPES = {"none": None, **RECIPES, "half": HALF_QUANTIZED}
+
+
+def arrays(width, features, dtype=BF16):
+    """dy, x and the parameters."""
+    shapes = {
+        "router_kernel": (width, EXPERTS),
+        "gate_up_kernel": (EXPERTS, width, 2, features),
+        "down_kernel": (EXPERTS, features, width),
+    }
+    params = {
+        name: normal(*shape, dtype=dtype, scale=width**-0.5) for name, shape in shapes.items()
+    }
+    return *(normal(TOKENS, width, dtype=dtype, seed=seed) for seed in range(2)), params
+
+
+def apply(recipe, x, params, state=None, **settings):
+    features = params["down_kernel"].shape[1]
+    layer = nb.linen.MoE(EXPERTS, TOP_K, features, recipe=recipe, dtype=x.dtype, **settings)
+    variables = {"params": params, STATE: state or {}}
+    return layer.apply(variables, x, experts=CHOICES, rngs={"sr_rng": raw_key(0)})
+
+
+def both_passes(recipe, dy, x, params, **settings):
+    state = dict.fromkeys(("gate_up", "down"), nb.init_state(recipe, EXPERTS))
+    function = with_gradients(functools.partial(apply, recipe, **settings))
+    return jax.device_get(jax.jit(function)(dy, x, params, state))
+
+
+def check_bits(monkeypatch, recipe, operands, **settings):
+    def cast_written(self, settings, role, request):
+        if not isinstance(request.x, Source):
+            return cast(self, settings, role, request)
+        x, weight_grads = settings.caster.written_with_weight_grads(request.x)
+        return cast(self, settings, role, request._replace(x=x))._replace(weight_grads=weight_grads)
+
+    fused, cast = both_passes(recipe, *operands, **settings), RaggedProduct.cast
+    monkeypatch.setattr(RaggedProduct, "cast", cast_written)
+
+    assert_same_bits(fused, both_passes(recipe, *operands, **settings))
+    assert all(np.asarray(leaf, F32).std() > 0 for leaf in jax.tree.leaves(fused[:3]))
+
+
+@pytest.mark.parametrize("name", ["delayed", "current"])
+def test_fusing_changes_no_bit(native, monkeypatch, name):
+    check_bits(monkeypatch, RECIPES[name], arrays(136, 130))
+
+
+@pytest.mark.parametrize(("width", "features"), [(648, 256), (131, 136)])
+@pytest.mark.parametrize("name", [*RECIPES, "half"])
+def test_fusing_changes_no_bit_in_any_gpu_kernel(gpu, monkeypatch, name, width, features):
+    activation = nb.Activation("gelu", gated=True, limit=1.0) if width % 2 else jax.nn.silu
+    check_bits(monkeypatch, ALL_RECIPES[name], arrays(width, features), activation=activation)
+
+
+@functools.cache
+def in_float64(width, features, dtype):
+    def dense(x, params):
+        is_chosen = (CHOICES[..., None] == np.arange(EXPERTS)[None, None]).any(axis=1)
+        weights = jax.nn.softmax(x @ params["router_kernel"]) * is_chosen.astype(x.dtype)
+        gate, up = jnp.einsum("tw,ewhf->htef", x, params["gate_up_kernel"])
+        return jnp.einsum("te,tef,efw->tw", weights, jax.nn.silu(gate) * up, params["down_kernel"])
+
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        operands = jax.tree.map(np.float64, arrays(width, features, dtype))
+        return jax.device_get(jax.jit(with_gradients(dense))(*operands))
+
+
+def check_errors(recipe, bound, width, features, dtype=BF16):
+    actual = both_passes(recipe, *arrays(width, features, dtype))[:3]
+
+    y, dx, gradients = jax.tree.map(
+        lambda ours, exact: np.linalg.norm(np.float64(ours) - exact) / np.linalg.norm(exact),
+        actual,
+        in_float64(width, features, dtype),
+    )
+    assert max(y, dx, *gradients.values()) < bound
+    # It comes out of a quantized product, and must be about as good as the experts' own.
+    assert gradients["router_kernel"] < 1.5 * gradients["gate_up_kernel"]
+    assert not actual[2]["down_kernel"][2].any()
+
+
+BOUNDS = {"none": 0.01, "delayed": 0.11, "current": 0.11, "block": 0.08, "mxfp8": 0.08}
+
+
+@pytest.mark.parametrize("name", ["none", "block"])
+def test_the_router_s_gradient_is_as_close_to_float64_as_the_experts(native, name):
+    check_errors(ALL_RECIPES[name], BOUNDS[name], 136, 130)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, BF16) for name in BOUNDS), ("none", np.float16), ("mxfp8", F32)]
+)
+def test_the_router_s_gradient_is_close_to_float64_in_any_gpu_kernel(gpu, name, dtype):
+    check_errors(ALL_RECIPES[name], BOUNDS[name], 648, 256, dtype)
+
+
+def test_of_the_rows_only_the_hidden_layer_is_saved(capsys):
+    _, x, params = arrays(136, 24)
+
+    print_saved_residuals(lambda x, params: apply(None, x, params).sum(), x, params)
+
+    shapes = {line.split()[0] for line in capsys.readouterr().out.splitlines()}
+    rows = TOKENS * TOP_K
+    assert {shape for shape in shapes if f"{rows}," in shape} == {
+        f"bf16[1,{rows},48]",
+        f"bf16[1,{rows},24]",
+    }
