@@ -123,7 +123,7 @@ def test_shards_share_their_amax_except_across_stages():
 @pytest.mark.parametrize("name", ["none", "delayed"])
 def test_collective_matmuls_go_round_a_ring(name):
     kinds = tex.CollectiveOp.ALL_GATHER, tex.CollectiveOp.REDUCE_SCATTER
-    gather, scatter = map(tex.gemm.CollectiveOpSet.create, kinds)
+    gather, scatter = map(tex.CollectiveOpSet.create, kinds)
     assert (gather.backward, scatter.backward) == kinds[::-1]
     tex.collective_gemm_bootstrap(4, 4, 0, 2)
 
@@ -171,3 +171,29 @@ def test_bfloat16_gradients_are_summed_beside_automatic_axes():
     with jax.set_mesh(mesh_of()):
         gradient = jax.jit(jax.grad(loss, 1))(np.ones((4, 2), BF16), np.ones((2, 2), BF16))
     assert gradient.tolist() == [[12, 12], [8, 8]]
+
+
+@pytest.mark.parametrize("recipe", [None, "current"])
+def test_the_tokens_keep_an_explicit_axis_that_splits_the_outputs_too(recipe):
+    quantizers = QuantizerFactory.create_set(fp8_recipe=RECIPES.get(recipe))
+    kernel, gamma = normal(32, 32, dtype=F32), normal(32, dtype=F32)
+    run = both_passes(lambda x, w: dense(x, w, gamma, ((2,), (0,)), quantizer_set=quantizers))
+    expected = run(X, kernel)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        x, w = jax.device_put((X, kernel), (P("data"), P("model", "data")))
+
+        def loss(x, w):
+            y = dense(x, w, gamma, ((2,), (0,)), quantizer_set=quantizers)
+            return (y * np.cos(np.arange(y.size)).reshape(y.shape)).sum(), y
+
+        def fused(x, w):
+            options = {"norm_type": "rmsnorm", "quantizer_sets": (quantizers,) * 2}
+            return (
+                te.layernorm_dense.layernorm_dense(x, w, gamma, gamma, quantizer_set=quantizers),
+                layernorm_mlp(x, gamma, None, (kernel[:, None], w), (None, None), **options),
+            )
+
+        gradients, y = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(x, w)
+        for result in (jax.typeof(y), *jax.eval_shape(fused, x, w)):
+            assert result.sharding.spec == P("data", None, None)
+    assert_close((y, gradients), expected)

@@ -98,10 +98,21 @@ def test_recipes(cls, fields, predicates):
     ],
     ids=lambda asked: type(asked).__name__,
 )
-def test_a_setting_without_a_kernel_is_refused(asked):
+def test_a_setting_without_effect_warns(asked):
     quantizers, x = QuantizerFactory.create_set(fp8_recipe=asked), normal(2, 2)
-    with pytest.raises(NotImplementedError, match="leave it at"):
-        te.dense.dense(x, x, quantizer_set=quantizers)
+    with pytest.warns(UserWarning, match="has no effect; leave it at"):
+        jax.eval_shape(lambda: te.dense.dense(x, x, quantizer_set=quantizers))
+
+
+def test_nvfp4_in_another_format_is_refused():
+    asked, x = recipe.NVFP4BlockScaling(fp8_format=recipe.Format.HYBRID), normal(2, 2)
+    with pytest.raises(NotImplementedError, match=r"fp8_format is .* leave it at"):
+        te.dense.dense(x, x, quantizer_set=QuantizerFactory.create_set(fp8_recipe=asked))
+
+
+def test_the_lists_of_what_is_supported_are_those_of_transformer_engine():
+    assert [mode.value for mode in quantize.get_supported_scaling_modes()] == [1, 2, 3, 4, 5]
+    assert len(quantize.get_supported_quantization_recipes()) == 4
 
 
 def test_contexts_nest_and_restore():
@@ -176,6 +187,9 @@ def test_scaled_tensors(mode, dtype, format, block):
     def cast(x):
         both = quantizer.quantize(x)
         copies = both.colwise_tensor, both.rowwise_tensor
+        layouts = [(c.data_layout, c.flatten_axis, c.data.shape) for c in copies]
+        plain = "N", 2, x.shape
+        assert layouts == [plain if mode.is_mxfp8_scaling else ("T", 1, (40, 3, 7)), plain]
         native = [nb.quantize(x.reshape(21, 40), format, axis=axis) for axis in (0, 1)]
         return (
             [(c.data.astype(jnp.float32), c.scale_inv, c.amax, c.dequantize()) for c in copies],
@@ -184,9 +198,39 @@ def test_scaled_tensors(mode, dtype, format, block):
 
     copies, native = jax.device_get(cast(x))
     for axis, (data, scale_inv, amax, values) in enumerate(copies):
+        if axis == 0 and mode.is_colwise_transposed:
+            data, scale_inv, values = (np.moveaxis(a, 0, -1) for a in (data, scale_inv, values))
         assert_same_bits(values, native[axis])
         assert amax == [np.abs(x).max()]
+        assert scale_inv.dtype == mode.get_scale_dtype()
         scales = scale_inv.astype(np.float32) * (amax / 2688 if mode.is_nvfp4_scaling else 1)
         if mode.is_block_scaling:
-            scales = scales.repeat(block, axis)[:21, :40].reshape(x.shape)
+            scales = scales.reshape(-1, scales.shape[-1]).repeat(block, axis)
+            scales = scales[:21, :40].reshape(x.shape)
         np.testing.assert_allclose(data * scales, values.astype(np.float32), rtol=2**-8)
+
+
+@pytest.mark.parametrize(
+    ("mode", "unpadded", "padded"),
+    [
+        (ScalingMode.CURRENT_TENSOR_SCALING, ((1,), (1,)), ((1,), (1,))),
+        (ScalingMode.MXFP8_1D_SCALING, ((64, 2, 1), (2, 2, 32)), ((128, 4, 1), (4, 4, 32))),
+        (ScalingMode.NVFP4_2D_SCALING, ((64, 2, 2), (2, 32, 4)), ((128, 2, 2), (4, 32, 4))),
+    ],
+    ids=["tensor", "mxfp8", "nvfp4"],
+)
+def test_the_shapes_of_scales(mode, unpadded, padded):
+    x, dtype = normal(64, 2, 32), min(mode.get_compatible_q_dtypes(), key=str)
+    quantizer = QuantizerFactory.create(1, mode, dtype, QuantizeLayout.ROWWISE_COLWISE)
+    assert isinstance(quantizer, quantize.BlockScaleQuantizer) == mode.is_block_scaling
+
+    def scales():
+        both = quantizer.quantize(x, flatten_axis=-2)
+        return [both.get_tensor(quantize.TensorUsage[usage]).scale_inv for usage in ("LHS", "RHS")]
+
+    assert tuple(scale.shape for scale in jax.eval_shape(scales)) == unpadded
+    assert mode.get_scale_shape_2x(x.shape, False, -2) == unpadded
+    assert mode.get_scale_shape_2x(x.shape, flatten_axis=-2) == padded
+    if mode.is_block_scaling:
+        with pytest.raises(ValueError, match="must be multiples of"):
+            mode.get_scale_shape_2x(x.shape)

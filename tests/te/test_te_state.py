@@ -15,6 +15,7 @@ from narrowbit.te.jax.dense import dense
 from narrowbit.te.jax.flax.module import DenseGeneral
 from narrowbit.te.jax.quantize import QuantizeMeta, QuantizeMetaSet, QuantizerFactory, QuantizerSet
 from support import F32, assert_same_bits, normal, operands, with_gradients
+from te_support import assert_close
 
 RECIPE = DelayedScaling(amax_history_len=4)
 
@@ -67,15 +68,19 @@ def test_other_rules(settings, scale):
 
 
 def test_the_stored_scale_is_the_one_used():
-    """Though the history would allow a larger one."""
-    x, w, dy = normal(5, 24, dtype=F32), normal(24, 8, dtype=F32), normal(5, 8, dtype=F32, scale=4)
+    """Though the history would allow a larger one. A smaller tensor's amax passes for a spike."""
+    x, w, dy = (
+        normal(32, 24, dtype=F32),
+        normal(24, 32, dtype=F32),
+        normal(32, 32, dtype=F32, scale=4),
+    )
     y, _, dx, _ = step(quantizer_set(RECIPE, 100, [0, 1, 1, 1]), x, w, dy)
 
     def stored(x, dtype=jnp.float8_e4m3fn):
         return (x * 100).astype(dtype).astype(np.float64) / 100
 
-    np.testing.assert_allclose(y, stored(x) @ stored(w), rtol=1e-5, atol=1e-6)
-    np.testing.assert_allclose(dx, stored(dy, jnp.float8_e5m2) @ stored(w).T, rtol=1e-5, atol=1e-7)
+    expected = stored(x) @ stored(w), stored(dy, jnp.float8_e5m2) @ stored(w).T
+    assert_close((y, dx), tuple(array.astype(F32) for array in expected), 1e-6)
 
 
 def test_scales_survive_the_conversion_to_amaxes_exactly(native):

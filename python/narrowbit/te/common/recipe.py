@@ -1,6 +1,6 @@
 """Transformer Engine's recipes: mutable, but compared and hashed by value.
 
-They only hold settings. A setting that no kernel honours is refused when a matmul would need it.
+They only hold settings. One that has no effect gives a warning when a matmul is traced.
 """
 
 import dataclasses

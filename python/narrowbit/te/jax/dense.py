@@ -1,7 +1,6 @@
 """Dense and grouped matmuls, quantized as a `QuantizerSet` says."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,17 +9,15 @@ from jax.typing import DTypeLike
 
 import narrowbit
 from narrowbit._src.base.mesh import summing
-from narrowbit._src.formats.groups import Groups
 from narrowbit.te.jax._collective import collective_dense
+from narrowbit.te.jax._contraction import ContractingDims, checked_axes, with_group_bias
 from narrowbit.te.jax.cpp_extensions.gemm import CollectiveOpSet, noop_collective_op_set
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments
 from narrowbit.te.jax.quantize._quantizer import QuantizerSet, noop_quantizer_set
-from narrowbit.te.jax.sharding import LogicalAxes
+from narrowbit.te.jax.sharding import LogicalAxes, result_sharding
 from narrowbit.te.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
 __all__ = ["dense", "grouped_dense"]
-
-ContractingDims = tuple[Sequence[int], Sequence[int]]
 
 
 def dense(
@@ -60,7 +57,7 @@ def dense(
         collective_op_set.forward, x, kernel, bias, sequence, kernel_axes, arguments
     )
     if y is None:
-        y = narrowbit.dense(x, kernel, bias, **arguments)
+        y = narrowbit.dense(x, kernel, bias, out_sharding=result_sharding(x, kernel), **arguments)
     return constrained(labelled(y, arguments["recipe"]), output_axes)
 
 
@@ -95,7 +92,7 @@ def grouped_dense(
     axis_name, split = kernel_fsdp_info
     if axis_name is not None:
         kernel = summing(lambda w: jax.lax.all_gather(w, axis_name, axis=split, tiled=True), kernel)
-    of_x, of_kernel = _checked_axes(op, x, kernel, contracting_dims)
+    of_x, of_kernel = checked_axes(op, x.shape, kernel.shape, contracting_dims)
     if (x.ndim, kernel.ndim) != (2, 3) or of_kernel not in ((1,), (2,)):
         raise ValueError(
             f"{op}: contracting_dims is {contracting_dims}, for x of shape {x.shape} and kernel of "
@@ -107,42 +104,14 @@ def grouped_dense(
         kernel = kernel.astype(x.dtype)
     dtype = x.dtype if preferred_element_type is None else preferred_element_type
     y = narrowbit.ragged_dot(x, kernel, group_sizes, precision, dtype, group_offset, **arguments)
-    if bias is not None:
-        if bias.shape != (expected := (len(kernel), y.shape[1])):
-            raise ValueError(f"{op}: bias has shape {bias.shape}; pass one of shape {expected}.")
-        y = (y.astype(jnp.float32) + _bias_of_rows(bias, group_sizes, len(y))).astype(y.dtype)
-    return labelled(y, arguments["recipe"])
-
-
-def _bias_of_rows(bias: jax.Array, group_sizes: jax.Array, rows: int) -> jax.Array:
-    """In float32, so that its gradient is summed in that."""
-    groups = Groups(jnp.asarray(group_sizes, jnp.int32), rows)
-    is_used = jnp.arange(rows) < groups.spans().rows.sum()
-    return jnp.where(is_used[:, None], bias.astype(jnp.float32)[groups.row_owners()], 0)
-
-
-def _checked_axes(
-    op: str, x: jax.Array, kernel: jax.Array, contracting_dims: ContractingDims
-) -> list[tuple[int, ...]]:
-    """Counted from the front."""
-    checked, extents = [], []
-    for array, axes in zip((x, kernel), contracting_dims, strict=True):
-        own = tuple(axis % array.ndim for axis in axes if -array.ndim <= axis < array.ndim)
-        checked.append(own)
-        extents.append([array.shape[axis] for axis in own] if len({*own}) == len(axes) else None)
-    if None in extents or extents[0] != extents[1]:
-        raise ValueError(
-            f"{op}: contracting_dims is {contracting_dims}, for x of shape {x.shape} and kernel of "
-            f"shape {kernel.shape}; pair axes of equal size, naming each at most once."
-        )
-    return checked
+    return labelled(with_group_bias(op, y, bias, group_sizes), arguments["recipe"])
 
 
 def _as_matmul(
     op: str, x: jax.Array, kernel: jax.Array, contracting_dims: ContractingDims
 ) -> tuple[jax.Array, jax.Array]:
     """[..., in] and [in, ...]. Trailing axes of `x` and leading ones of `kernel` do not move."""
-    of_x, of_kernel = _checked_axes(op, x, kernel, contracting_dims)
+    of_x, of_kernel = checked_axes(op, x.shape, kernel.shape, contracting_dims)
     count = len(of_x)
     x = jnp.moveaxis(x, of_x, range(x.ndim - count, x.ndim))
     kernel = jnp.moveaxis(kernel, of_kernel, range(count))

@@ -7,7 +7,7 @@ from narrowbit.te.jax._input_norm import Input
 from narrowbit.te.jax.layernorm import norm_arguments
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments
 from narrowbit.te.jax.quantize._quantizer import QuantizerSet, noop_quantizer_set
-from narrowbit.te.jax.sharding import LogicalAxes
+from narrowbit.te.jax.sharding import LogicalAxes, result_sharding
 from narrowbit.te.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
 __all__ = ["layernorm_dense"]
@@ -48,5 +48,6 @@ def projected(
     arguments = native_arguments("layernorm_dense", quantizer_set)
     source = source.leaving(input_axes, is_cast=arguments["recipe"] is not None)
     kernel = constrained(kernel, kernel_axes)
+    arguments["out_sharding"] = result_sharding(source.x, kernel)
     y = narrowbit.layernorm_dense(**source.keywords(), kernel=kernel, bias=bias, **arguments)
     return labelled(y, arguments["recipe"])

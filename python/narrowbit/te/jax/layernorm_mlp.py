@@ -10,15 +10,19 @@ from jax.ad_checkpoint import checkpoint_name
 import narrowbit
 from narrowbit.te.jax._collective import ring_axis
 from narrowbit.te.jax._input_norm import Input
-from narrowbit.te.jax.activation import ActivationType, activation, native_activation
-from narrowbit.te.jax.cpp_extensions.activation import ActivationParams
+from narrowbit.te.jax.activation import activation
+from narrowbit.te.jax.cpp_extensions.activation import (
+    ActivationParams,
+    ActivationType,
+    native_activation,
+)
 from narrowbit.te.jax.cpp_extensions.gemm import CollectiveOpSet, noop_collective_op_set
 from narrowbit.te.jax.dense import dense
 from narrowbit.te.jax.layernorm import norm_arguments
 from narrowbit.te.jax.layernorm_dense import projected
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments, native_recipe
 from narrowbit.te.jax.quantize._quantizer import QuantizerSet, is_delayed, noop_quantizer_set
-from narrowbit.te.jax.sharding import LogicalAxes
+from narrowbit.te.jax.sharding import LogicalAxes, result_sharding
 from narrowbit.te.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
 __all__ = ["layernorm_mlp"]
@@ -147,8 +151,10 @@ def _fused(source: Input, first: Matmul, second: Matmul, native: narrowbit.Activ
     bias = first.bias
     if not native.gated:
         up, bias = up.squeeze(1), bias if bias is None or bias.ndim < 2 else bias.squeeze(0)
+    source = source.leaving(first.input_axes, is_cast=True)
     y = narrowbit.layernorm_mlp(
-        **source.leaving(first.input_axes, is_cast=True).keywords(),
+        **source.keywords(),
+        out_sharding=result_sharding(source.x, down),
         kernels=(up, down),
         biases=(bias, second.bias),
         activation=native,

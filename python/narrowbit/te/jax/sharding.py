@@ -13,6 +13,8 @@ from flax.linen import spmd
 from jax.sharding import AbstractMesh, Mesh
 
 from narrowbit._src.base import compat
+from narrowbit._src.base.arguments import check_choice
+from narrowbit._src.base.mesh import explicit_spec, is_sharded, mesh_of, sharding_of
 
 __all__ = [
     "BATCH_AXES",
@@ -28,12 +30,19 @@ __all__ = [
     "W_NO_SHARD_AXES",
     "W_TP_AXES",
     "MeshResource",
+    "dp_or_fsdp_axis_size",
+    "ep_axis_size",
+    "get_active_resource_axis",
+    "get_all_mesh_axes",
     "get_mesh_axis_size",
+    "get_num_devices_in_mesh",
+    "get_padded_spec",
     "get_sharding_map_logic_axis_to_mesh_axis",
     "global_mesh_resource",
     "global_shard_guard",
     "is_mesh_available",
     "num_of_devices",
+    "tpsp_axis_size",
     "with_sharding_constraint",
     "with_sharding_constraint_by_logical_axes",
 ]
@@ -64,7 +73,7 @@ class MeshResource:
     fsdp_resource: str | None = None
     pp_resource: str | None = None
     cp_resource: str | None = None
-    ep_resource: str | None = None
+    ep_resource: str | tuple[str, ...] | None = None
 
 
 # Unlike a global variable, this is part of jit's cache key.
@@ -120,6 +129,58 @@ def get_mesh_axis_size(axis: str | None, mesh: Mesh | AbstractMesh | None = None
             "of those in the MeshResource or the logical rules, or None."
         )
     return int(mesh.shape[axis])
+
+
+def get_all_mesh_axes() -> tuple[str, ...]:
+    return tuple(active_mesh().axis_names)
+
+
+def get_num_devices_in_mesh(mesh: Mesh | AbstractMesh | None = None) -> int:
+    """1 if there is no mesh."""
+    return math.prod((active_mesh() if mesh is None else mesh).shape.values())
+
+
+def splitting_axes(*resources: Any) -> tuple[str, ...]:
+    """The mesh axes of several devices among these fields of a `MeshResource`."""
+    return tuple(axis for axis in jax.tree.leaves(resources) if get_mesh_axis_size(axis) > 1)
+
+
+def size_of(*resources: Any) -> int:
+    """The number of devices along these fields of a `MeshResource`."""
+    return math.prod(map(get_mesh_axis_size, jax.tree.leaves(resources)))
+
+
+def get_active_resource_axis(resource_name: str) -> Any:
+    """That field of the `MeshResource`, such as "dp_resource"; None unless it splits anything."""
+    names = [field.name for field in dataclasses.fields(MeshResource)]
+    check_choice("get_active_resource_axis", "resource_name", resource_name, names)
+    axis = getattr(active_resource(), resource_name)
+    return axis if splitting_axes(axis) else None
+
+
+def dp_or_fsdp_axis() -> Any:
+    return get_active_resource_axis("dp_resource") or get_active_resource_axis("fsdp_resource")
+
+
+def dp_or_fsdp_axis_size() -> int:
+    """That of `dp_resource` if it is above 1, and otherwise that of `fsdp_resource`."""
+    return size_of(dp_or_fsdp_axis())
+
+
+def tpsp_axis_size() -> int:
+    return size_of(active_resource().tpsp_resource)
+
+
+def ep_axis_size() -> int:
+    return size_of(active_resource().ep_resource)
+
+
+def get_padded_spec(spec: Sequence[Any] | None, ndim: int) -> tuple[Any, ...]:
+    """The entries of a PartitionSpec, and None for each further dimension."""
+    entries = () if spec is None else tuple(spec)
+    if len(entries) > ndim:
+        raise ValueError(f"get_padded_spec: spec is {spec}; pass at most ndim={ndim} entries.")
+    return entries + (None,) * (ndim - len(entries))
 
 
 def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, str | None]:
@@ -201,3 +262,13 @@ def with_sharding_constraint_by_logical_axes(
 ) -> jax.Array:
     """Does nothing for empty names, or without a mesh."""
     return with_sharding_constraint(x, logical_spec(logical_axis_names))
+
+
+def result_sharding(x: jax.Array, kernel: jax.Array) -> jax.NamedSharding | None:
+    """That of `x @ kernel` on explicit axes. The tokens keep an axis that would split both."""
+    if not is_sharded(x) and not is_sharded(kernel):
+        return None
+    tokens = explicit_spec(x)[:-1]
+    taken = sum(tokens, ())
+    outputs = (tuple(a for a in axes if a not in taken) for axes in explicit_spec(kernel)[1:])
+    return sharding_of(mesh_of(x, kernel), (*tokens, *outputs))

@@ -1,6 +1,7 @@
 """`fused_attn`."""
 
 import functools
+import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -140,6 +141,17 @@ def _by_segments_if_enough(attend: Callable[..., Any], seen: Visibility, window:
     )
 
 
+def _with_batch_size_second(function: Callable[..., bool]) -> Callable[..., bool]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> bool:
+        if len(args) > 1 and isinstance(args[1], numbers.Integral):
+            return function(args[0], *args[2:], batch_size=args[1], **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+@_with_batch_size_second
 def is_fused_attn_kernel_available(
     is_training: bool,
     q_dtype: DTypeLike,
@@ -156,8 +168,20 @@ def is_fused_attn_kernel_available(
     head_dim_qk: int,
     head_dim_v: int,
     window_size: Sequence[int] | None = None,
+    return_max_logit: bool = False,
+    bottom_right_diagonal: bool | None = None,
+    bias_batch: int | None = None,
+    bias_heads: int | None = None,
+    bias_seqlen_q: int | None = None,
+    bias_seqlen_kv: int | None = None,
+    max_segments_per_seq: int = 1,
+    *,
+    batch_size: int | None = None,
 ) -> bool:
-    """Whether the default device has a kernel for the call. Only dtypes and heads matter."""
+    """Whether the default device has a kernel for the call. Only dtypes and heads matter.
+
+    `batch_size` may also be the second argument, where Transformer Engine 2.20.2 has it.
+    """
     return (
         jnp.dtype(q_dtype) == jnp.dtype(kv_dtype)
         and jnp.dtype(q_dtype) in DTYPES

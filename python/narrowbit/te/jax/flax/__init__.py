@@ -1,6 +1,6 @@
 """Transformer Engine's Linen modules."""
 
-from narrowbit.te.jax.flax import module, transformer
+from narrowbit.te.jax.flax import module, moe, transformer
 from narrowbit.te.jax.flax.module import (
     DenseGeneral,
     LayerNorm,
@@ -10,6 +10,7 @@ from narrowbit.te.jax.flax.module import (
     make_grouped_dense_cls,
     wrap_function_in_te_state_module,
 )
+from narrowbit.te.jax.flax.moe import _MoEBlock
 from narrowbit.te.jax.flax.transformer import (
     DotProductAttention,
     MultiHeadAttention,
@@ -29,10 +30,12 @@ __all__ = [
     "RelativePositionBiases",
     "TransformerLayer",
     "TransformerLayerType",
+    "_MoEBlock",
     "extend_logical_axis_rules",
     "make_dot_general_cls",
     "make_grouped_dense_cls",
     "module",
+    "moe",
     "transformer",
     "wrap_function_in_te_state_module",
 ]

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from narrowbit.te.jax.activation import ActivationType
-from narrowbit.te.jax.cpp_extensions.activation import CLAMPED
+from narrowbit.te.jax.cpp_extensions.activation import CLAMPED, ActivationType
 from narrowbit.te.jax.flax import _parameters
 from narrowbit.te.jax.flax._base import TransformerEngineBase
 from narrowbit.te.jax.flax._dropout import dropped

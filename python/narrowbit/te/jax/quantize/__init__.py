@@ -12,13 +12,26 @@ from narrowbit.te.jax.quantize._config import (
     get_quantize_config_with_recipe,
 )
 from narrowbit.te.jax.quantize._factory import QuantizeMeta, QuantizeMetaSet, QuantizerFactory
+from narrowbit.te.jax.quantize._grouped import (
+    GroupedNoScaleTensor,
+    GroupedQuantizer,
+    GroupedScaledTensor1x,
+)
 from narrowbit.te.jax.quantize._modes import (
     AmaxComputeAlgo,
     QuantizeLayout,
     ScalingMode,
     TensorSource,
+    TensorUsage,
 )
-from narrowbit.te.jax.quantize._quantizer import Quantizer, QuantizerSet, noop_quantizer_set
+from narrowbit.te.jax.quantize._quantizer import (
+    BlockScaleQuantizer,
+    CurrentScaleQuantizer,
+    DelayedScaleQuantizer,
+    Quantizer,
+    QuantizerSet,
+    noop_quantizer_set,
+)
 from narrowbit.te.jax.quantize._support import (
     get_device_compute_capability,
     get_quantization_recipe,
@@ -28,11 +41,23 @@ from narrowbit.te.jax.quantize._support import (
     is_quantize_recipe_supported,
     is_scaling_mode_supported,
 )
-from narrowbit.te.jax.quantize._tensor import ScaledTensor, ScaledTensor1x, ScaledTensor2x
+from narrowbit.te.jax.quantize._tensor import (
+    NoScaleTensor,
+    ScaledTensor,
+    ScaledTensor1x,
+    ScaledTensor2x,
+)
 
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "AmaxComputeAlgo",
+    "BlockScaleQuantizer",
+    "CurrentScaleQuantizer",
+    "DelayedScaleQuantizer",
+    "GroupedNoScaleTensor",
+    "GroupedQuantizer",
+    "GroupedScaledTensor1x",
+    "NoScaleTensor",
     "QuantizeLayout",
     "QuantizeMeta",
     "QuantizeMetaSet",
@@ -44,6 +69,7 @@ __all__ = [
     "ScaledTensor2x",
     "ScalingMode",
     "TensorSource",
+    "TensorUsage",
     "autocast",
     "fp8_autocast",
     "get_device_compute_capability",

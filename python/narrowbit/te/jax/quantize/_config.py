@@ -1,6 +1,7 @@
 """What a recipe means for each of a matmul's three tensors."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,8 @@ from narrowbit.te.jax.quantize._modes import AmaxComputeAlgo, ScalingMode, Tenso
 
 NVTE_FP8_COLLECTION_NAME = "fp8_metas"
 
-# Fields whose default is all that the kernels implement.
-_FIXED = (
+# Fields that change nothing, here as on Transformer Engine's JAX side.
+_UNREAD = (
     "fp8_dpa",
     "fp8_mha",
     "backward_override",
@@ -23,7 +24,6 @@ _FIXED = (
     "enable_2d_quantization",
     "row_scaled_activation",
     "nvfp4_4over6",
-    "fp4_format",
 )
 
 
@@ -80,13 +80,18 @@ def get_quantize_config_with_recipe(fp8_recipe: Recipe | None) -> QuantizeConfig
 
 
 def check_honoured(recipe: Any) -> None:
-    """Refuses a setting that would change nothing."""
-    fixed = _FIXED + ("margin",) * (not recipe.delayed()) + ("fp8_format",) * recipe.nvfp4()
+    """Warns of a setting that changes nothing, and refuses NVFP4 in other formats."""
+    unread = _UNREAD + ("margin",) * (not recipe.delayed())
+    fixed = ("fp4_format", "fp8_format") * recipe.nvfp4()
     for field in dataclasses.fields(recipe):
-        if field.name in fixed and (value := getattr(recipe, field.name)) != field.default:
-            raise NotImplementedError(
-                f"{type(recipe).__name__}: {field.name} is {value!r}, which narrowbit's kernels "
-                f"do not implement; leave it at {field.default!r}."
+        if field.name in unread + fixed and (value := getattr(recipe, field.name)) != field.default:
+            given, cure = f"{field.name} is {value!r}", f"leave it at {field.default!r}"
+            if field.name in fixed:
+                raise NotImplementedError(
+                    f"{type(recipe).__name__}: {given}, which no kernel implements; {cure}."
+                )
+            warnings.warn(
+                f"{type(recipe).__name__}: {given}, which has no effect; {cure}.", stacklevel=1
             )
 
 

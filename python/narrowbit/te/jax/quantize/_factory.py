@@ -11,13 +11,14 @@ from narrowbit._src.base.limits import MAX_EXPERTS
 from narrowbit.te.common.recipe import Recipe
 from narrowbit.te.jax.quantize._autocast import get_global_quantize_recipe
 from narrowbit.te.jax.quantize._config import get_quantize_config_with_recipe
+from narrowbit.te.jax.quantize._grouped import GroupedQuantizer
 from narrowbit.te.jax.quantize._modes import (
     QuantizeLayout,
     ScalingMode,
     TensorSource,
     native_format,
 )
-from narrowbit.te.jax.quantize._quantizer import Quantizer, QuantizerSet
+from narrowbit.te.jax.quantize._quantizer import Quantizer, QuantizerSet, class_for
 
 
 class QuantizeMeta:
@@ -75,7 +76,8 @@ class QuantizerFactory:
             if scaling_mode == ScalingMode.DELAYED_TENSOR_SCALING and not is_complete:
                 length = getattr(kwargs.get("recipe"), "amax_history_len", 1024)
                 fields = fresh_state(length, n_groups) | kwargs
-            return Quantizer(
+            cls = class_for(scaling_mode) if n_groups is None else GroupedQuantizer
+            return cls(
                 q_dtype=q_dtype,
                 scaling_mode=scaling_mode,
                 q_layout=q_layout or QuantizeLayout.ROWWISE,

@@ -14,7 +14,8 @@ from narrowbit._src.base import arguments
 from narrowbit._src.cast.caster import Caster, CastRequest
 from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.matrices import Axes
-from narrowbit._src.formats.spread import Quantized
+from narrowbit._src.formats.groups import Groups
+from narrowbit._src.formats.table import FormatSpec
 from narrowbit._src.recipes.resolved import Cell
 from narrowbit.te.common.recipe import Recipe
 from narrowbit.te.jax.quantize import _delayed
@@ -23,7 +24,9 @@ from narrowbit.te.jax.quantize._modes import (
     AmaxComputeAlgo,
     QuantizeLayout,
     ScalingMode,
+    Shape,
     native_format,
+    rows_and_columns,
 )
 from narrowbit.te.jax.quantize._tensor import STATIC, ScaledTensor, ScaledTensor1x, ScaledTensor2x
 
@@ -70,22 +73,51 @@ class Quantizer:
         Under delayed scaling, this follows Transformer Engine's steps: it uses the stored scale
         even if values saturate, and moves the quantizer's own state on, recording an infinity too.
         """
-        is_rowwise = self.q_layout != QuantizeLayout.COLWISE if is_rowwise is None else is_rowwise
-        is_colwise = self.q_layout != QuantizeLayout.ROWWISE if is_colwise is None else is_colwise
-        directions = [False] * is_rowwise + [True] * is_colwise
-        if not directions:
+        x = without_gradient(x)
+        axes = rows_and_columns("quantize", x.shape, flatten_axis)
+        amax, key = amax_in_use(self), native_key(self)
+        tensor = self._copies(
+            is_rowwise,
+            is_colwise,
+            lambda colwise: copy_of(self, x, axes, colwise, dq_dtype, amax, key),
+        )
+        self._record(magnitudes(x).max(initial=0))
+        return tensor
+
+    def _copies(
+        self,
+        is_rowwise: bool | None,
+        is_colwise: bool | None,
+        make: Callable[[bool], ScaledTensor1x],
+    ) -> ScaledTensor:
+        is_rowwise = self.q_layout.has_rowwise if is_rowwise is None else is_rowwise
+        is_colwise = self.q_layout.has_colwise if is_colwise is None else is_colwise
+        if not is_rowwise and not is_colwise:
             raise ValueError("quantize: is_rowwise and is_colwise are False; ask for a copy.")
-        amax = _amax_in_use(self)
-        copies = [
-            _copy(self, x, amax, colwise, dq_dtype, flatten_axis, saturates=True)
-            for colwise in directions
-        ]
-        if amax is not None:
-            magnitudes = jnp.abs(jax.lax.stop_gradient(jnp.asarray(x, jnp.float32)))
-            seen = magnitudes.max(initial=0, where=~jnp.isnan(magnitudes))
-            (following,) = _delayed.advanced((self,), seen.reshape(1))
+        if is_rowwise and is_colwise:
+            return ScaledTensor2x(make(False), make(True))
+        return make(is_colwise)
+
+    def _record(self, seen: jax.Array) -> None:
+        """Moves a delayed state on, past a step with these amaxes."""
+        if is_delayed(self):
+            (following,) = _delayed.advanced((self,), seen[..., None])
             self.scale, self.amax_history = following.scale, following.amax_history
-        return ScaledTensor2x(*copies) if len(copies) == 2 else copies[0]
+
+
+@jax.tree_util.register_dataclass
+class CurrentScaleQuantizer(Quantizer):
+    """One scale, from the tensor's own amax."""
+
+
+@jax.tree_util.register_dataclass
+class DelayedScaleQuantizer(CurrentScaleQuantizer):
+    """One stored scale, from earlier steps."""
+
+
+@jax.tree_util.register_dataclass
+class BlockScaleQuantizer(Quantizer):
+    """A scale for each block."""
 
 
 @jax.tree_util.register_dataclass
@@ -101,11 +133,17 @@ class QuantizerSet:
 noop_quantizer_set = QuantizerSet(None, None, None)
 
 
+def class_for(mode: ScalingMode) -> type[Quantizer]:
+    if mode == ScalingMode.DELAYED_TENSOR_SCALING:
+        return DelayedScaleQuantizer
+    return BlockScaleQuantizer if mode.is_block_scaling else CurrentScaleQuantizer
+
+
 def is_delayed(quantizer: Quantizer | None) -> bool:
     return quantizer is not None and quantizer.scaling_mode == ScalingMode.DELAYED_TENSOR_SCALING
 
 
-def _amax_in_use(quantizer: Quantizer) -> jax.Array | None:
+def amax_in_use(quantizer: Quantizer) -> jax.Array | None:
     return _delayed.amaxes_in_use(quantizer)[..., 0] if is_delayed(quantizer) else None
 
 
@@ -133,10 +171,15 @@ def round_trip(x: jax.Array, quantizer: Quantizer | None) -> jax.Array:
     """`x`, quantized and dequantized. Its gradient passes straight through."""
     if quantizer is None:
         return x
-    amax = _amax_in_use(quantizer)
-    copy = _copy(quantizer, x, amax, quantizer.q_layout == QuantizeLayout.COLWISE, None, -1)
+    if quantizer.n_groups is not None:
+        raise ValueError(
+            f"quantize: the quantizer has n_groups={quantizer.n_groups}; pass it to grouped_dense."
+        )
+    amax, key = amax_in_use(quantizer), native_key(quantizer)
+    axes, colwise = rows_and_columns("quantize", x.shape, -1), quantizer.q_layout.is_colwise_only
+    copy = copy_of(quantizer, without_gradient(x), axes, colwise, None, amax, key, saturates=False)
     seen = None if amax is None else copy.amax[0]
-    return _replaced((x, amax), (copy.dequantize(), seen))
+    return _replaced((x, amax), (copy._matrix.dequantize(x.dtype).reshape(x.shape), seen))
 
 
 @jax.custom_vjp
@@ -151,43 +194,57 @@ def _replaced(inputs: tuple[jax.Array, Any], results: tuple[jax.Array, Any]) -> 
 _replaced.defvjp(lambda inputs, results: results, lambda seen, dy: ((dy, seen), None))
 
 
-def _copy(
+def without_gradient(x: ArrayLike) -> jax.Array:
+    return jax.lax.stop_gradient(arguments.float_array("quantize", "x", x))
+
+
+def magnitudes(x: jax.Array) -> jax.Array:
+    """In float32, with 0 for NaN."""
+    return jnp.where(jnp.isnan(x), 0, jnp.abs(x)).astype(jnp.float32)
+
+
+def copy_of(
     quantizer: Quantizer,
-    x: ArrayLike,
-    delayed_amax: jax.Array | None,
+    x: jax.Array,
+    axes: tuple[Shape, Shape],
     colwise: bool,
     dq_dtype: DTypeLike | None,
-    flatten_axis: int,
-    saturates: bool = False,
+    delayed_amax: jax.Array | None,
+    key: jax.Array | None,
+    groups: Groups | None = None,
+    saturates: bool = True,
 ) -> ScaledTensor1x:
-    op = "quantize"
-    x = jax.lax.stop_gradient(arguments.float_array(op, "x", x))
-    name = f"flatten_axis, for x of shape {x.shape},"
-    arguments.check_integer(op, name, flatten_axis, -x.ndim, x.ndim - 1)
-    if quantizer.n_groups is not None:
-        raise ValueError(
-            f"{op}: the quantizer has n_groups={quantizer.n_groups}; pass it to grouped_dense."
-        )
-    shape = math.prod(x.shape[:flatten_axis]), math.prod(x.shape[flatten_axis:])
-    axes, key = Axes(shape, (int(not colwise),)), native_key(quantizer)
+    """The native cast of the matrix with these rows and columns. `groups` makes it banded."""
+    op, cell = "quantize", Cell(native_quantizer(quantizer, colwise))
     request = CastRequest(
-        axes.matrices(x.reshape(shape)),
-        Cell(native_quantizer(quantizer, colwise)),
+        x.reshape(1, *map(math.prod, axes)),
+        rowwise=None if colwise else cell,
+        columnwise=cell if colwise else None,
+        groups=groups,
         delayed_amax=jax.lax.stop_gradient(delayed_amax),
         saturates=saturates,
         random=None if key is None else RandomBits(arguments.seed_of(op, key)),
     )
-    casts = Caster(op, None).cast(request, axes.depth_last)
-    assert isinstance(casts.rowwise, Quantized)
-    if casts.peak is None:
-        amax = jnp.abs(x).max(initial=0, where=jnp.isfinite(x)).astype(jnp.float32)
+    casts = Caster(op, None).cast(request)
+    stored = casts.columnwise if colwise else casts.rowwise
+    if casts.peak is not None:
+        amax = casts.peak[..., 0]
+    elif stored.layout.hadamard and stored.tensor_scale is not None:
+        amax = stored.tensor_scale * _largest_unscaled(stored.layout.format)
     else:
-        amax = casts.peak[0]
+        amax = jnp.abs(x).max(initial=0, where=jnp.isfinite(x)).astype(jnp.float32)
+    shape = stored.shape[:0:-1] if colwise else stored.shape[1:]
     return ScaledTensor1x(
-        narrowbit.ScaledTensor(casts.rowwise, axes, None),
-        amax.reshape(1),
-        x.shape,
+        narrowbit.ScaledTensor(stored, Axes(shape, (int(not colwise),)), None),
+        axes,
+        amax.ravel(),
         quantizer.scaling_mode,
         x.dtype if dq_dtype is None else dq_dtype,
         colwise,
     )
+
+
+def _largest_unscaled(format: FormatSpec) -> float:
+    """The largest value that a tensor scale of 1 gives."""
+    dtypes = format.element.dtype, format.scale_dtype
+    return math.prod(float(jnp.finfo(dtype).max) for dtype in dtypes if dtype is not None)

@@ -58,11 +58,14 @@ def get_quantization_recipe(name: str) -> recipes.Recipe:
 
 
 def get_supported_quantization_recipes() -> list[recipes.Recipe]:
-    return list(map(get_quantization_recipe, _RECIPES))
+    """Transformer Engine's four. Clients loop over them, and know no `Float8BlockScaling`."""
+    return [recipe() for recipe in _RECIPES.values() if not recipe.float8_block_scaling()]
 
 
 def get_supported_scaling_modes() -> list[ScalingMode]:
-    return [mode for mode in ScalingMode if mode != ScalingMode.NO_SCALING]
+    """Those of `get_supported_quantization_recipes`."""
+    others = ScalingMode.NO_SCALING, ScalingMode.BLOCK_1D_SCALING, ScalingMode.BLOCK_2D_SCALING
+    return [mode for mode in ScalingMode if mode not in others]
 
 
 def get_device_compute_capability(gpu_id: int = 0) -> int:

@@ -5,7 +5,7 @@ from narrowbit.te.jax.flax.transformer._dot_product import DotProductAttention
 from narrowbit.te.jax.flax.transformer._layer import TransformerLayer, TransformerLayerType
 from narrowbit.te.jax.flax.transformer._lora import LoRAScope, _canonicalize_lora_scope
 from narrowbit.te.jax.flax.transformer._multi_head import MultiHeadAttention
-from narrowbit.te.jax.flax.transformer._positions import RelativePositionBiases
+from narrowbit.te.jax.flax.transformer._positions import RelativePositionBiases, rotary_pos_emb
 
 __all__ = [
     "DotProductAttention",
@@ -16,4 +16,5 @@ __all__ = [
     "TransformerLayerType",
     "_canonicalize_lora_scope",
     "extend_logical_axis_rules",
+    "rotary_pos_emb",
 ]

@@ -117,8 +117,8 @@ class MultiHeadAttention(nn.Module):
         axis = 0 if self.transpose_batch_sequence else 1
         first = _decoding.cached_tokens(self) if decode else self._first_query()
         if self.enable_rotary_pos_emb:
-            query = self._rotated(query, first, axis)
-            key = self._rotated(key, first if decode else None, axis)
+            query = self._rotated(query, first)
+            key = self._rotated(key, first if decode else None)
         if decode:
             key, value = _decoding.through_cache(self, key, value, axis)
 
@@ -252,10 +252,9 @@ class MultiHeadAttention(nn.Module):
         return fields | {"transpose_batch_sequence": bool(self.transpose_batch_sequence)}
 
     @nn.nowrap
-    def _rotated(self, heads: jax.Array, first: Any, axis: int) -> jax.Array:
-        positions = jnp.arange(heads.shape[axis]) + (0 if first is None else first)
+    def _rotated(self, heads: jax.Array, first: Any) -> jax.Array:
         settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method
-        return rotary(heads, jnp.expand_dims(positions, 1 - axis), *settings)
+        return rotary(heads, first, *settings, bool(self.transpose_batch_sequence))
 
 
 class CrossAttention(MultiHeadAttention):

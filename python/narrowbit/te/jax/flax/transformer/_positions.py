@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._src.base import arguments
+from narrowbit._src.fused.rotary import rotated
 from narrowbit._src.layers.frequencies import Linear, rotation
 
 
@@ -60,23 +61,34 @@ class RelativePositionBiases(nn.Module):
 
 
 def rotary(
-    heads: jax.Array, positions: jax.Array, windows: Sequence[float], group_method: str
+    heads: jax.Array, first: Any, windows: Sequence[float], group_method: str, transposed: bool
 ) -> jax.Array:
-    """`positions` broadcasts to the first two of the four axes of `heads`."""
-    op, method = "MultiHeadAttention", group_method.lower()
+    """Turns `heads`, whose first token has the position `first`, or 0 for None."""
+    op, method = "rotary_pos_emb", group_method.lower()
     arguments.check_choice(op, "rotary_pos_emb_group_method", method, ("consecutive", "alternate"))
-    if heads.shape[3] % 2:
+    if heads.ndim != 4 or heads.shape[3] % 2:
         raise ValueError(
-            f"{op}: head_dim is {heads.shape[3]}, but the rotary embedding turns pairs; make it "
-            "even."
+            f"{op}: the heads have shape {heads.shape}, but the rotary embedding turns pairs; pass "
+            "[batch, length, heads, head_dim] with an even head_dim."
         )
+    if transposed:
+        return rotary(heads.swapaxes(0, 1), first, windows, method, False).swapaxes(0, 1)
     shortest, longest = windows
     turn = rotation(longest / shortest, Linear(shortest), heads.shape[3])
-
-    def rotated(halves: jax.Array) -> jax.Array:
-        return turn(halves.astype(jnp.float32), positions.astype(jnp.int32)).astype(heads.dtype)
-
+    positions = jnp.arange(heads.shape[1], dtype=jnp.int32)[None] + (0 if first is None else first)
     if method == "alternate":
-        return rotated(heads)
-    halves = rotated(heads.reshape(*heads.shape[:3], -1, 2).mT.reshape(heads.shape))
+        return rotated(op, heads, positions, turn)
+    # The kernel pairs a head's halves. In plain JAX, the reordering fuses with the arithmetic.
+    halves = heads.reshape(*heads.shape[:3], -1, 2).mT.reshape(heads.shape)
+    halves = turn(halves.astype(jnp.float32), positions).astype(heads.dtype)
     return halves.reshape(*heads.shape[:3], 2, -1).mT.reshape(heads.shape)
+
+
+def rotary_pos_emb(
+    x: jax.Array,
+    windows: Sequence[float],
+    transpose_batch_sequence: bool,
+    group_method: str = "consecutive",
+) -> jax.Array:
+    """The layers' rotary embedding of [batch, length, heads, width], from position 0."""
+    return rotary(x, None, windows, group_method, transpose_batch_sequence)
