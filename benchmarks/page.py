@@ -46,6 +46,7 @@ REGIONS = {
     "fused": Region(tables.fused_casts, ["fused"]),
     "block": Region(tables.against_peers, ["block"]),
     "block-shapes": Region(tables.neighbours, ["block-shapes", "block"]),
+    "startup": Region(tables.against_peers, ["startup"]),
     "attention": Region(tables.against_peers, [*_ATTENTION, "attn-cuda"]),
     "attn-features": Region(tables.against_peers, _FEATURES),
     "decode-attn": Region(tables.against_peers, _DECODING),
