@@ -12,14 +12,13 @@ from typing import Any
 import jax
 
 from narrowbit._src.cast.caster import Caster
-from narrowbit._src.cast.gathered import Gathered
 from narrowbit._src.cast.sources import Source
 from narrowbit._src.dense import vjp
 from narrowbit._src.dense.product import MatmulSettings
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.fused.activation import ActivationStage
 from narrowbit._src.moe.placement import Placement
-from narrowbit._src.moe.transport import sum_by_token, token_of_row
+from narrowbit._src.moe.transport import rows_source, sum_by_token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class GatherStage:
     def forward(
         self, settings: MatmulSettings, x: jax.Array, parameters: Placement, wants_amax: bool
     ) -> vjp.Staged:
-        return vjp.Staged(_rows_of(x, parameters), saved=parameters)
+        return vjp.Staged(rows_source(x, parameters), saved=parameters)
 
     def backward(self, caster: Caster, saved: Placement, dy: jax.Array) -> tuple[jax.Array, None]:
         # Otherwise XLA may merge this sum with the forward pass's, and keep those rows until now.
@@ -68,10 +67,6 @@ def summed_chain(
     return y
 
 
-def _rows_of(x: jax.Array, placement: Placement) -> Gathered:
-    return Gathered(x, token_of_row(placement)[None], placement._row_of_choice[None])
-
-
 def _sums_of(rows: jax.Array, placement: Placement) -> jax.Array:
     return sum_by_token(rows[0], placement)[None]
 
@@ -90,7 +85,7 @@ def _forward(
 
 def _backward(steps: tuple[vjp.Step, ...], residuals: Any, dy: jax.Array) -> tuple[Any, ...]:
     saved, placement = residuals
-    return *vjp.backward(steps, saved, (_rows_of(dy, placement),)), None
+    return *vjp.backward(steps, saved, (rows_source(dy, placement),)), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -14,8 +14,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from narrowbit._src.base.arguments import float_array
-from narrowbit._src.base.mesh import gathered, varying_along, varying_axes
+from narrowbit._src.base.mesh import gathered, is_partitioned, mesh_of, varying_along, varying_axes
+from narrowbit._src.cast.caster import Caster
+from narrowbit._src.cast.gathered import Gathered
 from narrowbit._src.moe.placement import Placement, is_kept
+
+# The kernel that dispatches copies whole chunks of this size.
+_KERNEL_ROW_BYTES = 16
 
 
 def dispatch(x: ArrayLike, placement: Placement) -> jax.Array:
@@ -93,6 +98,14 @@ def token_of_row(placement: Placement) -> jax.Array:
     return placement._choice_of_row // placement._row_of_choice.shape[-1]
 
 
+def rows_source(x: jax.Array, placement: Placement) -> Gathered:
+    """The rows of the tokens x, [1, tokens, width], yet to be written."""
+    inverse = placement._row_of_choice
+    return Gathered(
+        x, token_of_row(placement)[None], inverse.reshape(*x.shape[:2], inverse.shape[-1])
+    )
+
+
 def _rows_of(x: jax.Array, placement: Placement) -> jax.Array:
     top_k = placement._row_of_choice.shape[-1]
     tokens = x.reshape(placement._row_of_choice.size // top_k, x.shape[-1])
@@ -113,7 +126,16 @@ def sum_by_token(rows: jax.Array, placement: Placement, weights: ArrayLike = 1.0
 
 @jax.custom_vjp
 def _dispatch(x: jax.Array, placement: Placement) -> jax.Array:
-    return _rows_of(x, placement)
+    # XLA's gather is slower, unless the rows are narrow or a mesh splits them.
+    if (
+        is_partitioned(mesh_of(x))
+        or x.shape[-1] * x.dtype.itemsize % _KERNEL_ROW_BYTES
+        or not x.size
+    ):
+        return _rows_of(x, placement)
+    return Caster("moe.dispatch", None).written(
+        rows_source(x.reshape(1, -1, x.shape[-1]), placement)
+    )[0]
 
 
 def _dispatch_backward(placement: Placement, rows_grad: jax.Array) -> tuple[jax.Array, None]:
