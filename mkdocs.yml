@@ -44,8 +44,10 @@ nav:
       - tutorials/experts.md
       - tutorials/collective-matmuls.md
       - tutorials/block.md
+      - tutorials/gemma.md
   - Manual:
       - flax.md
+      - any-model.md
       - recipes.md
       - formats.md
       - state.md

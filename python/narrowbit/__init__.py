@@ -29,6 +29,7 @@ from narrowbit._src.recipes.recipe import (
 )
 from narrowbit._src.recipes.state import init_state, merge_states, share_state
 from narrowbit._src.runtime.explain import explain
+from narrowbit._src.traced.function import list_matmuls, quantize_fn
 
 __version__ = VERSION
 
@@ -58,11 +59,13 @@ __all__ = [
     "layernorm_mlp",
     "linear_cross_entropy",
     "linen",
+    "list_matmuls",
     "make_attention_fn",
     "merge_states",
     "moe",
     "nnx",
     "quantize",
+    "quantize_fn",
     "ragged_dot",
     "rotary",
     "share_state",

@@ -7,7 +7,7 @@ exports them, and the table below never grows.
 import sys
 import types
 
-from narrowbit._src.flax import linen_modules, nnx_modules, nnx_state
+from narrowbit._src.flax import linen_modules, nnx_model, nnx_modules, nnx_state
 from narrowbit._src.fused import activation
 from narrowbit._src.recipes import optimizer, recipe
 
@@ -23,6 +23,7 @@ _OLD_MODULES = {
     "narrowbit._fused.activation": (activation, "Activation"),
     "narrowbit._layers.linen": (linen_modules, _LAYERS),
     "narrowbit._layers.nnx": (nnx_modules, _LAYERS),
+    "narrowbit._flax.nnx_model": (nnx_model, "_Skipped blank_module"),
     "narrowbit._flax.nnx_state": (
         nnx_state,
         "QuantizedDotGeneral QuantizedEinsum QuantizedMatmul ScalingState",

@@ -157,6 +157,7 @@ def test_what_equations_tell():
         found = {eqn.primitive.name: eqn for eqn in jax.make_jaxpr(function)(X).eqns}
 
     assert compat.scope_names(found["scan"]) == ["outer", "inner"]
+    assert compat.scope_names(jax.make_jaxpr(jax.vmap(jnp.sin))(X).eqns[0]) == ["vmap()"]
     assert compat.scan_counts(found["scan"]) == (1, 2)
     assert compat.shard_map_axes(found["shard_map"]) == {"a"}
 

@@ -115,7 +115,7 @@ def test_the_list_says_what_changed_and_why_not_the_rest():
         *(f"blocks_1/attention/{name}" for name in projections),
     }
     assert layers.left == {
-        "embed": "Embed has no matmul that Flax lets us replace",
+        "embed": "no matmul pairs it with an activation",
         "head": "skip has 'head'",
         **{f"blocks_0/attention/{name}": "skip has '*_0/attention'" for name in projections},
     }
@@ -203,10 +203,12 @@ def test_lifted_modules_are_told_apart_by_path(lift):
     assert matmuls(plain) == 0
 
 
-def test_a_scan_that_does_not_lift_the_keys_is_explained():
+def test_missing_keys_are_explained():
     scanned = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
-    with pytest.raises(ValueError, match=r"Dense_0.*add 'sr_rng': True to split_rngs"):
-        matmuls(nb.linen.quantize_model(scanned(), NVFP4), rngs={"sr_rng": raw_key(1)})
+    model = nb.linen.quantize_model(scanned(), NVFP4)
+    with pytest.raises(ValueError, match=r"no RNG stream 'sr_rng'. Pass rngs="):
+        matmuls(model)
+    assert matmuls(model, rngs={"sr_rng": raw_key(1)}) == 1
 
 
 def test_a_pattern_that_matches_nothing_is_refused():

@@ -82,11 +82,14 @@ def test_the_list_says_what_changed_and_why_not_the_rest():
     assert layers.left == {
         "attention/key": "skip has '*/[kv]*'",
         "attention/value": "skip has '*/[kv]*'",
-        "embed": "Embed has no matmul that Flax lets us replace",
+        "embed": "not known without the model's inputs; pass them to list_layers",
         "layers/1": "it has a dot_general of its own",
         "layers/2": "skip has 'layers/2'",
     }
     assert matmuls(model) == 4
+    traced = nb.nnx.list_layers(model, X)
+    assert traced.quantized == layers.quantized
+    assert traced.left == layers.left | {"embed": "no matmul pairs it with an activation"}
 
 
 def test_a_second_call_replaces_the_first():

@@ -52,12 +52,12 @@ def nearest(x, format):
     return damage(x, stored, clipped)
 
 
-def dense_report(recipe, state=None):
+def dense_report(recipe, state=None, dy=DY):
     model = nb.linen.quantize_model(nn.Dense(48, use_bias=False), recipe)
     variables = {"params": {"kernel": W}, STATE: {"QuantizedDotGeneral_0": {"state": state}}}
 
     def loss(model, variables):
-        return (model.apply(variables, X, rngs={"sr_rng": raw_key(0)}) * DY).sum()
+        return (model.apply(variables, X, rngs={"sr_rng": raw_key(0)}) * dy).sum()
 
     return nb.linen.report_numerics(loss, model, variables)
 
@@ -99,7 +99,9 @@ def test_a_custom_recipe_is_measured_where_it_quantizes():
     rotated = nb.Quantizer("mxfp8_e4m3", hadamard=True)
     noisy = nb.Quantizer("mxfp8_e4m3", hadamard=True, stochastic=True)
 
-    report = dense_report(nb.Recipe(weight_grad=(rotated, noisy)))
+    # A few elements of DY would decide the error, and so the key would.
+    dy = normal(24, 48, dtype=F32)
+    report = dense_report(nb.Recipe(weight_grad=(rotated, noisy)), dy=dy)
 
     def expected(x):
         values = oracle.rotated(x.T).astype(jnp.bfloat16).astype(F32)
@@ -108,7 +110,7 @@ def test_a_custom_recipe_is_measured_where_it_quantizes():
     layer = figures(report)["."]
     assert set(layer) == {"x", "dy"}
     assert layer["x"] == expected(X)
-    assert 1.1 < report.layers["."]["dy"].error / expected(DY).expected[0] < 2
+    assert 1.2 < report.layers["."]["dy"].error / expected(dy).expected[0] < 1.7
     assert str(report).splitlines()[-1].split()[4:7] == ["-"] * 3
 
 

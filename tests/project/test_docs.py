@@ -8,6 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
+    "docs/any-model.md",
     "docs/attention.md",
     "docs/context-parallel.md",
     "docs/experts.md",

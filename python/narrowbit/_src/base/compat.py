@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from flax.core import freeze, lift
 from flax.linen import transforms
-from jax._src import core
+from jax._src import core, source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, AxisType, Mesh
@@ -79,8 +79,12 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def scope_names(eqn: JaxprEqn) -> list[str]:
-    """The `jax.named_scope`s and transforms around an equation in its jaxpr, outermost first."""
-    return [entry.name for entry in eqn.source_info.name_stack.stack]
+    """The `jax.named_scope`s and transforms around an equation in its jaxpr, outermost first.
+
+    A transform's name ends in "()".
+    """
+    stack = eqn.source_info.name_stack.stack
+    return [entry.name + "()" * isinstance(entry, source_info_util.Transform) for entry in stack]
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
@@ -128,16 +132,23 @@ def tiling(sharding: Any, ndim: int) -> Sequence[np.ndarray]:
     return np.unravel_index(places, hlo.tile_assignment_dimensions())[:ndim]
 
 
-def overwrite_nnx_variable(variable: nnx.Variable[Any], value: np.ndarray) -> None:
-    """Sets a variable from any trace. That is safe for a NumPy array, which leaks no tracer."""
+def overwrite_nnx_variable(variable: nnx.Variable[Any], value: Any) -> None:
+    """Sets a variable from any trace. The caller must see to it that no tracer leaks."""
     object.__setattr__(variable, "_raw_value", value)
 
 
-def nnx_can_change(node: nnx.Module | nnx.Variable[Any]) -> bool:
+def nnx_can_change(node: nnx.Pytree | nnx.Variable[Any]) -> bool:
     """False inside a JAX transform that closes over the module or the variable."""
-    if isinstance(node, nnx.Variable):
-        return node._can_update
-    return node._pytree__state.trace_state.is_valid()
+    return bool(_nnx_home(node)._trace_state.is_valid())
+
+
+def nnx_freeze_like(copy: Any, original: nnx.Pytree | nnx.Variable[Any]) -> None:
+    """Lets a module or a variable change only where `original` can."""
+    object.__setattr__(_nnx_home(copy), "_trace_state", _nnx_home(original)._trace_state)
+
+
+def _nnx_home(node: nnx.Pytree | nnx.Variable[Any]) -> Any:
+    return node if isinstance(node, nnx.Variable) else node._pytree__state
 
 
 def lift_linen_call(

@@ -1,4 +1,4 @@
-"""`quantize_model` for Linen: a subclass of the model that runs under the interceptor."""
+"""`quantize_model` for Linen: a subclass of the model whose methods run through the pass."""
 
 import dataclasses
 import functools
@@ -10,51 +10,78 @@ import flax.linen as nn
 import jax
 from flax.core.scope import in_filter
 
-from flax import traverse_util
 from narrowbit._src.base import compat
-from narrowbit._src.flax import selection
-from narrowbit._src.flax.linen_layers import FLAG, Plan, Region, Watcher, interceptor, region_of
-from narrowbit._src.flax.linen_state import COLLECTION
+from narrowbit._src.flax import linen_calls, selection
+from narrowbit._src.flax.linen_layers import FLAG, Region, region_of
+from narrowbit._src.flax.linen_state import COLLECTION, RNG_STREAM
+from narrowbit._src.flax.selection import Plan, Tap
+from narrowbit._src.layers.definition import Definition
 from narrowbit._src.numerics.measure import measure
 from narrowbit._src.numerics.report import NumericsReport
-from narrowbit._src.recipes.recipe import Recipe, check_recipe
+from narrowbit._src.recipes.recipe import Recipe
 from narrowbit._src.recipes.state import share_state
 from narrowbit._src.recipes.state_trees import split_states
+from narrowbit._src.traced.function import list_matmuls, parameters_of
+from narrowbit._src.traced.paths import Path
+from narrowbit._src.traced.sites import MIN_FEATURES
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def quantize_model(
-    module: _Module, recipe: Recipe | None, *, skip: str | Iterable[str] = ()
+    module: _Module,
+    recipe: Recipe | None,
+    *,
+    skip: str | Iterable[str] = (),
+    min_features: int = MIN_FEATURES,
+    attention: bool = True,
 ) -> _Module:
-    """A copy of `module` whose `Dense`, `DenseGeneral` and `Einsum` layers are on `recipe`.
+    """A copy of `module` whose matmuls of a weight with an activation are on `recipe`.
 
     It has the same fields, methods and "params". A stochastic recipe draws from the RNG stream
-    "sr_rng", and delayed scaling keeps its state in the collection "_overwrite_with_gradient".
-    `list_layers` says which layers were changed.
+    "sr_rng". Under delayed scaling, `Dense`, `DenseGeneral` and `Einsum` layers keep their state in
+    the collection "_overwrite_with_gradient", and other matmuls measure their scales afresh.
+    `nb.list_matmuls` shows the result. `apply` raises an error if nothing is quantized.
 
     Args:
         module: The model. If it came from `quantize_model`, the new arguments replace the old.
         recipe: How to quantize; None does not.
         skip: Patterns for the paths of modules to leave alone, such as "head" or "*/attention".
             `init` and `apply` raise if one matches nothing.
+        min_features: Outside those three layers, a matmul stays as it is if its weight has fewer
+            inputs or outputs.
+        attention: Whether Flax's attention gets narrowbit's kernel, where the result is the same.
     """
     _check_module(selection.OP, "module", module)
-    check_recipe(selection.OP, recipe)
-    plan = Plan(recipe, selection.checked_patterns(skip))
+    plan = Plan.checked(recipe, skip, min_features, attention)
     return _rebuilt(module, _root_cls(_plain_cls(module), plan))
 
 
 def list_layers(model: nn.Module, /, *args: Any, **kwargs: Any) -> selection.LayerList:
     """Which of the model's layers `quantize_model` changed, and why it left the others.
 
-    Linen makes layers as it calls them, so pass the arguments that `init` takes after its key.
+    This sums up `nb.list_matmuls` by module. Pass the arguments that `init` takes after its key.
     The model is traced, not run.
     """
     _check_module("list_layers", "model", model)
-    watcher = Watcher()
-    jax.eval_shape(lambda: _watched(model, watcher).init(jax.random.key(0), *args, **kwargs))
-    return selection.layer_list(watcher.reasons)
+    with_recipes: dict[Path, str] = {}
+
+    def find_recipes(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        if issubclass(type(module), Definition):
+            with_recipes[module.path] = selection.own_recipe(module)
+        return call(*args, **kwargs)
+
+    def apply(params: Any) -> Any:
+        rngs = dict.fromkeys(("params", RNG_STREAM), jax.random.key(0))
+        options: dict[str, Any] = {"rngs": rngs, "mutable": True} | kwargs
+        return model.apply({"params": params}, *args, **options)
+
+    with nn.intercept_methods(find_recipes):
+        shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), *args, **kwargs))
+    params = shapes.get("params", {})
+    matrices = {x.path: with_recipes.get(x.path[:-1]) for x in parameters_of(params) if x.ndim > 1}
+    return selection.layer_list(selection.reasons_in(list_matmuls(apply, params), matrices))
 
 
 def report_numerics(loss: Callable[..., jax.Array], model: nn.Module, *args: Any) -> NumericsReport:
@@ -66,7 +93,7 @@ def report_numerics(loss: Callable[..., jax.Array], model: nn.Module, *args: Any
         *args: Pytrees of arrays, such as the variables and a batch.
     """
     _check_module("report_numerics", "model", model)
-    return measure(lambda tap, *args: loss(_watched(model, Watcher(tap=tap)), *args), *args)
+    return measure(lambda tap, *args: loss(_tapped(model, tap), *args), *args)
 
 
 def _check_module(op: str, name: str, module: object) -> None:
@@ -77,9 +104,9 @@ def _check_module(op: str, name: str, module: object) -> None:
         )
 
 
-def _watched(model: _Module, watcher: Watcher) -> _Module:
+def _tapped(model: _Module, tap: Tap) -> _Module:
     plan = getattr(type(model), "_narrowbit_plan", None) or Plan()
-    return _rebuilt(model, _subclass(_plain_cls(model), plan, watcher))
+    return _rebuilt(model, _subclass(_plain_cls(model), plan, tap))
 
 
 def _plain_cls(module: nn.Module) -> Any:
@@ -103,8 +130,8 @@ def _submodule_cls(cls: Any) -> type[nn.Module]:
     return _subclass(cls, None, None)
 
 
-def _subclass(cls: Any, plan: Plan | None, watcher: Watcher | None) -> type[nn.Module]:
-    """A subclass whose methods install the interceptor. With a plan, binding starts a region.
+def _subclass(cls: Any, plan: Plan | None, tap: Tap | None) -> type[nn.Module]:
+    """A subclass whose methods are quantized. With a plan, binding starts a region.
 
     The subclass keeps the name of `cls`, from which Linen derives the names of parameters.
     """
@@ -112,7 +139,7 @@ def _subclass(cls: Any, plan: Plan | None, watcher: Watcher | None) -> type[nn.M
     def post_init(self: nn.Module) -> None:
         cls.__post_init__(self)
         if plan is not None and self.scope is not None:
-            _start_region(self, plan, watcher)
+            _start_region(self, plan, tap)
         _enlist_submodules(self)
 
     def setup(self: nn.Module) -> None:
@@ -140,9 +167,10 @@ def _subclass(cls: Any, plan: Plan | None, watcher: Watcher | None) -> type[nn.M
         and (name == compat.LINEN_DISPATCH or name not in vars(nn.Module))
         and inspect.isfunction(method := inspect.getattr_static(cls, name))
     }
-    for override in (setup, init_with_output, apply):
-        methods[override.__name__] = functools.wraps(getattr(cls, override.__name__))(override)
-    namespace = {name: _intercepted(method) for name, method in methods.items()} | {
+    methods["setup"] = functools.wraps(cls.setup)(setup)
+    namespace = {name: _quantized(name, method) for name, method in methods.items()} | {
+        "init_with_output": nn.nowrap(functools.wraps(cls.init_with_output)(init_with_output)),
+        "apply": nn.nowrap(functools.wraps(cls.apply)(apply)),
         "__post_init__": post_init,
         "__module__": cls.__module__,
         "__doc__": cls.__doc__,
@@ -152,23 +180,29 @@ def _subclass(cls: Any, plan: Plan | None, watcher: Watcher | None) -> type[nn.M
     return type(cls.__name__, (cls,), namespace)
 
 
-def _intercepted(method: Callable[..., Any]) -> Any:
-    @functools.wraps(method)
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        with nn.intercept_methods(interceptor):
-            return method(*args, **kwargs)
+def _quantized(name: str, method: Callable[..., Any]) -> Any:
+    def quantized(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return linen_calls.call(name, method, self, *args, **kwargs)
 
-    return nn.nowrap(intercepted)
+    def dispatch(self: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
+        def dispatched(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return method(module, function, args, kwargs)
+
+        return linen_calls.call(
+            getattr(function, "__name__", ""), dispatched, self, *args, **kwargs
+        )
+
+    wrapper = dispatch if name == compat.LINEN_DISPATCH else quantized
+    return nn.nowrap(functools.wraps(method)(wrapper))
 
 
-def _start_region(module: nn.Module, plan: Plan, watcher: Watcher | None) -> None:
+def _start_region(module: nn.Module, plan: Plan, tap: Tap | None) -> None:
     outer = region_of(module)
     # A lifted transform binds a module again.
     if outer and (outer.plan, outer.root) == (plan, module.path):
         return
-    compat.set_linen_flag(
-        module, FLAG, Region(plan, module.path, watcher or (outer and outer.watcher) or None)
-    )
+    tap = tap or (outer.tap if outer else None)
+    compat.set_linen_flag(module, FLAG, Region(plan, module.path, tap))
     if not module.is_initializing() and module.variables.get("params"):
         _check_skip(plan, module.variables)
 
@@ -184,7 +218,7 @@ def _enlist_submodules(module: nn.Module) -> None:
             continue
         own = region_of(child)
         if own and len(own.root) > len(region.root):
-            own.watcher = own.watcher or region.watcher
+            own.tap = own.tap or region.tap
             continue
         compat.set_linen_flag(child, FLAG, region)
         object.__setattr__(child, "__class__", _submodule_cls(_plain_cls(child)))
@@ -194,5 +228,4 @@ def _enlist_submodules(module: nn.Module) -> None:
 def _check_skip(plan: Plan, variables: Mapping[str, Any]) -> None:
     """Checks the patterns against the parameters, since one call need not reach every layer."""
     if plan.skip:
-        paths = traverse_util.flatten_dict(variables.get("params", {}))
-        selection.check_matches(plan.skip, dict.fromkeys(path[:-1] for path in paths))
+        plan.check_skip([own.path for own in parameters_of(variables.get("params", {}))])

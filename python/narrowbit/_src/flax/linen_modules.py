@@ -16,6 +16,7 @@ from narrowbit._src.layers import attention, dense, experts, latent_attention, l
 from narrowbit._src.layers.block import transformer_block
 from narrowbit._src.layers.definition import Cache, Definition, Scope
 from narrowbit._src.recipes.recipe import quantizers
+from narrowbit._src.traced.paths import path_text
 
 _DROPOUT = "dropout"
 _CACHE = "cache"
@@ -80,10 +81,10 @@ def _store_cache(layer: Any, arrays: Mapping[str, jax.Array]) -> None:
 
 def _taps(layer: Any) -> dict[str, selection.Tap]:
     region = region_of(layer)
-    tap = region and region.watcher and region.watcher.tap
+    tap = region and region.tap
     if not tap or not quantizers(getattr(layer, "recipe", None)):
         return {}
-    paths = {name: selection.path_text((*layer.path, name)) for name in layer._matmuls()}
+    paths = {name: path_text((*layer.path, name)) for name in layer._matmuls()}
     return {name: functools.partial(tap, path) for name, path in paths.items()}
 
 

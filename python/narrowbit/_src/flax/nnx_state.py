@@ -1,5 +1,6 @@
 """NNX modules that hold a matmul's state and keys, and the gradient that moves the state on."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from narrowbit._src.flax.linen_state import RNG_STREAM
 from narrowbit._src.flax.selection import Tap
 from narrowbit._src.recipes.recipe import Recipe, is_delayed, is_stochastic
 from narrowbit._src.recipes.state import init_state, share_state
+from narrowbit._src.recipes.state_trees import KEYS
 
 
 class ScalingState(nnx.Variable[jax.Array]):
@@ -47,23 +49,24 @@ class QuantizedMatmul(nnx.Module):
     @property
     def has_state(self) -> bool:
         """False too once `nnx.pop` has taken the state. Each call then starts from a fresh one."""
-        return is_delayed(self.recipe) and len(self.state) > 0
+        return is_delayed(self.recipe) and "uses" in vars(self.state)
 
     def arguments(self, x: jax.Array) -> dict[str, Any]:
         """The `recipe`, `state` and `key` keywords of one call on the input `x`."""
-        self._check_unstacked()
-        state = _values(self.state) if self.has_state else init_state(self.recipe, self.groups)
-        key = _next_key(self.sr_rng, x) if hasattr(self, "sr_rng") else None
+        self.check_stack(0)
+        state = self.state_values() or init_state(self.recipe, self.groups)
+        key = next_key(self.sr_rng, x) if hasattr(self, "sr_rng") else None
         return {"recipe": self.recipe, "state": state, "key": key}
 
-    def multiply(self, op: Callable[..., jax.Array], *args: Any, **kwargs: Any) -> jax.Array:
-        kwargs |= self.arguments(next(x for x in args if not isinstance(x, str)))
-        return self.tap(op, *args, **kwargs) if self.tap else op(*args, **kwargs)
+    def state_values(self) -> dict[str, jax.Array] | None:
+        return _values(self.state) if self.has_state else None
 
-    def _check_unstacked(self) -> None:
+    def check_stack(self, rank: int) -> None:
+        """Refuses a state or keys with more leading dimensions than the kernel's `rank` ones."""
         of_keys = self.sr_rng.key.shape if hasattr(self, "sr_rng") else ()
         of_state = self.state["uses"].shape if self.has_state else ()
-        if stack := of_keys or of_state[: len(of_state) - (self.groups is not None)]:
+        stack = of_keys or of_state[: len(of_state) - (self.groups is not None)]
+        if len(stack) > rank:
             raise ValueError(
                 "narrowbit: a layer got the state or the keys of a whole stack, of shape "
                 f"{stack}. In nnx.scan and nnx.vmap, map them along axis 0 with the parameters: "
@@ -72,13 +75,17 @@ class QuantizedMatmul(nnx.Module):
 
 
 class QuantizedDotGeneral(QuantizedMatmul):
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        return self.multiply(dot_general, *args, **kwargs)
+    """Holds a stock layer's state and keys for the pass. A pickle of version 0.1 calls it."""
+
+    def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        return dot_general(x, *args, **kwargs, **self.arguments(x))
 
 
 class QuantizedEinsum(QuantizedMatmul):
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        return self.multiply(einsum, *args, **kwargs)
+    """`QuantizedDotGeneral`, for `nnx.Einsum`."""
+
+    def __call__(self, subscripts: str, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        return einsum(subscripts, x, *args, **kwargs, **self.arguments(x))
 
 
 def check_rngs(op: str, recipe: Recipe | None, rngs: object, streams: tuple[str, ...] = ()) -> None:
@@ -143,19 +150,26 @@ def value_and_grad(
     return differentiated
 
 
-def _next_key(stream: nnx.RngStream, x: jax.Array) -> jax.Array:
-    try:
-        return stream()
-    except errors.TraceContextError:
-        # A transform closed over the layer, whose count cannot move. The input's bits take the
-        # count's place, so that each step still rounds differently.
+def next_key(stream: nnx.RngStream | None, inputs: Any) -> jax.Array:
+    """A fresh key for a call on `inputs`. Of a stack of streams, the first gives it."""
+    if stream is None:
+        key = jax.random.key(0)
+    else:
+        key = jax.random.fold_in(stream.key[...].ravel()[0], stream.count[...].ravel()[0])
+        with contextlib.suppress(errors.TraceContextError):
+            stream.count.set_value(stream.count[...] + 1)
+            return key
+    # A count cannot move inside a transform that closed over it. The inputs' bits take its place,
+    # so that each step still rounds differently.
+    for x in jax.tree.leaves(inputs):
         values = jax.lax.stop_gradient(jnp.asarray(x, jnp.float32))
         bits = jax.lax.bitcast_convert_type(values, jnp.uint32).sum(dtype=jnp.uint32)
-        return jax.random.fold_in(stream.key[...], jax.lax.psum(bits, tuple(varying_axes(bits))))
+        key = jax.random.fold_in(key, jax.lax.psum(bits, tuple(varying_axes(bits))))
+    return key
 
 
 def _values(holder: Mapping[str, ScalingState]) -> dict[str, jax.Array]:
-    return {name: variable.get_value() for name, variable in holder.items()}
+    return {name: holder[name].get_value() for name in KEYS}
 
 
 def _assign(holders: list[Any], states: list[dict[str, jax.Array]]) -> None:

@@ -12,10 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from opt_einsum.parser import parse_einsum_input
 
 from narrowbit._src.base.mesh import varying_along, varying_axes
-from narrowbit._src.dense.einsum import einsum
 from narrowbit._src.numerics.report import OPERANDS, Damage, NumericsReport
 from narrowbit._src.numerics.sums import Roles, Sums, cast_sums
 from narrowbit._src.recipes.recipe import Quantizer, Recipe
@@ -26,7 +24,7 @@ _OP = "report_numerics"
 
 
 def measure(loss: Callable[..., jax.Array], *args: Any) -> NumericsReport:
-    """`loss(tap, *args)` must run each layer's matmul as `tap(path, op, *args, **kwargs)`."""
+    """`loss(tap, *args)` must run each matmul as `tap(path, dot_general, *args, **kwargs)`."""
     probes: dict[str, np.ndarray] = {}
 
     def find(path: str, op: Callable[..., jax.Array], *args: Any, **kwargs: Any) -> jax.Array:
@@ -67,8 +65,8 @@ def _damages(rows: np.ndarray) -> dict[str, Damage]:
 
 def _probed(probe: jax.Array, op: Callable[..., jax.Array], *args: Any, **kwargs: Any) -> jax.Array:
     y, recipe = op(*args, **kwargs), kwargs["recipe"]
-    x, w = args[1:3] if op is einsum else args[:2]
-    labels = _einsum_labels(*args) if op is einsum else _dot_general_labels(*args)
+    x, w, dimension_numbers = args[:3]
+    labels = _dot_general_labels(x, w, dimension_numbers)
     state = checked_state(_OP, recipe, kwargs["state"])
     guesses = None if state is None else amaxes_in_use(recipe, state)
     # Inside `shard_map`, this adds up the shards' sums.
@@ -79,17 +77,6 @@ def _probed(probe: jax.Array, op: Callable[..., jax.Array], *args: Any, **kwargs
 
 _Labels = tuple[Any, ...]
 _Cast = tuple[Roles, Quantizer] | None
-
-
-def _einsum_labels(subscripts: str, x: jax.Array, w: jax.Array) -> tuple[_Labels, ...]:
-    terms, out, _ = parse_einsum_input((subscripts, x.shape, w.shape), shapes=True)
-    left, right = terms.split(",")
-    return (
-        tuple(left),
-        tuple(right),
-        tuple(out),
-        tuple(k for k in left if k in right and k not in out),
-    )
 
 
 def _dot_general_labels(x: jax.Array, w: jax.Array, dimension_numbers: Any) -> tuple[_Labels, ...]:

@@ -1,0 +1,178 @@
+"""Runs the outermost call into a quantized NNX model through the pass."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flax import nnx
+from narrowbit._src.base import compat
+from narrowbit._src.flax import nnx_classes, selection
+from narrowbit._src.flax.nnx_classes import hook_of, is_node, modules_in, plan_of
+from narrowbit._src.flax.nnx_state import next_key
+from narrowbit._src.recipes.recipe import is_stochastic
+from narrowbit._src.traced.paths import Path
+from narrowbit._src.traced.program import Arrays, Program
+from narrowbit._src.traced.sites import Parameter
+
+TAP = "_narrowbit_tap"
+"""The attribute in which `report_numerics` gives a module the tap and the module's path."""
+STREAM = "narrowbit_rng"
+"""The attribute that holds the keys of a model without stock layers."""
+
+_Method = Callable[..., Any]
+
+
+def call(name: str, method: _Method, module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """`method(module, *args, **kwargs)`, quantized as the plans of the modules ask."""
+
+    def plain() -> Any:
+        return method(module, *args, **kwargs)
+
+    if nnx_classes.is_traced(module) or not plan_of(module):
+        return plain()
+    arguments = args, kwargs
+    return selection.traced_if_possible(
+        name, arguments, lambda: _traced(name, method, module, arguments), plain
+    )
+
+
+class _Changes(NamedTuple):
+    """What a call did to the copies of its modules and variables."""
+
+    values: dict[int, Any]
+    """The new values of variables, by their places in the flat state."""
+    graph: tuple[Any, Any] | None
+    """If more than those has changed, the whole graph with the result's nodes, and its state."""
+
+
+def _traced(name: str, method: _Method, module: nnx.Module, arguments: Any) -> Any:
+    plan, modules, tag = plan_of(module), modules_in(module), object()
+    assert plan is not None
+    # Arguments such as `nnx.Rngs` change too.
+    nodes = Arrays.of(arguments, is_node, is_leaf=is_node)
+    originals = [module, *nodes.values]
+    frozen = {
+        path: node
+        for path, node in nnx.iter_graph(originals)
+        if is_node(node) and not compat.nnx_can_change(node)
+    }
+
+    def pure(state: Any) -> tuple[Any, _Changes]:
+        with nnx.merge_context(tag, True) as merging:
+            copies, _ = merging.unflatten(graph, state)
+        _freeze(copies, frozen)
+        before = list(map(_value, _leaves((copies, []))))
+        args, kwargs = nodes.replaced(copies[1:])
+        with _as_traced(copies[0]):
+            result = method(copies[0], *args, **kwargs)
+        of_result = Arrays.of(result, is_node, is_leaf=is_node)
+        with nnx.split_context(tag) as splitting:
+            new_graph, after = splitting.flatten((copies, of_result.values), with_paths=False)
+        changed = {
+            i: x for i, (old, x) in enumerate(zip(before, after, strict=False)) if x is not old
+        }
+        is_plain = all(isinstance(leaves[index], nnx.Variable) for index in changed)
+        if is_plain and new_graph == graph.with_same_outer_index():
+            return result, _Changes(changed, None)
+        return of_result.replaced(_Slot() for _ in of_result.values), _Changes(
+            {}, (new_graph, after)
+        )
+
+    with nnx.update_context(tag):
+        leaves = _leaves((originals, []))
+        with nnx.split_context(tag) as splitting:
+            graph, state = splitting.flatten((originals, []), with_paths=False)
+        by_id = _parameters(modules)
+        parameters = [by_id.get(id(leaf)) for leaf in leaves for _ in Arrays.of(leaf).values]
+        result, changes = selection.run(
+            Program.trace(pure, state, parameters),
+            plan.is_root and name == "__call__",
+            lambda path: _state(modules[path]),
+            lambda: _key(modules, arguments),
+            *vars(module).get(TAP, (None,)),
+        )
+        for index, value in changes.values.items():
+            compat.overwrite_nnx_variable(leaves[index], value)
+        if changes.graph is None:
+            return result
+        with nnx.merge_context(tag, False) as merging:
+            _, of_result = merging.unflatten(*changes.graph)
+        return Arrays.of(result, lambda leaf: isinstance(leaf, _Slot)).replaced(of_result)
+
+
+class _Slot:
+    """Stands for a module or a variable in a result, while that leaves the trace."""
+
+
+def _leaves(nodes: Any) -> list[Any]:
+    """The variables and the bare arrays, in the order of a flat state."""
+    return list(nnx.graph.flatten(nodes)[1].leaves)
+
+
+def _value(leaf: Any) -> Any:
+    return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
+
+
+def _freeze(copies: Any, frozen: Mapping[Any, Any]) -> None:
+    """What a transform around the call closed over cannot change, and so neither may its copy."""
+    for path, copy in nnx.iter_graph(copies) if frozen else ():
+        if path in frozen:
+            compat.nnx_freeze_like(copy, frozen[path])
+
+
+@contextlib.contextmanager
+def _as_traced(copy: nnx.Module) -> Iterator[None]:
+    for module in filter(plan_of, modules_in(copy).values()):
+        nnx_classes.set_class(module, nnx_classes.traced_cls(type(module)))
+    yield
+    # The call may have replaced some modules by copies.
+    for module in filter(nnx_classes.is_traced, modules_in(copy).values()):
+        nnx_classes.set_class(module, type(module).__base__)
+
+
+def _parameters(modules: Mapping[Path, nnx.Module]) -> dict[int, Parameter]:
+    """By the `id` of their variables."""
+    found: dict[int, list[Parameter]] = {}
+    for path, module in modules.items():
+        plan = plan_of(module)
+        for own, variable in nnx_classes.own_parameters(module).items():
+            parameter = Parameter(
+                path + own, max(map(np.ndim, jax.tree.leaves(variable)), default=0)
+            )
+            if plan:
+                parameter = parameter._replace(
+                    recipe=plan.recipe,
+                    min_features=plan.min_features,
+                    reason=dict(plan.reasons).get(own),
+                )
+            found.setdefault(id(variable), []).append(parameter)
+    # Of a tied parameter's owners, one that is skipped counts first, and then a layer.
+    return {
+        identity: max(each, key=lambda own: (bool(own.reason), own.path[-1] == "kernel"))
+        for identity, each in found.items()
+    }
+
+
+def _state(layer: Any) -> Any:
+    if (hook := hook_of(layer)) is None:
+        return None
+    hook.check_stack(layer.kernel.ndim - len(nnx_classes.unstacked_shape(layer)))
+    return hook.state_values()
+
+
+def _key(modules: Mapping[Path, nnx.Module], arguments: Any) -> jax.Array | None:
+    """One key serves the whole call, and the first of the layers' streams gives it."""
+    plans = filter(None, map(plan_of, modules.values()))
+    if not any(is_stochastic(plan.recipe) for plan in plans):
+        return None
+    streams = (
+        vars(module).get(STREAM) or getattr(hook_of(module), "sr_rng", None)
+        for module in modules.values()
+    )
+    arrays = Arrays.of(arguments, is_leaf=is_node).values
+    inputs = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.number)]
+    return next_key(next(filter(None, streams), None), inputs)

@@ -1,0 +1,1 @@
+"""Finds the matmuls of weights in a traced program, and quantizes them."""

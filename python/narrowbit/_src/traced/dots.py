@@ -1,0 +1,148 @@
+"""Reads a `dot_general` or a `ragged_dot` equation as x @ w, and runs it quantized."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from narrowbit._src.base.dtypes import DTYPES
+from narrowbit._src.base.limits import MAX_EXPERTS
+from narrowbit._src.cast.matrices import Axes
+from narrowbit._src.dense.contraction import Contraction, contract_together
+from narrowbit._src.dense.dot import dot_general
+from narrowbit._src.dense.options import Options
+from narrowbit._src.ragged.api import ragged_dot
+
+PRIMITIVES = "dot_general", "ragged_dot_general"
+
+Arguments = dict[str, Any]
+"""The `recipe`, `state` and `key` of one matmul."""
+
+
+class Dot(NamedTuple):
+    eqn: core.JaxprEqn
+    w_side: int
+    """Which of the equation's operands is the weight."""
+
+    @property
+    def x(self) -> Any:
+        return self.eqn.invars[1 - self.w_side]
+
+    @property
+    def w(self) -> Any:
+        return self.eqn.invars[self.w_side]
+
+    @property
+    def _ragged(self) -> Any:
+        return self.eqn.params.get("ragged_dot_dimension_numbers")
+
+    @property
+    def groups(self) -> int | None:
+        return int(self.eqn.invars[2].aval.shape[-1]) if self._ragged else None  # type: ignore[attr-defined]
+
+    @property
+    def axes(self) -> tuple[Axes, Axes]:
+        """Those of x and of w. They are in the order of x, which then needs no transpose."""
+        ragged, params = self._ragged, self.eqn.params
+        numbers = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+        sides = 1 - self.w_side, self.w_side
+        depth, batch = (sorted(zip(*(kind[s] for s in sides), strict=True)) for kind in numbers)
+        x, w = (
+            Axes(atom.aval.shape, *(tuple(pair[i] for pair in kind) for kind in (depth, batch)))
+            for i, atom in enumerate((self.x, self.w))
+        )
+        return x, w
+
+    @property
+    def sums(self) -> bool:
+        """False for an elementwise product, which `einsum` writes as a `dot_general` too."""
+        return bool(self.axes[0].contracting)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The tokens, those of all batches together; the depth; and the features."""
+        x, w = self.axes
+        of_groups = self._ragged.rhs_group_dimensions if self._ragged else ()
+        rhs = w if self.w_side else x
+        free = [
+            tuple(a for a in own.free if own is not rhs or a not in of_groups) for own in (x, w)
+        ]
+        return x.size(x.batch + free[0]), x.size(x.contracting), w.size(free[1])
+
+    def refusal(self) -> str | None:
+        """Why narrowbit's ops cannot stand in for the equation."""
+        avals: list[Any] = [atom.aval for atom in (self.x, self.w, *self.eqn.outvars)]
+        if odd := [aval.dtype for aval in avals if aval.dtype not in DTYPES]:
+            return f"it computes in {odd[0]}"
+        if isinstance(self.eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
+            return "its precision names an algorithm"
+        if any(aval.sharding.spec.unreduced | aval.sharding.spec.reduced for aval in avals):
+            return "it has a reduced or an unreduced sharding"
+        if self._ragged and not self._is_plain_ragged_dot():
+            return "it is a kind of ragged_dot that nb.ragged_dot does not take"
+        return None
+
+    def _is_plain_ragged_dot(self) -> bool:
+        x, w = self.axes
+        ragged_axes = *self._ragged.lhs_ragged_dimensions, *self._ragged.rhs_group_dimensions
+        form = self.w_side, len(x.shape), len(w.shape), x.contracting, x.batch, ragged_axes
+        has_offset = self.eqn.params["group_offset"] is not None
+        return form == (1, 2, 3, (1,), (), (0, 0)) and not has_offset and w.shape[0] <= MAX_EXPERTS
+
+    @property
+    def _order(self) -> list[int]:
+        """For each axis of the equation's result, that of (batch, x's free axes, w's free axes)."""
+        x, w = self.axes
+        ours = [("x", a) for a in x.batch + x.free] + [("w", a) for a in w.free]
+        batch = self.eqn.params["dimension_numbers"][1][1 - self.w_side]
+        free = [[("x", a) for a in x.free], [("w", a) for a in w.free]]
+        theirs = [("x", a) for a in batch] + free[1 - self.w_side] + free[self.w_side]
+        return list(map(ours.index, theirs))
+
+    def _out_sharding(self, order: Sequence[int]) -> Any:
+        """The result's sharding on explicit mesh axes, with its axes in our order."""
+        sharding = self.eqn.outvars[0].aval.sharding  # type: ignore[attr-defined]
+        if not sharding.mesh.explicit_axes:
+            return None
+        by_axis = dict(zip(order, sharding.spec, strict=True))
+        return sharding.update(spec=jax.P(*(by_axis[axis] for axis in sorted(order))))
+
+    @property
+    def _dtype(self) -> Any:
+        return self.eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+
+    def ragged(self, x: Any, w: Any, sizes: Any, arguments: Arguments) -> jax.Array:
+        w = w if self.axes[1].contracting == (1,) else w.mT
+        precision, sharding = self.eqn.params["precision"], self._out_sharding(range(2))
+        return ragged_dot(x, w, sizes, precision, self._dtype, out_sharding=sharding, **arguments)
+
+    def tapped(self, tap: Callable[..., jax.Array], x: Any, w: Any, arguments: Arguments) -> Any:
+        """Lets `tap(dot_general, *args, **kwargs)` run the matmul."""
+        (x_axes, w_axes), order = self.axes, self._order
+        numbers = (x_axes.contracting, w_axes.contracting), (x_axes.batch, w_axes.batch)
+        types = self.eqn.params["precision"], self._dtype
+        sharding = self._out_sharding(order)
+        y = tap(dot_general, x, w, numbers, *types, out_sharding=sharding, **arguments)
+        return y.transpose(order)
+
+
+def together(x: Any, matmuls: Sequence[tuple[Dot, Any, Arguments]]) -> list[jax.Array]:
+    """The products of x with each entry's w, from shared casts of x."""
+    calls, x = [], jnp.asarray(x)
+    for dot, w, arguments in matmuls:
+        options = Options(
+            "dot_general",
+            amax_axes=None,
+            implementation=None,
+            precision=dot.eqn.params["precision"],
+            out_sharding=dot._out_sharding(dot._order),
+            **arguments,
+        )
+        (x_axes, w_axes), w = dot.axes, jnp.asarray(w)
+        common = jnp.promote_types(x.dtype, w.dtype)
+        calls.append((options, Contraction(x, x_axes, w, w_axes, dot._dtype, common)))
+    results = zip(contract_together(calls), matmuls, strict=True)
+    return [y.transpose(dot._order) for y, (dot, _, _) in results]

@@ -1,0 +1,131 @@
+"""A traced call, with its matmuls: the one entry to the pass."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from narrowbit._src.recipes.recipe import is_delayed
+from narrowbit._src.recipes.state import State, share_state, unshare_state
+from narrowbit._src.traced import dots, origins
+from narrowbit._src.traced.bodies import Address, Extras
+from narrowbit._src.traced.origins import Found, Origin
+from narrowbit._src.traced.report import Matmul, note, pooled
+from narrowbit._src.traced.rewrite import Rewrite, Tap
+from narrowbit._src.traced.sites import Parameter, Site, site_of
+
+_Test = Callable[[object], bool]
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+class Arrays(NamedTuple):
+    """A pytree's arrays, apart from its other leaves, such as flags and functions."""
+
+    values: list[Any]
+    replaced: Callable[[Iterable[Any]], Any]
+    """The pytree with other arrays."""
+
+    @staticmethod
+    def of(tree: Any, is_wanted: _Test = is_array, is_leaf: _Test | None = None) -> "Arrays":
+        leaves, structure = jax.tree.flatten(tree, is_leaf)
+        others = {index: leaf for index, leaf in enumerate(leaves) if not is_wanted(leaf)}
+        count = len(leaves)
+
+        def replaced(values: Iterable[Any]) -> Any:
+            new = iter(values)
+            return structure.unflatten(
+                others[i] if i in others else next(new) for i in range(count)
+            )
+
+        return Arrays(list(filter(is_wanted, leaves)), replaced)
+
+
+class Program(NamedTuple):
+    jaxpr: Any
+    inputs: list[Any]
+    results: Callable[[Iterable[Any]], Any]
+    """Turns the jaxpr's results into the function's."""
+    found: list[Found]
+    sites: list[Site]
+
+    @staticmethod
+    def trace(
+        function: Callable[[Any], Any], tree: Any, parameters: Sequence[Parameter | None]
+    ) -> "Program":
+        """Traces `function(tree)`, whose activations are what it closes over.
+
+        `parameters` describes each array of the tree. None stands for a constant, such as a key.
+        """
+        inputs, rebuilders = Arrays.of(tree), []
+
+        def flat(*values: Any) -> list[Any]:
+            results = Arrays.of(function(inputs.replaced(values)), _is_tracer)
+            rebuilders.append(results.replaced)
+            return results.values
+
+        jaxpr = jax.make_jaxpr(flat)(*inputs.values)
+        known = [own for own in parameters if own]
+        indices = iter(range(len(known)))
+        sources = [Origin(frozenset([next(indices)] if own else [])) for own in parameters]
+        found = origins.find(jaxpr, sources, (*dots.PRIMITIVES, note.name))
+        sites = [site_of(own, known) for own in found if own.eqn.primitive is not note]
+        return Program(jaxpr, inputs.values, rebuilders[0], found, list(filter(None, sites)))
+
+    def check_quantizes(self, op: str) -> None:
+        """Refuses a program in which neither this pass nor an inner one quantizes a matmul."""
+        matmuls: list[Matmul] = [site.matmul for site in self.sites]
+        matmuls += [matmul for own in self.found for matmul in own.eqn.params.get("matmuls", ())]
+        if any(matmul.recipe for matmul in matmuls):
+            return
+        widest = sorted(pooled(matmuls), key=lambda matmul: -matmul.flops)[:4]
+        reasons = "; ".join(f"{own.parameters[0]} is left, as {own.reason}" for own in widest)
+        raise ValueError(
+            f"{op}: no matmul is quantized: "
+            f"{reasons or 'none pairs an activation with a value computed from parameters alone'}. "
+            "Lower min_features, skip less, or pass recipe=None."
+        )
+
+    def run(
+        self, states: Mapping[Address, State], key: jax.Array | None, tap: Tap | None = None
+    ) -> Any:
+        """The function's results. A matmul without a state measures its own scales."""
+        sites, fitted = [], {}
+        for site in self.sites:
+            if is_delayed(site.matmul.recipe) and site.address in states:
+                fitted[site.address] = _with_stack(states[site.address], site.stack)
+            elif is_delayed(site.matmul.recipe):
+                site = site.without_state()
+            sites.append(site)
+        extras = Extras(dict(zip(fitted, share_state(list(fitted.values())), strict=True)), key)
+        return self.results(
+            Rewrite((self.jaxpr,), tuple(sites), 0, tap).run(0, extras, *self.inputs)
+        )
+
+
+def _is_tracer(leaf: object) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def _with_stack(state: State, stack: tuple[int, ...]) -> State:
+    """A state with other leading dimensions, as when `vmap` made a stack's matmuls into one."""
+    own = jnp.shape(state["uses"])
+    return state if own == stack else _restacked(unshare_state(state), own, stack)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _restacked(state: State, old: tuple[int, ...], new: tuple[int, ...]) -> State:
+    """Gives every new entry the largest amaxes of the old ones. So does its gradient."""
+    largest = {name: leaf.max(range(len(old)), initial=0) for name, leaf in state.items()}
+    return {name: jax.lax.broadcast(leaf, new) for name, leaf in largest.items()}
+
+
+_restacked.defvjp(
+    lambda state, old, new: (_restacked(state, old, new), None),
+    lambda old, new, _, following: (_restacked(following, new, old),),
+)

@@ -1,0 +1,292 @@
+"""`quantize_model` beyond the stock layers: bare matmuls, what a call changes, and attention."""
+
+import pickle
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import narrowbit as nb
+from flax import nnx
+from support import F32, RECIPES, assert_accurate, assert_same_bits, count_ops, normal, raw_key
+
+STATE = "_overwrite_with_gradient"
+CURRENT, DELAYED = RECIPES["current"], RECIPES["delayed"]
+NOISY = nb.Recipe(forward=(nb.Quantizer("fp8_e4m3", stochastic=True), None))
+X, W = normal(8, 32, dtype=F32), normal(32, 32, dtype=F32, scale=0.2)
+NARROW = {"min_features": 16}
+
+
+def fixed(_, shape, dtype=F32):
+    return jnp.asarray(normal(*shape, dtype=dtype, scale=0.2))
+
+
+def fates(function, *args):
+    """Each weight's recipe, or the reason why it has none."""
+    matmuls = nb.list_matmuls(function, *args).matmuls
+    return {matmul.parameters[0]: matmul.recipe or matmul.reason for matmul in matmuls}
+
+
+class Tied(nn.Module):
+    def setup(self):
+        self.embed = nn.Embed(32, 32, embedding_init=fixed)
+        self.dense = nn.Dense(32, kernel_init=fixed)
+
+    def __call__(self, x):
+        return self.embed.attend(self.dense(x))
+
+    def part(self, x):
+        return self.dense
+
+    def sample(self, x):
+        return self(x) if np.asarray(x).any() else x
+
+
+class Projection(nnx.Module):
+    def __init__(self):
+        self.w, self.calls = nnx.Param(jnp.asarray(W)), nnx.BatchStat(jnp.zeros(()))
+
+    def __call__(self, x):
+        return x @ self.w[...]
+
+    def counted(self, x, rngs):
+        self.calls[...] += 1
+        return self(x), rngs.noise()
+
+    def recorded(self, x):
+        self.last, self.label = nnx.Intermediate(self(x)), "seen"
+        return self, self.last
+
+    def sample(self, x):
+        return self(x) if np.asarray(x).any() else x
+
+
+def linear():
+    return nnx.Linear(32, 32, kernel_init=fixed, rngs=nnx.Rngs(0))
+
+
+def shapes(model, *args):
+    return jax.eval_shape(model.init, raw_key(0), *args or (X,))
+
+
+def test_a_tied_head_is_quantized_and_the_state_keeps_its_tree():
+    model = nb.linen.quantize_model(Tied(), DELAYED, **NARROW)
+    variables = shapes(model)
+
+    assert fates(model.apply, variables, X) == {"dense/kernel": DELAYED, "embed/embedding": CURRENT}
+    assert list(variables[STATE]) == ["dense"]
+
+
+def test_a_module_with_a_narrow_and_a_wide_matrix_is_listed_by_parameter():
+    class Routed(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            gates = x @ self.param("router", fixed, (32, 2))
+            return gates.sum() * (x @ self.param("w", fixed, (32, 32)))
+
+    model = nb.linen.quantize_model(nn.Sequential([Routed()]), CURRENT, **NARROW)
+
+    layers = nb.linen.list_layers(model, X)
+    assert layers.quantized == ("layers_0/w",)
+    assert layers.left == {"layers_0/router": "it is narrower than min_features, 16"}
+
+
+@pytest.mark.parametrize("skip", ["embed", "embed/embedding", "*/embedding"])
+def test_a_pattern_names_a_module_or_a_parameter(skip):
+    model = nb.linen.quantize_model(Tied(), CURRENT, skip=skip, **NARROW)
+    assert fates(model.apply, shapes(model), X)["embed/embedding"] == f"skip has {skip!r}"
+
+
+def test_the_inner_of_two_quantized_models_decides():
+    inner = nb.linen.quantize_model(Tied(), RECIPES["block"], skip="embed", **NARROW)
+    model = nb.linen.quantize_model(nn.Sequential([inner, nn.Dense(4)]), CURRENT, **NARROW)
+    assert fates(model.apply, shapes(model), X) == {
+        "layers_0/dense/kernel": RECIPES["block"],
+        "layers_0/embed/embedding": "skip has 'embed'",
+        "layers_1/kernel": CURRENT,
+    }
+
+
+def test_a_model_in_which_nothing_is_quantized_is_refused():
+    message = "quantize_model: no matmul is quantized.*narrower than min_features, 256"
+    model = nb.linen.quantize_model(Tied(), CURRENT, skip="dense")
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(model.apply, shapes(model), X)
+    with pytest.raises(ValueError, match=message):
+        nb.nnx.quantize_model(Projection(), CURRENT)
+    model = Projection()
+    model.w = nnx.Param(jnp.zeros((32, 8)))
+    nb.nnx.quantize_model(model, CURRENT, **NARROW)
+    with pytest.raises(ValueError, match="no matmul is quantized: w is left, as it is narrower"):
+        model(X)
+
+
+def test_a_linen_call_changes_its_variables_and_draws_the_plain_models_keys():
+    class Noisy(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.sow("intermediates", "key", self.make_rng("noise"))
+            return nn.Dense(4, kernel_init=fixed)(nn.BatchNorm(use_running_average=False)(x))
+
+    def changes(model):
+        variables = model.init(raw_key(0), X)
+        return model.apply(variables, X, rngs={"noise": raw_key(1)}, mutable=True)[1]
+
+    models = nb.linen.quantize_model(Noisy(), CURRENT), Noisy()
+    assert_same_bits(*jax.jit(lambda: [changes(model) for model in models])())
+
+
+def test_methods_that_read_values_or_return_modules_still_work():
+    model = nb.linen.quantize_model(Tied(), CURRENT, **NARROW)
+    variables = shapes(model)
+
+    def sample(variables):
+        return model.apply(variables, X, method=lambda model, x: model.sample(x))
+
+    def by_part(variables):
+        return model.apply(variables, X, method=lambda model, x: model.part(x)(x))
+
+    assert count_ops(sample, variables)["matmul"] == 2
+    assert count_ops(by_part, variables)["matmul"] == 1
+
+
+def test_a_call_that_reads_values_quantizes_its_layers_and_warns():
+    class Eager(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(32)(x) if jnp.any(x) else x
+
+    variables = {"params": {"Dense_0": {"kernel": W, "bias": np.zeros(32, F32)}}}
+    with pytest.warns(UserWarning, match="only the modules that it calls are quantized"):
+        y = nb.linen.quantize_model(Eager(), CURRENT).apply(variables, X)
+    assert_same_bits(y, nb.dense(X, W, recipe=CURRENT))
+
+
+def test_a_mapped_stack_shares_the_largest_amax():
+    axes = {"variable_axes": {"params": 0, STATE: 0}, "split_rngs": {"params": True}}
+    model = nb.linen.quantize_model(nn.vmap(nn.Dense, **axes)(4, use_bias=False), DELAYED)
+    x = np.ones((2, 8, 4), F32) * np.array([1, 3], F32)[:, None, None]
+    variables = jax.tree.map(lambda leaf: np.ones(leaf.shape, F32), shapes(model, x))
+
+    state = jax.jit(jax.grad(lambda v: model.apply(v, x).sum()))(variables)[STATE]
+
+    history = state["QuantizedDotGeneral_0"]["state"]["amax_history"]
+    assert history[:, :, -1].tolist() == [[3, 1, 1]] * 2
+
+
+def test_an_nnx_subclass_with_a_call_of_its_own_is_listed_as_it_runs():
+    class Own(nnx.Linear):
+        def __call__(self, x):
+            return x @ self.kernel[...]
+
+    model = nnx.Sequential(Own(32, 32, kernel_init=fixed, rngs=nnx.Rngs(0)), linear())
+    assert nb.nnx.list_layers(nb.nnx.quantize_model(model, CURRENT)).quantized == ("layers/1",)
+    nb.nnx.quantize_model(model, CURRENT, **NARROW)
+    assert nb.nnx.list_layers(model).quantized == ("layers/0", "layers/1")
+    assert count_ops(lambda model: model(X), model)["matmul"] == 2
+
+
+def test_an_nnx_call_changes_its_variables_its_arguments_and_its_attributes():
+    model, rngs = nb.nnx.quantize_model(Projection(), CURRENT, **NARROW), nnx.Rngs(noise=0)
+    expected, variable = nb.dense(X, W, recipe=CURRENT), model.calls
+
+    y, _ = model.counted(X, rngs=rngs)
+    same, last = model.recorded(X)
+
+    assert (model.calls is variable, variable[...], rngs.noise.count[...]) == (True, 1, 1)
+    assert (same is model, last is model.last, model.label) == (True, True, "seen")
+    assert_same_bits([y, last[...], model.sample(jnp.asarray(X))], [expected] * 3)
+    assert_same_bits(pickle.loads(pickle.dumps(model))(X), expected)
+    with pytest.raises(Exception, match="different trace level"):
+        jax.eval_shape(lambda: model.counted(X, nnx.Rngs(0)))
+
+
+def test_an_nnx_model_without_stock_layers_gets_keys_and_loses_them_again():
+    model = nb.nnx.quantize_model(Projection(), NOISY, rngs=nnx.Rngs(0), **NARROW)
+    call = nnx.jit(lambda model: model(X))
+    assert not np.array_equal(call(model), call(model))
+    assert nnx.graphdef(nb.nnx.quantize_model(model, None)) == nnx.graphdef(Projection())
+
+
+def test_skipping_one_owner_of_a_tied_nnx_parameter_skips_it():
+    model = nnx.Sequential(Projection(), linear(), linear())
+    model.layers[1].kernel = model.layers[0].w
+    nb.nnx.quantize_model(model, CURRENT, skip="layers/1", **NARROW)
+    assert count_ops(lambda: model(X))["matmul"] == 1
+
+
+def test_a_method_that_takes_gradients_gets_all_three_matmuls():
+    class Trainer(Projection):
+        def gradients(self, x):
+            return nnx.grad(lambda model, x: model(x).sum(), argnums=(0, 1))(self, x)
+
+    model = nb.nnx.quantize_model(Trainer(), CURRENT, **NARROW)
+    assert count_ops(lambda model, x: (model(x), model.gradients(x)), model, X)["matmul"] == 3
+
+
+def test_a_library_that_intercepts_the_matmul_keeps_acting(monkeypatch):
+    model, plain = nb.nnx.quantize_model(linear(), CURRENT), jax.lax.dot_general
+    before = model(X)
+    monkeypatch.setattr(jax.lax, "dot_general", lambda *args, **kw: 2 * plain(*args, **kw))
+    assert_same_bits(model(X), 2 * before)
+
+
+def test_bare_matmuls_are_in_the_numerics_report():
+    model = nb.nnx.quantize_model(nnx.Dict(mix=Projection()), CURRENT, **NARROW)
+    report = nb.nnx.report_numerics(lambda model: model.mix(X).sum(), model)
+    assert 0.01 < report.layers["mix/w"]["x"].error < 0.05
+
+
+TOKENS = normal(2, 8, 32, dtype=F32)
+# The first two queries see no key.
+MASK = np.tri(8, k=-2, dtype=bool)[None, None]
+# It leaves the forward pass and the inputs' gradients exact, so that only attention differs.
+EXACT = nb.Recipe(weight_grad=CURRENT.weight_grad)
+
+
+def linen_attention(recipe, call, layer=None, **options):
+    plain = nn.Sequential([nn.MultiHeadAttention(2, kernel_init=fixed, **layer or {}), nn.Dense(4)])
+    model = nb.linen.quantize_model(plain, recipe, **options)
+    variables = jax.tree.map(
+        lambda x: normal(*x.shape, dtype=F32, scale=0.2), shapes(plain, TOKENS)
+    )
+    return lambda x: model.apply(variables, x, rngs=raw_key(0), **call)
+
+
+def nnx_attention(recipe, call, layer=None, **options):
+    settings = {"decode": False, "kernel_init": fixed, "rngs": nnx.Rngs(0), **(layer or {})}
+    model = nnx.Dict(layers_0=nnx.MultiHeadAttention(2, 32, **settings), other=linear())
+    nb.nnx.quantize_model(model, recipe, **options)
+    return lambda x: nnx.clone(model).layers_0(x, **call)
+
+
+both_frameworks = pytest.mark.parametrize("attention", [linen_attention, nnx_attention])
+
+
+@both_frameworks
+def test_stock_attention_gets_the_kernel_and_stays_the_same_function(attention):
+    fused, plain = (attention(recipe, {"mask": MASK}) for recipe in (EXACT, None))
+
+    def both_passes(function):
+        y, backward = jax.vjp(function, TOKENS)
+        return y, backward(jnp.cos(y))
+
+    assert "dot_product_attention" in nb.explain(fused, TOKENS)
+    assert_accurate(*jax.jit(lambda: [both_passes(function) for function in (fused, plain)])())
+
+
+@both_frameworks
+@pytest.mark.parametrize(
+    ("call", "options"),
+    [
+        ({}, {"attention": False}),
+        ({}, {"skip": "layers_0"}),
+        ({"sow_weights": True}, {}),
+        ({}, {"layer": {"dropout_rate": 0.1, "deterministic": False}}),
+    ],
+    ids=["refused", "skipped", "sown", "dropout"],
+)
+def test_attention_stays_where_it_is_refused_or_would_differ(attention, call, options):
+    assert "dot_product_attention" not in nb.explain(attention(CURRENT, call, **options), TOKENS)
