@@ -29,15 +29,35 @@ class Shape(NamedTuple):
 GPU_SHAPE = Shape(2, 4096, 32, 8, 128, 14336)
 CPU_SHAPE = Shape(1, 128, 4, 2, 32, 256)
 
-# With the must and the goal against Flax's FP8.
-TARGETS = {
-    nb.DelayedScaling(): (1.08, 1.22),
-    nb.Float8CurrentScaling(): (1.00, 1.15),
-    nb.Float8BlockScaling(): (1.00, 1.15),
-    nb.MXFP8BlockScaling(): (1.00, 1.15),
+BF16, FP8, FP8_APART = "Flax bf16", "Flax FP8", "Flax FP8, gate apart"
+RECIPES = {
+    type(recipe).__name__: recipe
+    for recipe in (
+        nb.DelayedScaling(),
+        nb.Float8CurrentScaling(),
+        nb.Float8BlockScaling(),
+        nb.MXFP8BlockScaling(),
+    )
 }
 
-BF16, FP8, FP8_APART = "Flax bf16", "Flax FP8", "Flax FP8, gate apart"
+
+class Workload(NamedTuple):
+    shape: Shape
+    peers: tuple[str, ...] = (FP8, FP8_APART)
+    """The best of these counts."""
+    targets: tuple[tuple[float | None, ...], ...] = ((None, None, None),) * len(RECIPES)
+    """For each recipe, the must and the goal of time, and the must of memory."""
+
+
+WORKLOADS = {
+    "block": Workload(
+        GPU_SHAPE, targets=((1.17, 1.25, 1.11), (1.14, 1.21, 1), (1.09, 1.17, 1), (1.07, 1.17, 1))
+    ),
+    "block-small": Workload(
+        Shape(8, 1024, 16, 4, 64, 4096), (BF16,), ((1.25, 1.42, None), *[(1.12, 1.36, None)] * 3)
+    ),
+}
+
 _DTYPE = jnp.bfloat16
 _STATE = "_overwrite_with_gradient"
 # Of Gaussian data, after the eight quantized matmuls on the way to a gradient.
@@ -164,15 +184,15 @@ def compiled_passes(
         ),
     }
     our_params = jax.jit(_as_ours, static_argnums=0)(shape, params)
-    for recipe in TARGETS:
+    for name, recipe in RECIPES.items():
         block = _our_block(shape, recipe)
         shapes = jax.eval_shape(block.init, jax.random.key(0), x).get(_STATE, {})
-        blocks[type(recipe).__name__] = block, our_params, jax.tree.map(jnp.zeros_like, shapes)
+        blocks[name] = block, our_params, jax.tree.map(jnp.zeros_like, shapes)
     passes = {}
     for name, (block, own, state) in blocks.items():
         if only is not None and name not in only:
             continue
-        # No target is against bfloat16.
+        # Triton's bfloat16 matmuls take long to try.
         options = WITHOUT_TRITON if name == BF16 else {}
         step = (
             jax.jit(functools.partial(_both_passes, block))
@@ -203,21 +223,19 @@ def checked_passes(
 
 
 def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
-    on_gpu = jax.default_backend() == "gpu"
-    chosen = shape or (GPU_SHAPE if on_gpu else CPU_SHAPE)
-    passes = checked_passes(chosen)
+    is_listed = jax.default_backend() == "gpu" and shape is None
+    chosen, peers, targets = WORKLOADS[workload] if is_listed else Workload(shape or CPU_SHAPE)
+    passes = checked_passes(chosen, (BF16, *peers, *RECIPES))
     times = median_milliseconds(passes, rounds)
     memory = {
         name: call.func.memory_analysis().temp_size_in_bytes / 2**20  # type: ignore[attr-defined]
         for name, call in passes.items()
     }
-    has_targets = on_gpu and shape is None
-    for name in (FP8, FP8_APART):
-        yield Result(workload, name, BF16, "ms", times[name], times[BF16])
-    peer_time, peer_memory = (min(of[FP8], of[FP8_APART]) for of in (times, memory))
-    for recipe, targets in TARGETS.items():
-        name = type(recipe).__name__
-        must, goal = targets if has_targets else (None, None)
-        yield Result(workload, name, FP8, "ms", times[name], peer_time, must, goal, chosen)
-        must = 1.0 if has_targets else None
-        yield Result(workload, f"{name}, memory", FP8, "MiB", memory[name], peer_memory, must)
+    for name in peers:
+        if name != BF16:
+            yield Result(workload, name, BF16, "ms", times[name], times[BF16])
+    peer_time, peer_memory = (min(of[name] for name in peers) for of in (times, memory))
+    for name, (must, goal, of_memory) in zip(RECIPES, targets, strict=True):
+        yield Result(workload, name, peers[0], "ms", times[name], peer_time, must, goal, chosen)
+        variant = f"{name}, memory"
+        yield Result(workload, variant, peers[0], "MiB", memory[name], peer_memory, of_memory)
