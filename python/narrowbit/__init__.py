@@ -6,6 +6,7 @@ from narrowbit import _pickles, checkpoint_policies, linen, moe, nnx, rotary
 from narrowbit._src.attention.api import dot_product_attention
 from narrowbit._src.attention.token_orders import stripe, unstripe, unzigzag, zigzag
 from narrowbit._src.base.version import VERSION
+from narrowbit._src.cast.hoisting import cast_weights_once
 from narrowbit._src.cast.quantize import ScaledTensor, quantize
 from narrowbit._src.dense.collective import all_gather_dense, dense_reduce_scatter
 from narrowbit._src.dense.dot import dense, dot_general
@@ -46,6 +47,7 @@ __all__ = [
     "ScaledTensor",
     "add_gradients",
     "all_gather_dense",
+    "cast_weights_once",
     "checkpoint_policies",
     "dense",
     "dense_reduce_scatter",

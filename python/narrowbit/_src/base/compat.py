@@ -74,8 +74,27 @@ def register_dead_code_rule(
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
-def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+def without_dead_code(jaxpr: Jaxpr, keeps_inputs: bool = False) -> Jaxpr:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), keeps_inputs)[0]
+
+
+def hoisted(traced: Any, is_kept: Callable[..., bool]) -> Callable[..., list[Any]]:
+    """Runs the part of a closed jaxpr that needs no argument, and returns the rest as a function.
+
+    `is_kept` is a policy as for `jax.checkpoint`. The rest computes again what it does not keep.
+    """
+    from jax._src.interpreters.partial_eval import (
+        convert_constvars_jaxpr,
+        partial_eval_jaxpr_custom,
+    )
+
+    constants = list(traced.consts)
+    is_argument = [False] * len(constants) + [True] * len(traced.in_avals)
+    whole = without_dead_code(convert_constvars_jaxpr(traced.jaxpr), keeps_inputs=True)
+    first, rest, *_ = partial_eval_jaxpr_custom(whole, is_argument, True, True, True, is_kept)
+    kept = core.eval_jaxpr(without_dead_code(first, keeps_inputs=True), (), *constants)
+    rest = without_dead_code(rest, keeps_inputs=True)
+    return functools.partial(core.eval_jaxpr, rest, (), *kept, *constants)
 
 
 def scope_names(eqn: JaxprEqn) -> list[str]:
