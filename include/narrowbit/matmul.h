@@ -14,12 +14,13 @@ struct MatmulPlan {
   DType dtype;  ///< Of the result: the one asked for where the kernel can write it, else float32.
   bool fuses_bias;
   int64_t workspace_bytes;
+  bool fuses_residual = false;
 };
 
 /// Reads only the operands' formats and shapes. `capability` is 90 for compute capability 9.0.
 MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype, int capability);
 
-/// out = lhs * rhs^T + bias, accumulated in float32.
+/// out = lhs * rhs^T + bias + residual, accumulated in float32.
 struct MatmulArgs {
   ScaledView lhs;              ///< [tensors or 1, batch, m, k]
   ScaledView rhs;              ///< [tensors or 1, batch, n, k]
@@ -30,6 +31,9 @@ struct MatmulArgs {
   int capability = 0;  ///< As given to `plan_matmul`.
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
+  /// An array like `out` and apart from it, if plan.fuses_residual. It is added to the rounded
+  /// rest.
+  const void* residual = nullptr;
 };
 
 namespace cuda {

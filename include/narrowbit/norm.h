@@ -35,6 +35,8 @@ struct NormGradArgs {
   /// [matrices, ceil(rows / kNormBandRows), columns]. The bands add up to the gradient.
   float* scale_sums = nullptr;
   float* bias_sums = nullptr;  ///< Likewise, or null.
+  /// Like x, or null: the gradient that reached x around the norm. It is added to the rounded dx.
+  const void* residual_grad = nullptr;
 };
 
 namespace cpu {

@@ -214,6 +214,13 @@ Status check(const MatmulArgs& args, const std::function<MatmulPlan()>& make_pla
     }
     NARROWBIT_RETURN_IF_ERROR(check_buffer("matmul: bias", "data", args.bias, rhs.rows));
   }
+  if (args.residual != nullptr) {
+    if (!plan.fuses_residual) {
+      return Status::invalid_argument("matmul: this plan takes no residual; add it to the result");
+    }
+    NARROWBIT_RETURN_IF_ERROR(
+        check_buffer("matmul: residual", "data", args.residual, expected.size()));
+  }
   if (args.workspace_bytes < plan.workspace_bytes) {
     return Status::invalid_argument("matmul: workspace_bytes is ", args.workspace_bytes,
                                     "; plan_matmul asks for ", plan.workspace_bytes);

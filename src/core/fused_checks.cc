@@ -129,6 +129,7 @@ Status check(const NormGradArgs& args) {
   NARROWBIT_RETURN_IF_ERROR(check_buffer(kName, "dy", args.dy, size));
   NARROWBIT_RETURN_IF_ERROR(check_buffer("norm_grad: dx", "data", args.dx, size));
   NARROWBIT_RETURN_IF_ERROR(check_buffer("norm_grad: scale_sums", "data", args.scale_sums, size));
+  NARROWBIT_RETURN_IF_ERROR(check_optional("norm_grad: residual_grad", args.residual_grad, size));
   return check_optional("norm_grad: bias_sums", args.bias_sums, size);
 }
 

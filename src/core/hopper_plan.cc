@@ -115,7 +115,9 @@ MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype
   return {.widen = !multiplies_codes(lhs.format, rhs.format),
           .dtype = dtype,
           .fuses_bias = true,
-          .workspace_bytes = has_sizes_within_limits(lhs, rhs) ? MatmulLayout(lhs, rhs).end : 0};
+          .workspace_bytes = has_sizes_within_limits(lhs, rhs) ? MatmulLayout(lhs, rhs).end : 0,
+          // The TMA brings it in, which takes rows of whole chunks.
+          .fuses_residual = dtype != DType::kFloat32 && rhs.shape.rows % 8 == 0};
 }
 
 bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs) {
@@ -132,7 +134,7 @@ bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs) {
   if (layout.folds && scaling == Scaling::kBlock1x128) return fill >= 0.8;
   // Its result would take a pass of its own.
   if (out.columns % 8 != 0) return fill >= 0.85;
-  return (layout.folds || scaling == Scaling::kTensor) && fill >= 0.93;
+  return (layout.folds || scaling != Scaling::kBlock1x128) && fill >= 0.93;
 }
 
 RaggedMatmulPlan plan_ragged_matmul(const RaggedMatmulArgs& args) {

@@ -100,6 +100,11 @@ NARROWBIT_INLINE void band_gradient(const NormGradArgs& args, const Value* data,
       scale_sums[i] += widen(dy[i]) * statistics.standardized(widen(x[i]));
       store(statistics.gradient(widen(x[i]), scaled(i), of_scaled, of_product), dx[i]);
     }
+    if (args.residual_grad != nullptr) {
+      const Value* residual = static_cast<const Value*>(args.residual_grad) + row * columns;
+#pragma omp simd
+      for (int i = 0; i < columns; ++i) store(widen(dx[i]) + widen(residual[i]), dx[i]);
+    }
     if (bias_sums == nullptr) continue;
 #pragma omp simd
     for (int i = 0; i < columns; ++i) bias_sums[i] += widen(dy[i]);

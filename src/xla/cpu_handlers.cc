@@ -68,6 +68,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm, (handle<kNorm, cpu::norm>), bindin
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm_grad, (handle<kNormGrad, cpu::norm_grad>), binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_cross_entropy, (handle<kCrossEntropy, cpu::cross_entropy>),
                               binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_rotate, (handle<kRotate, cpu::rotate>), binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_rotate_grad, (handle<kRotateGrad, cpu::rotate_grad>),
+                              binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_fused, (handle<kFused, cpu::fused>), binding());
 NARROWBIT_DEFINE_ATTENTION_SYMBOLS(cpu)
 #pragma GCC visibility pop

@@ -51,6 +51,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_norm_grad, (handle<kNormGrad, cuda::norm
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_cross_entropy, (handle<kCrossEntropy, cuda::cross_entropy>),
                               binding(), {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_rotate, (handle<kRotate, cuda::rotate>), binding(),
+                              {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_rotate_grad, (handle<kRotateGrad, cuda::rotate_grad>),
+                              binding(), {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_fused, (handle<kFused, cuda::fused>), binding(),
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_matmul, (handle<kMatmul, cuda::matmul>), binding(),

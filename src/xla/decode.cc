@@ -1,5 +1,6 @@
 #include "xla/decode.h"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <variant>
@@ -132,6 +133,57 @@ NormGradArgs decode_norm_grad(Call& call) {
   args.dx = array_like(call, kResult, "dx", args.norm.x);
   args.scale_sums = call.floats(kResult, "scale_sums", sums);
   args.bias_sums = optional_floats(call, "bias_sums", sums);
+  if (call.flag("residual")) {
+    args.residual_grad = array_like(call, kOperand, "residual_grad", args.norm.x);
+  }
+  return args;
+}
+
+Heads decode_heads(Call& call, const ConstView& x) {
+  Heads heads{x, call.integer("members"), call.integer("features"), call.flag("splits")};
+  const Shape& shape = x.shape;
+  if (call.flag("scales")) {
+    heads.scales = call.floats(kOperand, "scales", shape.tensors * 2 * heads.features);
+    heads.epsilon = call.real("epsilon");
+  }
+  if (!call.has("pairs")) return heads;
+  Rotation& rotation = heads.rotation;
+  rotation = {call.integer("pairs"), call.integer("offset"), nullptr, call.real("amplitude")};
+  // JAX has no float64 by default.
+  rotation.frequencies = static_cast<const double*>(
+      call.array(kOperand, "frequencies", DataType::U32, int64_t{2} * rotation.pairs));
+  if (call.flag("positions")) {
+    rotation.positions = static_cast<const int32_t*>(
+        call.array(kOperand, "positions", DataType::S32, shape.matrices() * shape.rows));
+  }
+  return heads;
+}
+
+template <typename Void>
+SplitHeads<Void> decode_split_heads(Call& call, Call::Side side, const Heads& heads) {
+  const ConstView& x = heads.x;
+  if (!heads.splits) return {array_like(call, side, "query", x)};
+  const int64_t of_member = x.shape.size() / std::max(heads.members, 1);
+  const DataType type = data_type(x.dtype);
+  return {call.array(side, "query", type, x.shape.size() - 2 * of_member),
+          call.array(side, "key", type, of_member), call.array(side, "value", type, of_member)};
+}
+
+RotateArgs decode_rotate(Call& call) {
+  const Heads heads = decode_heads(call, values(call, "x"));
+  return {heads, decode_split_heads<void>(call, kResult, heads)};
+}
+
+RotateGradArgs decode_rotate_grad(Call& call) {
+  const View dx = call.view(kResult, "dx");
+  ConstView x{nullptr, dx.dtype, dx.shape};
+  if (call.flag("scales")) x.data = array_like(call, kOperand, "x", x);
+  const Heads heads = decode_heads(call, x);
+  RotateGradArgs args{heads, decode_split_heads<const void>(call, kOperand, heads), dx.data};
+  if (call.flag("scales")) {
+    const int64_t bands = x.shape.matrices() * ceil_div(x.shape.rows, kHeadBandRows);
+    args.scale_sums = call.floats(kResult, "scale_sums", bands * 2 * heads.features);
+  }
   return args;
 }
 
@@ -233,6 +285,10 @@ MatmulArgs decode_matmul(Call& call) {
   }
   args.fast_accumulation = call.flag("fast_accumulation");
   args.capability = call.integer("capability");
+  if (call.optional_flag("residual")) {
+    args.residual =
+        call.array(kOperand, "residual", data_type(args.out.dtype), args.out.shape.size());
+  }
   take_workspace(call, args);
   return args;
 }
@@ -271,6 +327,8 @@ const Decoder<DequantizeArgs> kDequantize{"dequantize", decode_dequantize};
 const Decoder<NormArgs> kNorm{"norm", decode_norm};
 const Decoder<NormGradArgs> kNormGrad{"norm_grad", decode_norm_grad};
 const Decoder<CrossEntropyArgs> kCrossEntropy{"cross_entropy", decode_cross_entropy};
+const Decoder<RotateArgs> kRotate{"rotate", decode_rotate};
+const Decoder<RotateGradArgs> kRotateGrad{"rotate_grad", decode_rotate_grad};
 const Decoder<FusedArgs> kFused{"fused", decode_fused};
 const Decoder<MatmulArgs> kMatmul{"matmul", decode_matmul};
 const Decoder<RaggedMatmulArgs> kRaggedMatmul{"ragged_matmul", decode_ragged_matmul};

@@ -9,6 +9,7 @@
 #include "narrowbit/norm.h"
 #include "narrowbit/quantize.h"
 #include "narrowbit/ragged_matmul.h"
+#include "narrowbit/rotary.h"
 #include "xla/call.h"
 
 namespace narrowbit::ffi {
@@ -40,6 +41,8 @@ extern const Decoder<DequantizeArgs> kDequantize;
 extern const Decoder<NormArgs> kNorm;
 extern const Decoder<NormGradArgs> kNormGrad;
 extern const Decoder<CrossEntropyArgs> kCrossEntropy;
+extern const Decoder<RotateArgs> kRotate;
+extern const Decoder<RotateGradArgs> kRotateGrad;
 extern const Decoder<FusedArgs> kFused;
 extern const Decoder<MatmulArgs> kMatmul;
 extern const Decoder<RaggedMatmulArgs> kRaggedMatmul;

@@ -30,6 +30,7 @@ add_executable(
   matmul_plan_test.cc
   quantize_test.cc
   random_test.cc
+  rotary_test.cc
   scales_test.cc
   visibility_test.cc
   support/attention_problem.cc

@@ -1,9 +1,12 @@
 """The QK-norm and the rotary embedding, against complex numbers in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 from narrowbit._src.fused.rotary import HeadNorm, rotated, split_heads
 from narrowbit._src.fused.rotary_ops import Rotation
@@ -85,3 +88,26 @@ def test_lanes_of_heads_turn_by_their_index(backend):
     ours = jax.vmap(lambda own: rotated("test", own, None, rotation, backend))
     theirs = jax.vmap(lambda own: turned(own, np.arange(9)[None], rotation))
     assert_matches(ours, theirs, (heads,), jnp.float32)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_shards_of_the_tokens_turn_by_their_index_among_all(axis_type):
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(1, 6, 2, 3, 8)), rng.normal(size=(2, 8))
+    rotation = rotation_of(4)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
+
+    def gradients(heads, *inputs):
+        def loss(qkv, scales):
+            return sum((part[..., 1:] ** 3).sum() for part in heads(qkv, scales))
+
+        return jax.jit(jax.grad(loss, (0, 1)))(*inputs)
+
+    def ours(qkv, scales):
+        return split_heads("test", qkv, None, rotation, HeadNorm(*scales, EPSILON))
+
+    with jax.set_mesh(mesh):
+        actual = gradients(ours, *jax.device_put(inputs, (jax.P(None, "a", "b"), jax.P())))
+    expected = gradients(functools.partial(exact, np.arange(6)[None], rotation), *inputs)
+    for found, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-3)

@@ -16,6 +16,8 @@ import pytest
 
 import narrowbit as nb
 from fused_support import SWIGLU
+from narrowbit._src.fused.rotary import HeadNorm, split_heads
+from narrowbit._src.fused.rotary_ops import Rotation
 from narrowbit._src.runtime import native
 from support import BF16, F32, RECIPES, raw_key
 
@@ -61,6 +63,12 @@ def fused_layers(implementation):
         return x * nb.quantize(ones(20, 72), "nvfp4", implementation=implementation).dequantize()
 
     yield round_trip, (ones(20, 72),)
+
+    def heads(qkv, scale):
+        rotation, norm = Rotation((1.0,) * 8), HeadNorm(scale, scale, 0.0)
+        return split_heads("test", qkv, ones(2, 9, dtype=np.int32), rotation, norm, implementation)
+
+    yield heads, (ones(2, 9, 2, 4, 24), ones(24))
 
 
 def attention(implementation):
@@ -158,10 +166,10 @@ def buffer_faults(call):
     ("any_native", "layers", "handlers"),
     [
         ("cpu", matmuls, "amax quantize dequantize"),
-        ("cpu", fused_layers, "norm norm_grad fused"),
+        ("cpu", fused_layers, "norm norm_grad fused rotate rotate_grad"),
         ("cpu", attention, "cpu_attention cpu_attention_backward"),
         ("cuda", matmuls, "amax quantize matmul cuda_ragged_matmul"),
-        ("cuda", fused_layers, "norm norm_grad fused dequantize"),
+        ("cuda", fused_layers, "norm norm_grad fused dequantize rotate rotate_grad"),
         ("cuda", attention, "cuda_attention cuda_attention_backward"),
         ("hopper", matmuls, "hopper_matmul hopper_ragged_matmul"),
         ("hopper", attention, "hopper_attention hopper_attention_backward"),

@@ -5,8 +5,10 @@
 #include "core/dispatch.h"
 #include "core/elementwise.h"
 #include "core/fused_checks.h"
+#include "cuda/clear.cuh"
 #include "cuda/fused/chunk.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/packed_add.cuh"
 #include "cuda/ptx/prefetch.cuh"
 #include "narrowbit/norm.h"
 
@@ -15,7 +17,10 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 constexpr int kForwardChunks = 4;
-constexpr int kBackwardChunks = 2;
+
+/// The gradient is bound by instructions and their latency. So the *usual* norm, an RMSNorm without
+/// a shift whose aligned rows fit a thread block, has a variant with fewer of them and more warps.
+__host__ __device__ constexpr int backward_chunks(bool is_usual) { return is_usual ? 1 : 2; }
 
 int threads_for(const ConstView& x, int chunks_per_thread) {
   const int64_t threads =
@@ -133,19 +138,23 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   });
   if (args.amax == nullptr) return;
   amax = across_block(amax, 0, [](float a, float b) { return fold_amax(a, b); });
-  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(args.amax + tensor), bits_of(amax));
+  // Few rows raise it, and atomics from all of them would take as long as the rest of the kernel.
+  auto* const largest = reinterpret_cast<uint32_t*>(args.amax + tensor);
+  if (threadIdx.x == 0 && bits_of(amax) > __ldcg(largest)) atomicMax(largest, bits_of(amax));
 }
-
-/// A thread's chunks of one row of x and dy.
-struct Share {
-  uint4 x[kBackwardChunks];
-  uint4 dy[kBackwardChunks];
-};
 
 /// A thread block keeps a slice of the columns in registers, and walks down a band. If a row has
 /// several slices, each thread block reads all of them for the row's sums.
-template <DType kDType>
+template <DType kDType, bool kIsUsual>
 class BandGradient {
+  static constexpr int kBackwardChunks = backward_chunks(kIsUsual);
+
+  /// A thread's chunks of one row of x and dy.
+  struct Share {
+    uint4 x[kBackwardChunks];
+    uint4 dy[kBackwardChunks];
+  };
+
  public:
   __device__ __forceinline__ BandGradient(const NormGradArgs& args, int64_t matrix, uint32_t band,
                                           uint32_t slice)
@@ -157,7 +166,7 @@ class BandGradient {
     const int rows = min(kNormBandRows, static_cast<int>(shape_.rows - band_ * kNormBandRows));
     Share next = load(first, slice_);
     for (int row = 1; row < min(kRowsAhead, rows); ++row) prefetch(first + row);
-    RowStatistics next_statistics = statistics_of(args_.norm, first);
+    RowStatistics next_statistics = statistics_at(first);
 #pragma unroll
     for (int i = 0; i < kBackwardChunks; ++i) scale_[i] = scale_of(slice_, i);
 #pragma unroll 1
@@ -166,16 +175,22 @@ class BandGradient {
       const RowStatistics statistics = next_statistics;
       if (row + 1 < rows) {
         next = load(first + row + 1, slice_);
-        next_statistics = statistics_of(args_.norm, first + row + 1);
+        next_statistics = statistics_at(first + row + 1);
       }
       if (row + kRowsAhead < rows) prefetch(first + row + kRowsAhead);
-      finish_row(first + row, share, statistics, row_means(first + row, share, statistics));
+      uint4 residual[kBackwardChunks] = {};
+#pragma unroll
+      for (int i = 0; i < kBackwardChunks && args_.residual_grad != nullptr; ++i) {
+        residual[i] = load_chunk(at(args_.residual_grad, first + row, slice_, i), reach(slice_, i));
+      }
+      finish_row(first + row, share, residual, statistics,
+                 row_means(first + row, share, statistics));
     }
     const int64_t sums = (matrix_ * ceil_div(shape_.rows, kNormBandRows) + band_) * shape_.columns;
 #pragma unroll
     for (int i = 0; i < kBackwardChunks; ++i) {
       scale_sums_[i].store_floats(args_.scale_sums + sums + column(slice_, i), reach(slice_, i));
-      if (args_.bias_sums == nullptr) continue;
+      if (kIsUsual || args_.bias_sums == nullptr) continue;
       bias_sums_[i].store_floats(args_.bias_sums + sums + column(slice_, i), reach(slice_, i));
     }
   }
@@ -189,7 +204,11 @@ class BandGradient {
   }
   __device__ __forceinline__ Reach reach(uint32_t slice, int chunk) const {
     return {static_cast<int>(shape_.columns - column(slice, chunk)),
-            shape_.columns % Values::kLength == 0};
+            kIsUsual || shape_.columns % Values::kLength == 0};
+  }
+  __device__ __forceinline__ RowStatistics statistics_at(int64_t row) const {
+    if (kIsUsual) return {0.0F, args_.norm.inverse_deviation[row]};
+    return statistics_of(args_.norm, row);
   }
   __device__ __forceinline__ const Word* at(const void* array, int64_t row, uint32_t slice,
                                             int chunk) const {
@@ -217,6 +236,7 @@ class BandGradient {
       if (reach(slice_, i).count <= 0) continue;
       ptx::prefetch(at(args_.norm.x.data, row, slice_, i));
       ptx::prefetch(at(args_.dy, row, slice_, i));
+      if (args_.residual_grad != nullptr) ptx::prefetch(at(args_.residual_grad, row, slice_, i));
     }
   }
 
@@ -239,6 +259,11 @@ class BandGradient {
 #pragma unroll
     for (int i = 0; i < kBackwardChunks; ++i)
       add_terms(sums, own.x[i], own.dy[i], scale_[i], statistics);
+    const auto turn = static_cast<int>(row & 1);
+    const float share = 1.0F / static_cast<float>(shape_.columns);
+    if (kIsUsual) {
+      return {0.0F, share * across_block(sums.y, turn, [](float a, float b) { return a + b; })};
+    }
 #pragma unroll 1
     for (uint32_t slice = 0; slice < gridDim.y; ++slice) {
 #pragma unroll 1
@@ -248,13 +273,13 @@ class BandGradient {
                   statistics);
       }
     }
-    sums = across_block(sums, static_cast<int>(row & 1),
-                        [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
-    const float share = 1.0F / static_cast<float>(shape_.columns);
+    sums =
+        across_block(sums, turn, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
     return {args_.norm.mean == nullptr ? 0.0F : sums.x * share, sums.y * share};
   }
 
   __device__ __forceinline__ void finish_row(int64_t row, const Share& share,
+                                             const uint4 (&residual)[kBackwardChunks],
                                              RowStatistics statistics, float2 means) {
 #pragma unroll
     for (int chunk = 0; chunk < kBackwardChunks; ++chunk) {
@@ -267,8 +292,10 @@ class BandGradient {
         x.values[i] = statistics.gradient(x.values[i], dy.values[i] * scale_[chunk].values[i],
                                           means.x, means.y);
       }
-      store_chunk(static_cast<Word*>(args_.dx) + row * shape_.columns + column(slice_, chunk),
-                  x.rounded(), reach(slice_, chunk));
+      uint4 dx = x.rounded();
+      if (args_.residual_grad != nullptr) dx = ptx::add_packed<kDType>(dx, residual[chunk]);
+      store_chunk(static_cast<Word*>(args_.dx) + row * shape_.columns + column(slice_, chunk), dx,
+                  reach(slice_, chunk));
     }
   }
 
@@ -282,10 +309,11 @@ class BandGradient {
   Values bias_sums_[kBackwardChunks] = {};
 };
 
-template <DType kDType>
-__global__ void __launch_bounds__(kMaxThreads)
+template <DType kDType, bool kIsUsual>
+__global__ void __launch_bounds__(kMaxThreads, kIsUsual ? 2 : 1)
     norm_grad_kernel(const __grid_constant__ NormGradArgs args, GridOrigin origin) {
-  BandGradient<kDType>(args, origin.z + blockIdx.z, blockIdx.x, blockIdx.y).run();
+  BandGradient<kDType, kIsUsual>(args, origin.z + blockIdx.z, blockIdx.x, kIsUsual ? 0 : blockIdx.y)
+      .run();
 }
 
 }  // namespace
@@ -294,7 +322,7 @@ Status norm(const NormArgs& args, Stream stream) {
   constexpr const char* kOp = "norm";
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const ConstView& x = args.norm.x;
-  NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, args.amax, x.shape.tensors, stream));
+  NARROWBIT_RETURN_IF_ERROR(clear_by_kernel(kOp, args.amax, x.shape.tensors, stream));
   return dispatch(x.dtype, [&]<DType kDType>() {
     return launch_grid(
         kOp, x.shape.rows, x.shape.batch, x.shape.tensors, [&](dim3 grid, GridOrigin origin) {
@@ -306,14 +334,19 @@ Status norm(const NormArgs& args, Stream stream) {
 Status norm_grad(const NormGradArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const ConstView& x = args.norm.x;
-  const int threads = threads_for(x, kBackwardChunks);
-  const int64_t slices =
-      ceil_div(x.shape.columns * size_of(x.dtype), threads * kBackwardChunks * kChunkBytes);
+  const int64_t row_bytes = x.shape.columns * size_of(x.dtype);
+  const bool is_usual = args.norm.mean == nullptr && args.bias_sums == nullptr &&
+                        row_bytes % kChunkBytes == 0 &&
+                        row_bytes <= int64_t{kMaxThreads} * kChunkBytes;
+  const int chunks = backward_chunks(is_usual);
+  const int threads = threads_for(x, chunks);
+  const int64_t slices = ceil_div(row_bytes, threads * chunks * kChunkBytes);
   return dispatch(x.dtype, [&]<DType kDType>() {
-    return launch_grid("norm_grad", ceil_div(x.shape.rows, kNormBandRows), slices,
-                       x.shape.matrices(), [&](dim3 grid, GridOrigin origin) {
-                         norm_grad_kernel<kDType><<<grid, threads, 0, stream>>>(args, origin);
-                       });
+    auto* const kernel =
+        is_usual ? norm_grad_kernel<kDType, true> : norm_grad_kernel<kDType, false>;
+    return launch_grid(
+        "norm_grad", ceil_div(x.shape.rows, kNormBandRows), slices, x.shape.matrices(),
+        [&](dim3 grid, GridOrigin origin) { kernel<<<grid, threads, 0, stream>>>(args, origin); });
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/checks.h"
 #include "core/dispatch.h"
+#include "cuda/clear.cuh"
 #include "cuda/quantize/tile.cuh"
 #include "narrowbit/amax.h"
 
@@ -120,7 +121,7 @@ Status amax(const AmaxArgs& args, Stream stream) {
   const TiledInput input(args.input, args.groups);
   const int64_t tensors = tensor_count(args.input.shape, args.groups);
   for (float* result : {args.plain, args.hadamard_rowwise, args.hadamard_columnwise}) {
-    NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, result, tensors, stream));
+    NARROWBIT_RETURN_IF_ERROR(clear_by_kernel(kOp, result, tensors, stream));
   }
   return dispatch(args.input.dtype, [&]<DType kDType>() {
     if (args.hadamard_rowwise != nullptr || args.hadamard_columnwise != nullptr) {

@@ -104,7 +104,8 @@ class CastOperands(NamedTuple):
         if isinstance(self.x, Source):
             handler, x, attributes = "fused", self.x.inputs(), attributes | self.x.attributes()
         shapes = with_lanes(self.x.shape[0], list(results.values()))
-        outputs = native.call(handler, shapes, [*x, self.groups, *inputs], attributes, updated)
+        operands, has_one_reader = [*x, self.groups, *inputs], True  # Each copy serves one pass.
+        outputs = native.call(handler, shapes, operands, attributes, updated, has_one_reader)
         return dict(zip(results, outputs, strict=True))
 
 

@@ -146,4 +146,5 @@ def quantize(
         random = RandomBits(arguments.seed_of(op, key))
         request = request._replace(random=random.of_shard(varying_axes(x)))
     matrices = Caster(op, implementation, spread_rank=rank).cast(request, axes.depth_last).rowwise
-    return ScaledTensor(matrices, axes, implementation)
+    # Unlike a layer's copies, this one may have several readers: see `native.call`.
+    return ScaledTensor(jax.lax.optimization_barrier(matrices), axes, implementation)

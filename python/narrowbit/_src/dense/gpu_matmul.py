@@ -28,6 +28,7 @@ class MatmulPlan(ctypes.Structure):
         ("dtype", ctypes.c_int32),
         ("fuses_bias", ctypes.c_bool),
         ("workspace_bytes", ctypes.c_int64),
+        ("fuses_residual", ctypes.c_bool),
     )
 
 
@@ -46,6 +47,7 @@ class GpuMatmul:
     capability: int
     dtype: np.dtype
     fast_accumulation: bool
+    has_one_reader: bool
 
     def plans(self, lhs: Packed, rhs: Packed) -> MatmulPlans:
         operands = array_spec(lhs), array_spec(rhs)
@@ -53,14 +55,21 @@ class GpuMatmul:
         return plans.plan("plan_matmul", spec, MatmulPlans)
 
     def run(
-        self, on_hopper: bool, lhs: Packed, rhs: Packed, bias: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """The product, and the bias if the kernel could not add it. All have a lane dimension."""
+        self,
+        on_hopper: bool,
+        lhs: Packed,
+        rhs: Packed,
+        bias: jax.Array | None,
+        residual: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+        """The product, and the addends that the kernel could not add. All have a lane dimension."""
         plan = getattr(self.plans(lhs, rhs), "hopper" if on_hopper else "cublaslt")
-        dtype, fused_bias = DTYPES[plan.dtype], None
+        dtype, fused_bias, fused_residual = DTYPES[plan.dtype], None, None
         if bias is not None and len(bias) == 1 and plan.fuses_bias:
             fused_bias, bias = bias[0].astype(dtype), None
         lanes, batch = max(lhs.shape[0], rhs.shape[0]), lhs.shape[1]
+        if residual is not None and len(residual) == lanes and bias is None and plan.fuses_residual:
+            fused_residual, residual = residual, None
         results = (
             jax.ShapeDtypeStruct((lanes, batch, lhs.layout.rows, rhs.layout.rows), dtype),
             jax.ShapeDtypeStruct((plan.workspace_bytes,), jnp.uint8),
@@ -69,8 +78,11 @@ class GpuMatmul:
             **native.operand_attributes("lhs", lhs),
             **native.operand_attributes("rhs", rhs),
             "bias": fused_bias is not None,
+            "residual": fused_residual is not None,
             "fast_accumulation": self.fast_accumulation,
             "capability": self.capability,
         }
         handler = "hopper_matmul" if on_hopper else "matmul"
-        return native.call(handler, results, [lhs, rhs, fused_bias], attributes)[0], bias
+        operands = [lhs, rhs, fused_bias, fused_residual]
+        product, _ = native.call(handler, results, operands, attributes, (), self.has_one_reader)
+        return product, bias, residual

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -23,14 +23,18 @@ class MatmulOperands(NamedTuple):
     lhs: Packed
     rhs: Packed
     bias: jax.Array | None
+    residual: jax.Array | None = None
+    """Like the result. Only for flat matrices."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Matmul(MatrixOp[MatmulOperands]):
-    """out = lhs @ rhs.mT + bias, summed in float32."""
+    """out = lhs @ rhs.mT + bias, summed in float32. A residual is added to the rounded result."""
 
     dtype: np.dtype
     fast_accumulation: bool
+    has_one_reader: bool = False
+    """See `native.call`."""
 
     shares_operands: ClassVar[bool] = True
 
@@ -45,6 +49,16 @@ class Matmul(MatrixOp[MatmulOperands]):
             reductions={"out": "sum"},
         )
 
+    def divisible_form(self) -> Callable[[MatmulOperands], Named]:
+        multiply = super().divisible_form()
+
+        def run(operands: MatmulOperands) -> Named:
+            # The shards of the depth are summed first.
+            out = multiply(operands._replace(residual=None))["out"]
+            return self._finish(out, None, operands.residual)
+
+        return run
+
     def on_part(self, part: Part, operands: MatmulOperands) -> Named:
         if operands.bias is not None and part.is_split("depth"):
             is_first = part.indices("depth")[0] == 0
@@ -52,7 +66,7 @@ class Matmul(MatrixOp[MatmulOperands]):
         return self(operands)
 
     def summary(self, operands: MatmulOperands) -> str:
-        lhs, rhs, _ = operands
+        lhs, rhs, *_ = operands
         shape = shape_text((*lhs.shape, rhs.layout.rows))
         return f"matmul {shape} of {lhs.layout.format} and {rhs.layout.format}"
 
@@ -60,7 +74,7 @@ class Matmul(MatrixOp[MatmulOperands]):
         return self._xla(reference_decoder, jnp.float64, operands)
 
     def candidates(self, device: Device, operands: MatmulOperands) -> Iterator[Kernel]:
-        lhs, rhs, _ = operands
+        lhs, rhs, *_ = operands
         if device.platform == "cpu":
             run = functools.partial(self._xla, native_decoder, jnp.float32)
             details = "dequantized for XLA's float32 dot"
@@ -72,7 +86,9 @@ class Matmul(MatrixOp[MatmulOperands]):
             yield from self._gpu_candidates(device, lhs, rhs)
 
     def _gpu_candidates(self, device: Device, lhs: Packed, rhs: Packed) -> Iterator[Kernel]:
-        matmul = GpuMatmul(device.capability, self.dtype, self.fast_accumulation)
+        matmul = GpuMatmul(
+            device.capability, self.dtype, self.fast_accumulation, self.has_one_reader
+        )
         plans = matmul.plans(lhs, rhs)
         has_hopper = device.capability == HOPPER and not plans.hopper.widen
         if self.implementation == "hopper" and not has_hopper:
@@ -93,20 +109,23 @@ class Matmul(MatrixOp[MatmulOperands]):
         yield Kernel("cuda", cublaslt, f"cuBLASLt {in_fp8}", refusal)
         yield Kernel("cuda", cublaslt, "dequantized for cuBLASLt in bfloat16")
 
-    def _finish(self, product: jax.Array, bias: jax.Array | None) -> Named:
+    def _finish(
+        self, product: jax.Array, bias: jax.Array | None, residual: jax.Array | None
+    ) -> Named:
         if bias is not None:
             product = product.astype(jnp.float32) + bias[:, None, None, :].astype(jnp.float32)
-        return {"out": product.astype(self.dtype)}
+        out = product.astype(self.dtype)
+        return {"out": out if residual is None else out + residual}
 
     def _xla(self, decode: Decoder, dtype: Any, operands: MatmulOperands) -> Named:
         left, right = (decode(x).astype(dtype) for x in (operands.lhs, operands.rhs))
         product = jnp.einsum("tbmk,tbnk->tbmn", left, right, precision="highest")
-        return self._finish(product, operands.bias)
+        return self._finish(product, operands.bias, operands.residual)
 
     def _scaled_matmul(self, operands: MatmulOperands) -> Named:
-        lhs, rhs, bias = operands
+        lhs, rhs, bias, residual = operands
         dtype = self.dtype if bias is None else np.dtype(np.float32)
-        return self._finish(blackwell.matmul(lhs, rhs, dtype), bias)
+        return self._finish(blackwell.matmul(lhs, rhs, dtype), bias, residual)
 
     def _native(self, matmul: GpuMatmul, on_hopper: bool, operands: MatmulOperands) -> Named:
         return self._finish(*matmul.run(on_hopper, *operands))

@@ -130,6 +130,7 @@ class Options:
             precision=tuple(self.precision) if isinstance(self.precision, list) else self.precision,
             fast_accumulation=not self.asks_for_precision() and recipe.fast_accumulation,
             out_spec=out_spec,
+            has_residual=weights.residual is not None,
         )
 
     def asks_for_precision(self) -> bool:

@@ -45,6 +45,8 @@ class Factors(NamedTuple):
     rhs: Any
     groups: Groups | None = None
     bias: jax.Array | None = None
+    residual: jax.Array | None = None
+    """Added to y. Only `DenseProduct` takes one, and only for flat matrices."""
 
     @property
     def are_quantized(self) -> bool:
@@ -68,6 +70,7 @@ class MatmulSettings:
     fast_accumulation: bool
     out_spec: Any
     """The result's PartitionSpec on explicit mesh axes; None replicates it."""
+    has_residual: bool = False
 
     def result(self, gradient_of: Role | None) -> OperandInfo:
         """Describes the gradient of x or of w, or for None, y."""
@@ -149,8 +152,9 @@ class DenseProduct(Product):
                 implementation=caster.implementation,
                 dtype=dtype,
                 fast_accumulation=settings.accumulates_fast(gradient_of, factors),
+                has_one_reader=gradient_of == Role.W,
             )
-            return caster.placed(op).single_result(MatmulOperands(lhs, rhs, bias))
+            return caster.placed(op).single_result(MatmulOperands(lhs, rhs, bias, factors.residual))
 
         common = settings.common_dtype(lhs, rhs)
         lhs, rhs = (
@@ -159,4 +163,6 @@ class DenseProduct(Product):
         batch, _, depth = grouped(range(lhs.ndim))
         dimensions = (depth, depth), (batch, batch)
         product = jax.lax.dot_general(lhs, rhs, dimensions, settings.precision, dtype)
-        return product if bias is None else product + jax.lax.broadcast_to_rank(bias, product.ndim)
+        if bias is not None:
+            product += jax.lax.broadcast_to_rank(bias, product.ndim)
+        return product if factors.residual is None else product + factors.residual

@@ -6,6 +6,7 @@ Only a single `custom_vjp` can hand a gradient from one step to the next without
 """
 
 import dataclasses
+import enum
 import functools
 from typing import Any, NamedTuple, Protocol
 
@@ -55,11 +56,25 @@ class Stage(Protocol):
         """The gradients of x and of the parameters."""
 
 
+class Skip(enum.Enum):
+    """How a chain's x also goes around the chain, as in a residual connection.
+
+    The first stage must be a norm, whose gradient then adds the one that took this way.
+    """
+
+    ADDED = enum.auto()
+    """To the only result."""
+    RETURNED = enum.auto()
+    """As one more result, the last."""
+
+
 class Step(NamedTuple):
     """What is static about a step. Only a chain's last step may have several matmuls."""
 
     matmuls: tuple[MatmulSettings, ...]
     stage: Stage | None = None
+    skip: Skip | None = None
+    """Only for a chain's first step."""
 
 
 class Weights(NamedTuple):
@@ -69,6 +84,8 @@ class Weights(NamedTuple):
     bias: jax.Array | None = None
     state: State | None = None
     random: RandomBits | None = None
+    residual: jax.Array | None = None
+    """Added to the result of a last step: see `Factors.residual`."""
 
 
 class StepInputs(NamedTuple):
@@ -81,7 +98,6 @@ class StepInputs(NamedTuple):
 
 class _MatmulResiduals(NamedTuple):
     state: State | None
-    amaxes_in_use: jax.Array | None
     random: RandomBits | None
     w: Any = None
     """The copy for the gradient of x."""
@@ -115,7 +131,7 @@ def prepared(
     def of_matmul(weights: Weights) -> Weights:
         # A state is not marked as varying, since that would add up the shards' next states.
         state = jax.tree.map(gathered, weights.state)
-        return Weights(vary(weights.w), vary(weights.bias), state, vary(weights.random))
+        return vary(weights._replace(state=None))._replace(state=state)  # type: ignore[no-any-return]
 
     x = vary(x)
     inputs = tuple(
@@ -139,14 +155,17 @@ def forward(
     for_backward: bool = True,
 ) -> tuple[tuple[jax.Array, ...], tuple[list[_StepResiduals], Groups | None]]:
     """The results, and the residuals that `backward` takes."""
-    residuals = []
+    residuals, skip, first_x = [], steps[0].skip, x
+    if skip is Skip.ADDED:
+        [last] = inputs[-1].weights
+        inputs = (*inputs[:-1], inputs[-1]._replace(weights=(last._replace(residual=x),)))
     for index, (step, own) in enumerate(zip(steps, inputs, strict=True)):
         ys, saved = _step_forward(step, x, own, groups, for_backward)
         residuals.append(saved)
         if index + 1 < len(steps):
             hidden_name = resolve(step.matmuls[0].recipe).hidden_name
             x = checkpoint_name(checkpoint_name(ys[0], RESULT_NAME), hidden_name)
-    return ys, (residuals, groups)
+    return (*ys, first_x) if skip is Skip.RETURNED else ys, (residuals, groups)
 
 
 def backward(
@@ -156,8 +175,12 @@ def backward(
 ) -> tuple[Any, tuple[StepInputs, ...], None]:
     """The gradients of x, of the steps' inputs, and of the groups."""
     (residuals, groups), gradients = saved, []
+    skipped = dys[-1:]
+    dys = dys[: len(steps[-1].matmuls)]
     for step, own in zip(steps[::-1], residuals[::-1], strict=True):
-        dx, of_inputs, weight_grads = _step_backward(step, own, dys, groups)
+        dx, of_inputs, weight_grads = _step_backward(
+            step, own, dys, groups, *(skipped if step.skip else ())
+        )
         _add_weight_grads(gradients, weight_grads)
         dys = (dx,)
         gradients.append(of_inputs)
@@ -200,7 +223,7 @@ def _request(
         first,
         second if for_backward else None,
         groups,
-        delayed_amax=None if saved.amaxes_in_use is None else saved.amaxes_in_use[..., role],
+        delayed_amax=amaxes_in_use(settings.recipe, saved.state, role) if saved.state else None,
         random=saved.random and saved.random.of_shard(shard_axes),
         column_sums=role == Role.DY and settings.bias is not None,
     )
@@ -211,10 +234,7 @@ def _step_forward(
 ) -> tuple[tuple[jax.Array, ...], _StepResiduals]:
     """Runs a step. Its matmuls share the casts of x, which use the first one's state and bits."""
     first, ys = step.matmuls[0], []
-    residuals = [
-        _MatmulResiduals(state, amaxes_in_use(settings.recipe, state) if state else None, random)
-        for settings, (_, _, state, random) in zip(step.matmuls, inputs.weights, strict=True)
-    ]
+    residuals = [_MatmulResiduals(own.state, own.random) for own in inputs.weights]
     request = _request(first, residuals[0], Role.X, x, groups, for_backward)
     staged = Staged(x, None)
     if step.stage:
@@ -226,7 +246,7 @@ def _step_forward(
     for index, (settings, weights) in enumerate(zip(step.matmuls, inputs.weights, strict=True)):
         request = _request(settings, residuals[index], Role.W, weights.w, groups, for_backward)
         ws = settings.product.cast(settings, Role.W, request)
-        factors = Factors(xs.rowwise, ws.rowwise, groups, weights.bias)
+        factors = Factors(xs.rowwise, ws.rowwise, groups, weights.bias, weights.residual)
         ys.append(_multiplied(settings, None, factors))
         w, seen = settings.named_residuals((ws.columnwise, (xs.peak, ws.peak)))
         residuals[index] = residuals[index]._replace(w=w, peaks=seen)
@@ -245,14 +265,20 @@ def _multiplied(settings: MatmulSettings, gradient_of: Role | None, factors: Fac
 
 
 def _step_backward(
-    step: Step, saved: _StepResiduals, dys: tuple[Matrices, ...], groups: Groups | None
+    step: Step,
+    saved: _StepResiduals,
+    dys: tuple[Matrices, ...],
+    groups: Groups | None,
+    *skipped: Any,
 ) -> tuple[Any, StepInputs, jax.Array | None]:
     x, gradients, finished = saved.x, [], None
     terms: list[jax.Array] = []
 
     def through_stage() -> tuple[Any, Any]:
         dx, caster = functools.reduce(jax.lax.add, terms), step.matmuls[0].caster
-        return step.stage.backward(caster, saved.of_stage, dx) if step.stage else (dx, None)
+        return (
+            step.stage.backward(caster, saved.of_stage, dx, *skipped) if step.stage else (dx, None)
+        )
 
     for settings, own, dy in zip(step.matmuls, saved.matmuls, dys, strict=True):
         request = _request(settings, own, Role.DY, dy, groups)
@@ -269,10 +295,10 @@ def _step_backward(
         dbias = state = None
         if settings.bias is not None and casts.column_sums is not None:
             dbias = resharded(casts.column_sums.astype(settings.bias.dtype), settings.bias.spec)
-        if own.state is not None and own.amaxes_in_use is not None:
+        if own.state is not None:
             seen = jax.tree.map(lambda peak: peak[..., 0], (*own.peaks, casts.peak))
-            state = next_state(own.state, own.amaxes_in_use, seen)
-        gradients.append(Weights(dw, dbias, state))
+            state = next_state(own.state, amaxes_in_use(settings.recipe, own.state), seen)
+        gradients.append(Weights(dw, dbias, state, residual=dy if settings.has_residual else None))
     dx, of_parameters = finished or through_stage()
     return dx, StepInputs(tuple(gradients), of_parameters), casts.weight_grads
 

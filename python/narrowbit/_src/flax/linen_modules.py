@@ -144,5 +144,5 @@ class TransformerBlock(nn.Module):
         **keywords: Any,
     ) -> jax.Array:
         return transformer_block(
-            self, x, segment_ids, selection_bias, positions=positions, **keywords
+            self, (Attention, MLP), x, segment_ids, selection_bias, positions=positions, **keywords
         )

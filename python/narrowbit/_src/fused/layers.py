@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from narrowbit._src.base import arguments
 from narrowbit._src.base.mesh import (
     explicit_spec,
+    is_partitioned,
     is_sharded,
     mesh_of,
     sharding_of,
@@ -21,7 +22,7 @@ from narrowbit._src.dense import vjp
 from narrowbit._src.dense.dot import dense, inherited_sharding
 from narrowbit._src.dense.options import Options
 from narrowbit._src.dense.product import DenseProduct, OperandInfo
-from narrowbit._src.dense.vjp import Step, StepInputs, Weights
+from narrowbit._src.dense.vjp import Skip, Step, StepInputs, Weights
 from narrowbit._src.fused.activation import Activation, ActivationStage, activated
 from narrowbit._src.fused.norm import (
     DEFAULT_EPSILON,
@@ -45,6 +46,8 @@ def layernorm_dense(
     norm: str | None = "layernorm",
     zero_centered: bool = False,
     epsilon: float = DEFAULT_EPSILON,
+    residual: ArrayLike | None = None,
+    return_input: bool = False,
     state: Any = None,
     key: jax.Array | None = None,
     out_sharding: Any = None,
@@ -56,24 +59,25 @@ def layernorm_dense(
     A tuple of kernels gives a tuple of results, from shared casts of x. `bias` and `state` are
     then None, or tuples with an entry for each kernel. `norm=None` leaves the norm out, and takes
     no `scale` and no `shift`. The other arguments are those of `layernorm` and `dense`.
+
+    `residual`, an array like the result of a single kernel, is added to that result. With
+    `return_input` the call returns (result, x). Use that x for a residual connection, and its
+    gradient is added within the norm's.
     """
     options = _options("layernorm_dense", recipe, key, out_sharding, amax_axes, implementation)
     x = arguments.float_array(options.op, "x", x)
     stage = _optional_norm(options.op, x, scale, shift, norm, zero_centered, epsilon)
-    if not isinstance(kernel, tuple | list):
-        only = _weights(options, "kernel", x, kernel, bias, state, key)
-        return _run(options, x, *stage, [only])[0]
-    if not kernel:
-        raise ValueError(f"{options.op}: kernel is {kernel!r}; pass one kernel or more.")
-    entries = zip(
-        kernel,
-        _entries(options.op, "bias", bias, len(kernel)),
-        _entries(options.op, "state", state, len(kernel)),
-        _keys(options, len(kernel)),
-        strict=True,
-    )
-    weights = [_weights(options, f"kernel[{i}]", x, *entry) for i, entry in enumerate(entries)]
-    return _run(options, x, *stage, weights)
+    arguments.check_flag(options.op, "return_input", return_input)
+    is_single = not isinstance(kernel, tuple | list)
+    if is_single:
+        weights = [_weights(options, "kernel", x, kernel, bias, state, key)]
+    else:
+        weights = _several_weights(options, x, kernel, bias, state)
+    if residual is not None:
+        weights = [_with_residual(options.op, x, weights, residual)]
+    ys = _run(options, x, *stage, weights, skip=Skip.RETURNED if return_input else None)
+    result = ys[0] if is_single else ys[: len(weights)]
+    return (result, ys[-1]) if return_input else result
 
 
 def layernorm_mlp(
@@ -88,6 +92,7 @@ def layernorm_mlp(
     norm: str | None = "layernorm",
     zero_centered: bool = False,
     epsilon: float = DEFAULT_EPSILON,
+    add_input: bool = False,
     state: Any = None,
     key: jax.Array | None = None,
     out_sharding: Any = None,
@@ -97,8 +102,8 @@ def layernorm_mlp(
     """`layernorm_dense`, `activation` and `dense`, with nothing written only to be cast.
 
     `kernels` are [in, width], or [in, 2, width] for a gated activation, and [width, *out]. `biases`
-    and `state` are None, or pairs with an entry for each kernel. The other arguments are those of
-    `layernorm_dense`.
+    and `state` are None, or pairs with an entry for each kernel. `add_input` adds x to the result,
+    with no pass of its own in either direction. The other arguments are those of `layernorm_dense`.
     """
     op = "layernorm_mlp"
     options = _options(op, recipe, key, out_sharding, amax_axes, implementation)
@@ -116,7 +121,15 @@ def layernorm_mlp(
         raise ValueError(f"{op}: kernels[0] has shape {shape}; for {activation}, pass {form}.")
     hidden = jax.ShapeDtypeStruct(x.shape[:-1] + shape[-1:], x.dtype)
     second = _weights(options, "kernels[1]", hidden, *of_second)
-    return _run(options, x, *stage, [first, second], activation)[0]
+    arguments.check_flag(op, "add_input", add_input)
+    if add_input and second.w.shape[1:] != x.shape[-1:]:
+        raise ValueError(
+            f"{op}: add_input is True, but kernels[1] has shape {second.w.shape}; to add x, pass "
+            f"one of shape {(shape[-1], x.shape[-1])}."
+        )
+    return _run(options, x, *stage, [first, second], activation, Skip.ADDED if add_input else None)[
+        0
+    ]
 
 
 def _options(
@@ -179,6 +192,37 @@ def _weights(
     return dataclasses.replace(options, state=state, key=key).weights(kernel, bias)
 
 
+def _several_weights(
+    options: Options, x: jax.Array, kernels: Any, bias: Any, state: Any
+) -> list[Weights]:
+    if not kernels:
+        raise ValueError(f"{options.op}: kernel is {kernels!r}; pass one kernel or more.")
+    entries = zip(
+        kernels,
+        _entries(options.op, "bias", bias, len(kernels)),
+        _entries(options.op, "state", state, len(kernels)),
+        _keys(options, len(kernels)),
+        strict=True,
+    )
+    return [_weights(options, f"kernel[{i}]", x, *entry) for i, entry in enumerate(entries)]
+
+
+def _with_residual(op: str, x: jax.Array, weights: Sequence[Weights], residual: Any) -> Weights:
+    only, *others = weights
+    if others:
+        raise ValueError(f"{op}: residual is given with {len(weights)} kernels; pass one kernel.")
+    residual, shape = (
+        arguments.float_array(op, "residual", residual),
+        x.shape[:-1] + only.w.shape[1:],
+    )
+    if (residual.shape, residual.dtype) != (shape, x.dtype):
+        raise ValueError(
+            f"{op}: residual is {residual.dtype} of shape {residual.shape}; pass {x.dtype} of "
+            f"shape {shape}, like the result."
+        )
+    return only._replace(residual=residual)
+
+
 def _hidden_sharding(x: jax.Array, kernel: jax.Array) -> jax.NamedSharding | None:
     """The sharding of an MLP's hidden layer, on explicit mesh axes.
 
@@ -199,15 +243,24 @@ def _run(
     parameters: Parameters | None,
     weights: Sequence[Weights],
     activation: Activation | None = None,
+    skip: Skip | None = None,
 ) -> tuple[jax.Array, ...]:
     """Each projection's result; or with an activation, the second matmul's result alone."""
+    residual = x if skip is Skip.ADDED else weights[-1].residual
+    is_chain = options.is_quantized() and not is_partitioned(mesh_of(x, parameters, weights))
+    if (skip and not (is_chain and norm)) or (residual is not None and not is_chain):
+        # XLA adds: within its own dot, or on a mesh, after the shards' sum.
+        bare = [own._replace(residual=None) for own in weights]
+        ys = _run(options, x, norm, parameters, bare, activation)
+        ys = ys if residual is None else (residual + ys[0],)
+        return (*ys, x) if skip is Skip.RETURNED else ys
     shardings = [_hidden_sharding(x, weights[0].w)] if activation else []
     for own in weights[len(shardings) :]:
         asked = options.out_sharding
         shardings.append(inherited_sharding(options.op, x, own.w) if asked is None else asked)
     of_layers = [dataclasses.replace(options, out_sharding=sharding) for sharding in shardings]
     if options.is_quantized():
-        return _quantized(of_layers, x, norm, parameters, weights, activation)
+        return _quantized(of_layers, x, norm, parameters, weights, activation, skip)
 
     def multiply(index: int, x: jax.Array) -> jax.Array:
         return dense(x, *weights[index][:2], recipe=None, out_sharding=shardings[index])
@@ -226,6 +279,7 @@ def _quantized(
     parameters: Parameters | None,
     weights: Sequence[Weights],
     activation: Activation | None,
+    skip: Skip | None,
 ) -> tuple[jax.Array, ...]:
     """`_run`, as one chain of `vjp` steps. `of_layers` has each matmul's options."""
     tokens = Tokens.of((x, parameters, weights), x.shape[:-1], *(w.shape[1:] for w, *_ in weights))
@@ -235,7 +289,8 @@ def _quantized(
     matmuls, flat = [], []
     for options, own in zip(of_layers, weights, strict=True):
         w = own.w.reshape(tokens.shape((), own.w.shape[:1], own.w.shape[1:]))
-        flat.append(own._replace(w=w, bias=tokens.columns(own.bias)))
+        residual = None if own.residual is None else tokens.matrices(own.residual, own.w.shape[1:])
+        flat.append(own._replace(w=w, bias=tokens.columns(own.bias), residual=residual))
         out_spec = options.matrix_spec(rank, 0, x.ndim - 1, own.w.ndim - 1)
         types = {"dtype": x.dtype, "unquantized_dtype": x.dtype, "out_spec": out_spec}
         matmuls.append(options.settings(DenseProduct(), info, flat[-1], rank=rank, **types))
@@ -244,12 +299,14 @@ def _quantized(
 
     if activation:
         stage = ActivationStage(activation, weights[0].w.shape[-1])
-        steps = [Step((matmuls[0],), norm), Step((matmuls[1],), stage)]
+        steps = [Step((matmuls[0],), norm, skip), Step((matmuls[1],), stage)]
         inputs = [StepInputs((flat[0],), parameters), StepInputs((flat[1],))]
     else:
-        steps, inputs = [Step(tuple(matmuls), norm)], [StepInputs(tuple(flat), parameters)]
+        steps, inputs = [Step(tuple(matmuls), norm, skip)], [StepInputs(tuple(flat), parameters)]
     ys = vjp.apply(tuple(steps), matrices, tuple(inputs))
-    last = zip(ys, of_layers[-len(ys) :], weights[-len(ys) :], strict=True)
-    return tuple(
+    count = len(steps[-1].matmuls)
+    last = zip(ys[:count], of_layers[-count:], weights[-count:], strict=True)
+    results = (
         options.result(y.reshape(x.shape[:-1] + own.w.shape[1:])) for y, options, own in last
     )
+    return *results, *(returned.reshape(x.shape) for returned in ys[count:])

@@ -47,11 +47,17 @@ class NormStage:
         return Staged(source, saved=source, amax=amax)
 
     def backward(
-        self, caster: Caster, saved: Normalized, dy: jax.Array
+        self,
+        caster: Caster,
+        saved: Normalized,
+        dy: jax.Array,
+        residual_grad: jax.Array | None = None,
     ) -> tuple[jax.Array, Parameters]:
         has_shift = saved.shift is not None
         op = NormGrad(caller=caster.caller, implementation=caster.implementation, shift=has_shift)
-        results = caster.placed(op)(NormGradOperands(dataclasses.replace(saved, shift=None), dy))
+        results = caster.placed(op)(
+            NormGradOperands(dataclasses.replace(saved, shift=None), dy, residual_grad)
+        )
         parameters = Parameters(results["dscale"], results.get("dshift"))
         return resharded(results["dx"], spec_of(saved.x)), jax.tree.map(gathered, parameters)
 

@@ -105,6 +105,8 @@ class NormGradOperands(NamedTuple):
     norm: Normalized
     """The norm without its shift, which no gradient depends on."""
     dy: jax.Array
+    residual_grad: jax.Array | None = None
+    """The gradient that reached x around the norm. It is added to the rounded dx."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,7 +126,7 @@ class NormGrad(_RowOp[NormGradOperands]):
 
     def roles(self, operands: NormGradOperands) -> Roles:
         return Roles(
-            {"norm": Normalized.roles, "dy": MATRICES},
+            {"norm": Normalized.roles, "dy": MATRICES, "residual_grad": MATRICES},
             {"dx": MATRICES} | dict.fromkeys(self.parameters, "columns"),
             reductions=dict.fromkeys(self.parameters, "sum"),
         )
@@ -139,19 +141,21 @@ class NormGrad(_RowOp[NormGradOperands]):
         if norm.mean is not None:
             dx -= scaled.mean(-1, keepdims=True)
         dx = floats.narrow(dx * norm.inverse_deviation[..., None]).astype(operands.norm.dtype)
+        if operands.residual_grad is not None:
+            dx += operands.residual_grad
         terms = {"dscale": dy * unit, "dshift": dy}
         return {"dx": dx} | {
             name: floats.narrow(terms[name].sum((1, 2))) for name in self.parameters
         }
 
     def _native(self, operands: NormGradOperands) -> Named:
-        norm, dy = operands
+        norm, dy, residual_grad = operands
         lanes, batch, rows, columns = norm.shape
         bands = _floats(lanes, batch, ceil_div(rows, _BAND), columns)
         results = _call(
             "norm_grad",
             self.results(operands) | dict.fromkeys(self.parameters, bands),
-            [*norm.inputs(), dy],
-            norm.attributes() | {"bias_sums": self.shift},
+            [*norm.inputs(), dy, residual_grad],
+            norm.attributes() | {"bias_sums": self.shift, "residual": residual_grad is not None},
         )
         return results | {name: results[name].sum((1, 2)) for name in self.parameters}

@@ -75,12 +75,8 @@ def rotated(
 
 
 def _run(op: Rotate, x: jax.Array, positions: jax.Array | None, scales: jax.Array | None) -> Named:
-    if op.rotation is None:
-        positions = None
-    elif positions is None:
-        positions = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
-    else:
-        positions = jnp.asarray(positions, jnp.int32)
+    if positions is not None:
+        positions = jnp.asarray(positions, jnp.int32) if op.rotation else None
     operands = HeadOperands(x, positions, scales)
     return _apply(op, x.shape[3], spec_of(x), varying_along(varying_axes(operands), operands))
 

@@ -11,13 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowbit._src.base.dimensions import Dimensions
+from narrowbit._src.base.dimensions import Dimensions, Shard
 from narrowbit._src.cast.sources import FUSED_DERIVATIVE_LIMIT
+from narrowbit._src.formats.packed import ceil_div
+from narrowbit._src.runtime import native
 from narrowbit._src.runtime.device import Device
 from narrowbit._src.runtime.kernels import Kernel
-from narrowbit._src.runtime.op import Op, Operands
+from narrowbit._src.runtime.op import Op, Operands, with_lanes
 from narrowbit._src.runtime.operands import Named
 
+# kHeadBandRows of include/narrowbit/rotary.h.
+_BAND = 8
 _UNITS_PER_TURN = 2.0**32
 _GROUPED = "batch token group - -"
 _HEADS = dict.fromkeys(("query", "key", "value"), "batch token group -")
@@ -62,7 +66,7 @@ class HeadOperands(NamedTuple):
     x: Any
     """[batch, length, groups, members, features]. The gradient reads it only for a norm."""
     positions: jax.Array | None
-    """[batch or 1, length], in int32."""
+    """[batch or 1, length], in int32. None stands for the index."""
     scales: jax.Array | None
     """[2, features] in float32: the scales of the queries' norm, and of the keys'."""
 
@@ -80,11 +84,52 @@ class _HeadOp(Op[Operands]):
     def _lane(self, dtype: Any, operands: Operands) -> Named:
         """One lane's results in plain JAX, computed in `dtype`."""
 
+    @abc.abstractmethod
+    def _native(self, operands: Operands) -> Named:
+        """Calls the handler, which has the same name on each platform."""
+
     def reference(self, operands: Operands) -> Named:
         return self._xla(jnp.float64, operands)
 
     def candidates(self, device: Device, operands: Operands) -> Iterator[Kernel]:
+        features = jax.tree.leaves(self.results(operands))[0].shape[-1]
+        rotation, refusal = self.rotation or Rotation(()), None
+        extents = features, len(rotation.frequencies), rotation.offset
+        # `cuda::rotates` of include/narrowbit/rotary.h.
+        if device.platform == "cuda" and (features > 256 or math.gcd(*extents) % 8):
+            refusal = "the kernel takes up to 256 features, and all counts in multiples of 8"
+        yield Kernel(device.platform, self._native, refusal=refusal)
         yield Kernel(device.platform, functools.partial(self._xla, jnp.float32), "by XLA")
+
+    def _placed(self, shard: Shard, operands: HeadOperands, length: int) -> HeadOperands:
+        """Gives a shard of `length` tokens the indices that they have among all tokens."""
+        if operands.positions is not None or not self.rotation or shard.count("token") == 1:
+            return operands
+        indices = shard.index("token") * length + jnp.arange(length, dtype=jnp.int32)
+        return operands._replace(positions=indices[None])
+
+    def _arguments(self, operands: HeadOperands, shape: tuple[int, ...]) -> tuple[list[Any], Named]:
+        """The operands after x, and the attributes, of `Heads`. `shape` is that of x, with lanes."""
+        _, positions, scales = operands
+        attributes: Named = {
+            "members": shape[-2],
+            "features": shape[-1],
+            "splits": self.splits,
+            "scales": scales is not None,
+            "epsilon": np.float32(self.epsilon),
+        }
+        if not self.rotation:
+            return [scales], attributes
+        attributes |= {
+            "pairs": len(self.rotation.frequencies),
+            "offset": self.rotation.offset,
+            "amplitude": np.float32(self.rotation.amplitude),
+            "positions": positions is not None,
+        }
+        frequencies = np.array(self.rotation.frequencies, np.float64).view(np.uint32)
+        if positions is not None:
+            positions = jnp.broadcast_to(positions, shape[:3])
+        return [scales, frequencies, positions], attributes
 
     def _xla(self, dtype: Any, operands: Operands) -> Named:
         return jax.vmap(functools.partial(self._lane, dtype))(operands)
@@ -97,6 +142,8 @@ class _HeadOp(Op[Operands]):
 
     def _formula(self, positions: Any, x: jax.Array, scales: jax.Array | None) -> Named:
         parts = self._parts(x)
+        if positions is None:
+            positions = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
         for index, name in enumerate(("query", "key")[: 1 + self.splits]):
             if scales is not None:
                 variance = jnp.square(parts[name]).mean(-1, keepdims=True)
@@ -129,6 +176,19 @@ class Rotate(_HeadOp[HeadOperands]):
         shape = "x".join(map(str, operands.x.shape))
         return f"heads {shape}: {self._steps(operands.scales is not None)}"
 
+    def on_shard(self, shard: Shard, operands: HeadOperands) -> Named:
+        return self(self._placed(shard, operands, operands.x.shape[1]))
+
+    def _native(self, operands: HeadOperands) -> Named:
+        x = operands.x
+        lane = operands._replace(x=jax.ShapeDtypeStruct(x.shape[1:], x.dtype))
+        results = with_lanes(len(x), self.results(lane))
+        names = [name for name in _HEADS if name in results]
+        others, attributes = self._arguments(operands, x.shape)
+        inputs = [jax.lax.collapse(x, 3), *others]
+        outputs = native.call("rotate", [results[name] for name in names], inputs, attributes)
+        return dict(zip(names, outputs, strict=True))
+
     def _lane(self, dtype: Any, operands: HeadOperands) -> Named:
         x, positions, scales = operands
         parts = self._formula(positions, x.astype(dtype), scales)
@@ -149,9 +209,9 @@ class RotateGrad(_HeadOp[HeadGradOperands]):
 
     def results(self, operands: HeadGradOperands) -> Named:
         query, scales = operands.dy["query"], operands.forward.scales
-        batch, length, heads, features = query.shape
+        *tokens, heads, features = query.shape
         groups = heads // (self.members - 2 * self.splits)
-        dx = jax.ShapeDtypeStruct((batch, length, groups, self.members, features), query.dtype)
+        dx = jax.ShapeDtypeStruct((*tokens, groups, self.members, features), query.dtype)
         if scales is None:
             return {"dx": dx}
         return {"dx": dx, "dscales": jax.ShapeDtypeStruct(scales.shape, jnp.float32)}
@@ -166,6 +226,24 @@ class RotateGrad(_HeadOp[HeadGradOperands]):
     def summary(self, operands: HeadGradOperands) -> str:
         shape = "x".join(map(str, self.results(operands)["dx"].shape))
         return f"gradients of heads {shape}: {self._steps(operands.forward.scales is not None)}"
+
+    def on_shard(self, shard: Shard, operands: HeadGradOperands) -> Named:
+        forward, dy = operands
+        return self(HeadGradOperands(self._placed(shard, forward, dy["query"].shape[1]), dy))
+
+    def _native(self, operands: HeadGradOperands) -> Named:
+        (x, _, scales), dy = operands
+        like_x = self.results(operands)["dx"]
+        lanes, batch, length, *heads = like_x.shape
+        matrices = like_x.update(shape=(lanes, batch, length, math.prod(heads)))
+        bands = None
+        if scales is not None:
+            shape = lanes, batch * ceil_div(length, _BAND), *scales.shape[1:]
+            bands = jax.ShapeDtypeStruct(shape, jnp.float32)
+        others, attributes = self._arguments(operands.forward, like_x.shape)
+        inputs = [x, *others, *map(dy.get, _HEADS)]
+        dx, sums = native.call("rotate_grad", (matrices, bands), inputs, attributes)
+        return {"dx": dx.reshape(like_x.shape)} | ({} if sums is None else {"dscales": sums.sum(1)})
 
     def _lane(self, dtype: Any, operands: HeadGradOperands) -> Named:
         (x, positions, scales), dy = operands

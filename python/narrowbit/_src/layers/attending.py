@@ -167,10 +167,12 @@ class Attending(Projecting, abc.ABC):
             return attended
         return jnp.where(tokens.is_lost[:, :, None, None], jnp.nan, attended)
 
-    def _project_back(self, scope: Scope, attended: jax.Array) -> jax.Array:
+    def _project_back(
+        self, scope: Scope, attended: jax.Array, residual: jax.Array | None = None
+    ) -> jax.Array:
         kernel = lax.collapse(scope.params["out_kernel"], 0, 2)
         attended = lax.collapse(attended, 2, 4)
-        return project(scope, "out", attended, kernel, scope.params.get("out_bias"))
+        return project(scope, "out", attended, kernel, scope.params.get("out_bias"), residual)
 
     def _check_tokens(self, x: jax.Array, positions: ArrayLike | None) -> None:
         if x.ndim != 3:

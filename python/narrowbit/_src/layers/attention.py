@@ -11,7 +11,7 @@ from narrowbit._src.base import arguments
 from narrowbit._src.fused.rotary import HeadNorm, split_heads
 from narrowbit._src.layers.attending import Attending
 from narrowbit._src.layers.definition import Parameter, Scope, bias
-from narrowbit._src.layers.projection import project
+from narrowbit._src.layers.projection import project, project_branch
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -22,7 +22,7 @@ class Attention(Attending):
     Positions turn the rotary embedding, and are what causality and the window compare.
     Without segment ids, a new document starts wherever the positions restart.
     `deterministic=True` turns dropout off. With `cache_length` the call decodes: its tokens join a
-    cache of that many for each row, and see those of earlier calls.
+    cache of that many for each row, and see those of earlier calls. `add_input` is as in `MLP`.
 
     The parameters are the norm's, and these; `qkv_bias` and `out_bias` have their last axes:
 
@@ -89,12 +89,18 @@ class Attention(Attending):
         positions: ArrayLike | None = None,
         deterministic: bool | None = None,
         cache_length: int | None = None,
+        add_input: bool = False,
     ) -> jax.Array:
+        arguments.check_flag(self._title, "add_input", add_input)
         tokens = self._tokens(scope, x, segment_ids, positions, cache_length)
         params = scope.params
         # Without a norm of x, `epsilon` and `zero_centered` may still serve the QK-norm.
         norm = self._norm_arguments(scope) if self.norm or not self.qk_norm else {}
-        qkv = project(scope, "qkv", x, params["qkv_kernel"], params.get("qkv_bias"), **norm)
+        weights = params["qkv_kernel"], params.get("qkv_bias")
+        if add_input:
+            qkv, residual = project_branch(scope, "qkv", x, *weights, **norm)
+        else:
+            qkv, residual = project(scope, "qkv", x, *weights, **norm), None
         rotation = self._rotation(self.rotary_features or self.head_features)
         query, key, value = split_heads(
             self._title, qkv, tokens.positions, rotation, self._head_norm(scope)
@@ -102,7 +108,7 @@ class Attention(Attending):
         tokens, cached = self._with_cached(scope, tokens, cache_length, key=key, value=value)
         sinks = params.get("sinks")
         attended = self._attend(scope, tokens, deterministic, query, *cached, sinks=sinks)
-        return self._project_back(scope, attended)
+        return self._project_back(scope, attended, residual)
 
     def _head_norm(self, scope: Scope) -> HeadNorm | None:
         if not self.qk_norm:

@@ -1,7 +1,7 @@
 """The transformer block, which only wires modules together."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,33 @@ from narrowbit._src.layers.experts import MoE
 
 def transformer_block(
     block: Any,
+    adding_types: tuple[type, ...],
     x: ArrayLike,
     segment_ids: ArrayLike | None,
     selection_bias: ArrayLike | None,
     **of_attention: Any,
 ) -> jax.Array:
-    """Runs `block`, which has the modules of a `TransformerBlock`."""
-    x = jnp.asarray(x)
-    attended = block.attention(x, segment_ids=segment_ids, **of_attention)
-    x += _normalized(block.attention_post_norm, attended)
-    y = block.mlp(_normalized(block.mlp_norm, x), **_steering(block, segment_ids, selection_bias))
-    return jnp.add(x, _normalized(block.mlp_post_norm, y))
+    """Runs `block`, which has the modules of a `TransformerBlock`.
+
+    Modules of exactly the `adding_types` take `add_input`. A subclass or a wrapper may not.
+    """
+
+    def connected(x: jax.Array, before: Any, layer: Any, after: Any, **keywords: Any) -> jax.Array:
+        is_bare = type(layer) in adding_types and before is None and after is None
+        # A stream of more precision than the layer's must keep it.
+        if is_bare and _definition(layer)._checked_input(x).dtype == x.dtype:
+            return cast(jax.Array, layer(x, add_input=True, **keywords))
+        return jnp.add(x, _normalized(after, layer(_normalized(before, x), **keywords)))
+
+    of_attention["segment_ids"] = segment_ids
+    x = connected(jnp.asarray(x), None, block.attention, block.attention_post_norm, **of_attention)
+    of_mlp = _steering(block, segment_ids, selection_bias)
+    return connected(x, block.mlp_norm, block.mlp, block.mlp_post_norm, **of_mlp)
+
+
+def _definition(layer: Any) -> Any:
+    """An NNX layer has one, and a Linen layer is one."""
+    return getattr(layer, "_definition", layer)
 
 
 def _normalized(norm: Callable[..., jax.Array] | None, x: jax.Array) -> jax.Array:
@@ -34,6 +50,6 @@ def _steering(
 ) -> dict[str, Any]:
     """The keywords of the block's `mlp`."""
     keywords = {} if selection_bias is None else {"selection_bias": selection_bias}
-    if segment_ids is not None and isinstance(getattr(block.mlp, "_definition", block.mlp), MoE):
+    if segment_ids is not None and isinstance(_definition(block.mlp), MoE):
         keywords["mask"] = jnp.asarray(segment_ids) != 0
     return keywords

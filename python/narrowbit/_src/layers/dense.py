@@ -105,6 +105,8 @@ class Dense(Projecting):
 class MLP(Projecting):
     """A norm, a projection to `hidden_features`, an activation, and a projection back.
 
+    A call with `add_input=True` adds x to the result, faster than a sum afterwards would.
+
     The parameters are the norm's, and these; `up_bias` and `down_bias` have their last axes:
 
         up_kernel    [width, 2, hidden_features]  ("embed", None, "mlp"); without a gate, no 2
@@ -140,12 +142,16 @@ class MLP(Projecting):
     def _matmuls(self) -> dict[str, int | None]:
         return {"up": None, "down": None}
 
-    def _compute(self, scope: Scope, x: jax.Array) -> jax.Array:  # type: ignore[override]
+    def _compute(  # type: ignore[override]
+        self, scope: Scope, x: jax.Array, *, add_input: bool = False
+    ) -> jax.Array:
+        check_flag(self._title, "add_input", add_input)
         kernels = [scope.params[f"{name}_kernel"] for name in self._matmuls()]
         biases = [scope.params.get(f"{name}_bias") for name in self._matmuls()]
         if scope.taps:  # The report reads the hidden layer and its gradient, so they are written.
             hidden = project(scope, "up", x, kernels[0], biases[0], **self._norm_arguments(scope))
-            return project(scope, "down", self.activation(hidden), kernels[1], biases[1])
+            y = project(scope, "down", self.activation(hidden), kernels[1], biases[1])
+            return x + y if add_input else y
         up, down = map(scope.arguments, self._matmuls())
         return layernorm_mlp(
             x,
@@ -153,6 +159,7 @@ class MLP(Projecting):
             biases=biases,
             activation=self.activation,
             **self._norm_arguments(scope),
+            add_input=add_input,
             recipe=self.recipe,
             state=(up["state"], down["state"]),
             key=up["key"],

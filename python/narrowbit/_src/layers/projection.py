@@ -9,11 +9,19 @@ from narrowbit._src.fused.layers import layernorm_dense
 from narrowbit._src.fused.norm import layernorm
 from narrowbit._src.layers.definition import Scope
 
+_NO_NORM: dict[str, Any] = dict.fromkeys(("norm", "scale", "shift"))
+
 
 def project(
-    scope: Scope, name: str, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, **norm: Any
+    scope: Scope,
+    name: str,
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array | None = None,
+    **norm: Any,
 ) -> jax.Array:
-    """The matmul `name`, after the norm of `layernorm_dense` if there are arguments for one."""
+    """The matmul `name` plus `residual`, after the norm of `layernorm_dense` if one is given."""
     y: jax.Array
     if tap := scope.taps.get(name):
         # The report reads the matmul's input, which a fused norm would never write.
@@ -24,8 +32,21 @@ def project(
 
         dimension_numbers = ((x.ndim - 1,), (0,)), ((), ())
         y = tap(multiply, x, kernel, dimension_numbers, **scope.arguments(name))
-    elif norm:
-        y = layernorm_dense(x, kernel=kernel, bias=bias, **norm, **scope.arguments(name))
+        y = y if residual is None else residual + y
+    elif norm or residual is not None:
+        options = {"kernel": kernel, "bias": bias, "residual": residual} | (norm or _NO_NORM)
+        y = layernorm_dense(x, **options, **scope.arguments(name))
     else:
         y = dense(x, kernel, bias, **scope.arguments(name))
     return y
+
+
+def project_branch(
+    scope: Scope, name: str, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, **norm: Any
+) -> tuple[jax.Array, jax.Array]:
+    """`project` at the start of a residual branch, and the x to add at the branch's end."""
+    if name in scope.taps or not norm:
+        return project(scope, name, x, kernel, bias, **norm), x
+    options = {"kernel": kernel, "bias": bias, "return_input": True} | norm
+    y, x = layernorm_dense(x, **options, **scope.arguments(name))
+    return y, x

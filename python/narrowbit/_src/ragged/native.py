@@ -115,5 +115,8 @@ class GpuRaggedMatmul:
                 updated.append(index)
                 results.append(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
         handler = f"{self.back_end}_ragged_matmul"
-        out: jax.Array = native.call(handler, results, inputs, attributes, updated)[0]
+        has_one_reader = self.ragged == Ragged.DEPTH  # The weights' gradient.
+        out: jax.Array = native.call(handler, results, inputs, attributes, updated, has_one_reader)[
+            0
+        ]
         return out.reshape(self.out.shape)

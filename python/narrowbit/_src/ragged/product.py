@@ -56,7 +56,7 @@ class RaggedProduct(Product):
     def multiply(
         self, settings: MatmulSettings, gradient_of: Role | None, factors: Factors
     ) -> jax.Array:
-        (lhs, rhs, groups, bias), dtype = factors, settings.result(gradient_of).dtype
+        (lhs, rhs, groups, bias, _), dtype = factors, settings.result(gradient_of).dtype
         assert groups is not None
         assert bias is None
         assert dtype is not None

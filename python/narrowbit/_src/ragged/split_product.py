@@ -44,7 +44,7 @@ class SplitRaggedProduct(RaggedProduct):
     def multiply(
         self, settings: MatmulSettings, gradient_of: Role | None, factors: Factors
     ) -> jax.Array:
-        lhs, rhs, groups, _ = factors
+        lhs, rhs, groups, *_ = factors
         assert groups is not None
         caster, by_depth = settings.caster, gradient_of == Role.W
         op = SplitMatmul(

@@ -103,14 +103,20 @@ def usable(amaxes: jax.Array) -> jax.Array:
     return jnp.where((amaxes > 0) & jnp.isfinite(amaxes), amaxes, 0)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def amaxes_in_use(recipe: Recipe, state: State) -> jax.Array:
-    """For each row, the amax that its cast tries first: finite, and 0 before any is known."""
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def amaxes_in_use(recipe: Recipe, state: State, role: Role | None = None) -> jax.Array:
+    """For each row, the amax that its cast tries first: finite, and 0 before any is known.
+
+    `role` picks one row. XLA then finds all three in one kernel, where slices take one each.
+    """
     state = _restored(state)
     history = state["amax_history"]
     takes_max = resolve(recipe).amax_compute_algo == "max"
     amax = history.max(axis=-1) if takes_max else history[..., -1]
-    return jnp.where(amax > 0, amax, state["last_amax"])
+    last = state["last_amax"]
+    if role is not None:
+        amax, last = amax[..., role], last[..., role]
+    return jnp.where(amax > 0, amax, last)
 
 
 @jax.jit

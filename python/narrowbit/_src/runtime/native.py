@@ -26,6 +26,7 @@ _CURES = {
 # program from the compilation cache runs handlers that Python has never called.
 _HANDLERS = (
     *("amax", "quantize", "dequantize", "norm", "norm_grad", "fused", "cross_entropy"),
+    *("rotate", "rotate_grad"),
     *("matmul", "hopper_matmul", "cuda_ragged_matmul", "hopper_ragged_matmul"),
     *("top_k", "place"),
     *(
@@ -87,10 +88,15 @@ def call(
     operands: Sequence[Any],
     attributes: Mapping[str, Any],
     updated: Sequence[int] = (),
+    has_one_reader: bool = False,
 ) -> Any:
     """Calls a handler on the leaves of `operands`, and returns arrays shaped like `results`.
 
     The last results take the buffers of the leaves that `updated` indexes.
+
+    Where a loop stacks a result, as `scan` does for the backward pass, XLA has the handler write
+    into the stack. But if anything else reads that result, XLA runs the call a second time for it.
+    A barrier prevents both, so only a call whose results each have one reader goes without.
     """
     leaves, tree = jax.tree.flatten(results)
     typed = {
@@ -102,7 +108,8 @@ def call(
         index % len(arrays): len(leaves) - len(updated) + i for i, index in enumerate(updated)
     }
     run = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves, input_output_aliases=aliases)
-    return jax.tree.unflatten(tree, run(*arrays, **typed))
+    outputs = run(*arrays, **typed)
+    return tree.unflatten(outputs if has_one_reader else map(jax.lax.optimization_barrier, outputs))
 
 
 def format_attributes(name: str, layout: Layout) -> dict[str, int]:

@@ -6,6 +6,7 @@
 #include "cuda/gemm/hopper/problem.h"
 #include "cuda/group_scan.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/overlap.cuh"
 
 namespace narrowbit::hopper {
 namespace {
@@ -107,6 +108,7 @@ __device__ __forceinline__ FoldedRow fold_stretch(const Stretch& stretch, int la
 }
 
 __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant__ Params params) {
+  cuda::let_next_kernel_start();
   clear_tally(params.tally, params.doubtful, params.pairs);
 
   // Backwards: the cast left its last rows in the L2 cache, and the matmul wants the first.

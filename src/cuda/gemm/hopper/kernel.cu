@@ -22,6 +22,7 @@
 // | folds_found   | finish         | guard                                | consumers            |
 // | stores.full   | out            | consumers                            | storer               |
 // | stores.empty  | out            | storer                               | consumers            |
+// | residual_...  | out            | storer, with the copies' bytes       | consumers            |
 // | nearly_loaded | none           | loader, near the end of a deep tile  | scheduler            |
 // | handshake     | claimed_pair   | block 1's scheduler, in both blocks; | both schedulers      |
 // |               |                | block 0's then sends it the bytes    |                      |
@@ -37,6 +38,7 @@
 #include "cuda/gemm/hopper/stores.cuh"
 #include "cuda/hopper/tensor_map.h"
 #include "cuda/launch.cuh"
+#include "cuda/overlap.cuh"
 
 namespace narrowbit::hopper {
 namespace {
@@ -72,13 +74,18 @@ template <typename Loop, bool kFolded, typename Shared>
 __global__ void __cluster_dims__(2) __launch_bounds__(kBlockThreads, 1)
     matmul_kernel(const __grid_constant__ Params params) {
   const Problem& problem = params.problem;
-  if (problem.redoes && problem.tally->any_doubtful == 0) return;
+  cuda::let_next_kernel_start();
+  if (problem.redoes) {
+    cuda::wait_for_kernel_ahead();
+    if (problem.tally->any_doubtful == 0) return;
+  }
   auto& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.initialize();
     publish_to_async();
   }
   ptx::cluster_sync();
+  cuda::wait_for_kernel_ahead();
   take_roles<40>(
       [&](int warp) {
         if (warp == 0 && ptx::elect()) load_operands(params, shared);
@@ -139,8 +146,14 @@ Status launch_with(const Params& params, cudaStream_t stream) {
       kMatmulOp, cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device)));
   NARROWBIT_RETURN_IF_ERROR(cuda::allow_shared_memory(kMatmulOp, kernel, sizeof(Shared)));
   const int clusters = std::min(processors / 2, params.problem.pairs);
-  kernel<<<2 * clusters, kBlockThreads, sizeof(Shared), stream>>>(params);
-  return cuda::checked(kMatmulOp, cudaGetLastError());
+  // With a tally, the launch ahead is the same call's, and this one starts as that one ends.
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(2 * clusters), dim3(kBlockThreads),
+                                  sizeof(Shared),     stream,
+                                  &overlap,           params.problem.tally != nullptr ? 1U : 0U};
+  return cuda::checked(kMatmulOp, cudaLaunchKernelEx(&config, kernel, params));
 }
 
 }  // namespace
@@ -159,6 +172,10 @@ Status launch(const Problem& problem, cuda::Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(params.has_aligned_rows
                                 ? encode_windows(params.out, out.data, rows, units, kTileRows)
                                 : encode_alike_rows(params.out, out.data, rows, units));
+  if (problem.residual != nullptr) {
+    NARROWBIT_RETURN_IF_ERROR(
+        encode_windows(params.residual, problem.residual, rows, units, kTileRows));
+  }
   switch (problem.loop) {
     case MainLoop::kPromoted:
       if (problem.rhs.factors != nullptr) {

@@ -5,6 +5,7 @@
 #include "core/checks.h"
 #include "core/hopper_plan.h"
 #include "core/ragged_plan.h"
+#include "cuda/clear.cuh"
 #include "cuda/gemm/hopper/problem.h"
 #include "cuda/gemm/value_product.h"
 #include "cuda/launch.cuh"
@@ -111,8 +112,7 @@ Status multiply(Problem problem, const MatmulLayout& layout, void* workspace, cu
     problem.tally = nullptr;
     return launch(problem, stream);
   }
-  NARROWBIT_RETURN_IF_ERROR(
-      cuda::checked(kMatmulOp, cudaMemsetAsync(problem.tally, 0, sizeof(Tally), stream)));
+  NARROWBIT_RETURN_IF_ERROR(cuda::clear_by_kernel(kMatmulOp, problem.tally, 1, stream));
   return launch(problem, stream);
 }
 
@@ -134,7 +134,8 @@ Status matmul(const MatmulArgs& args, cuda::Stream stream) {
                    .lhs = describe(lhs, lhs.shape.tensors),
                    .rhs = describe(rhs, rhs.shape.tensors),
                    .out = args.out,
-                   .bias = args.bias},
+                   .bias = args.bias,
+                   .residual = args.residual},
                   MatmulLayout(lhs, rhs), args.workspace, stream);
 }
 

@@ -73,7 +73,8 @@ struct Problem {
   Operand rhs;
   View out;
   const void* bias = nullptr;
-  int32_t pairs = 0;  ///< Of tiles, at most.
+  const void* residual = nullptr;  ///< Like `out`, which must have 16 bits and aligned rows.
+  int32_t pairs = 0;               ///< Of tiles, at most.
   /// With a tally, thread blocks claim their tiles as they go; without, they take turns.
   Tally* tally = nullptr;
   /// A flag for each pair of tiles, which folded operands set if its accuracy is in doubt.

@@ -43,6 +43,7 @@ struct Params {
   CUtensorMap lhs;
   CUtensorMap rhs;
   CUtensorMap out;
+  CUtensorMap residual;
   Problem problem;
   bool has_aligned_rows;  ///< Of the result.
 };
@@ -141,6 +142,7 @@ struct SharedState {
   Ring<kSlots> tiles;
   Barrier folds_found[kSlots];
   Ring<1> stores;
+  Barrier residual_loaded;
   Barrier nearly_loaded;
   Barrier handshake;
   uint32_t claimed_pair;
@@ -153,6 +155,7 @@ struct SharedState {
                      kConsumerThreads + 1 + (Scales::kLoaded || kFolded ? 2 : 1) * kWarpSize);
     stores.initialize(kConsumerThreads, kWarpSize);
     for (Barrier& barrier : folds_found) barrier.initialize(kWarpSize);
+    residual_loaded.initialize(1);
     nearly_loaded.initialize(1);
     handshake.initialize(1);
   }

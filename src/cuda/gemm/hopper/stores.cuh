@@ -1,5 +1,7 @@
 // The way out. Consumers only leave a tile in shared memory, and turn to the next while a warp of
 // its own sends it on. A tile that does not fit there goes in several *rounds*.
+//
+// A residual waits where the tile will be staged, and the consumers add it as they write.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +10,8 @@
 #include "cuda/gemm/hopper/main_loops.cuh"
 #include "cuda/gemm/hopper/rotated_tile.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/packed_add.cuh"
 
 namespace narrowbit::hopper {
 
@@ -38,9 +42,14 @@ class Stager {
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ bool has_residual() const {
+    return params_.problem.residual != nullptr;
+  }
+
   template <typename Write>
   __device__ __forceinline__ void take_round(const Write& write) {
     shared_.stores.wait_empty(at_);
+    if (has_residual()) shared_.residual_loaded.wait(at_.parity);
     write();
     shared_.stores.full[0].arrive();
     at_.advance();
@@ -66,9 +75,18 @@ class Stager {
   }
 
   template <DType kDType>
-  static __device__ __forceinline__ void write_panel(const float* values, char* panel) {
+  __device__ __forceinline__ void write_panel(const float* values, char* panel) const {
+    constexpr int kChunks = kPanelRowBytes / cuda::kChunkBytes;
+    const auto matrices = [&](int chunk) {
+      return shared_address(panel) + swizzled(warp_row() + lane() % 16, chunk + lane() / 16);
+    };
+    uint4 residual[kChunks / 2];
+    if (kDType != DType::kFloat32 && has_residual()) {
 #pragma unroll
-    for (int chunk = 0; chunk < kPanelRowBytes / cuda::kChunkBytes; chunk += 2) {
+      for (int i = 0; i < kChunks / 2; ++i) residual[i] = ptx::load_matrices(matrices(2 * i));
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
       if constexpr (kDType == DType::kFloat32) {
         // One at a time: pairs would tie the sums to registers whose banks slow the main loop.
         char* const target = panel + swizzled(first_row(), chunk + lane() / 2 % 2) + lane() % 2 * 8;
@@ -81,8 +99,9 @@ class Stager {
         const auto word = [&](int i) {
           return ptx::to_pair<kDType>(values[4 * chunk + 2 * i], values[4 * chunk + 2 * i + 1]);
         };
-        const uint32_t offset = swizzled(warp_row() + lane() % 16, chunk + lane() / 16);
-        ptx::store_matrices(shared_address(panel) + offset, {word(0), word(1), word(2), word(3)});
+        uint4 words{word(0), word(1), word(2), word(3)};
+        if (has_residual()) words = ptx::add_packed<kDType>(words, residual[chunk / 2]);
+        ptx::store_matrices(matrices(chunk), words);
       }
     }
   }
@@ -105,12 +124,32 @@ __device__ __forceinline__ void send_aligned(const CUtensorMap& map, const Regio
   }
 }
 
+/// By one thread, once the last round has left.
+template <typename Shared>
+__device__ __forceinline__ void fetch_residual(const CUtensorMap& map, const Region& region,
+                                               Shared& shared) {
+  namespace toolkit = ::cuda::ptx;
+  const Window window(region.row, region.rows);
+  const int inside = region.rows > 0 ? (region.units + kPanelUnits - 1) / kPanelUnits : 0;
+  const int panels = min(max(inside, 0), Shared::kOutPanels);
+  shared.residual_loaded.expect(panels * kOutPanelBytes);
+#pragma unroll 1
+  for (int panel = 0; panel < panels; ++panel) {
+    const int32_t corner[] = {region.unit + panel * kPanelUnits, window.within, window.end,
+                              Window::kLength};
+    toolkit::cp_async_bulk_tensor(toolkit::space_cluster, toolkit::space_global,
+                                  shared.out + panel * kOutPanelBytes, &map, corner,
+                                  &shared.residual_loaded.state);
+  }
+}
+
 /// Calls `send(region, check, release)` for each round, once it is in shared memory. Before
 /// `release()`, that calls `check(locate)`, with the function that `check_columns` takes.
 template <typename Shared, typename Send>
-__device__ __forceinline__ void for_each_round(const Problem& problem, Shared& shared,
+__device__ __forceinline__ void for_each_round(const Params& params, Shared& shared,
                                                const Send& send) {
   namespace toolkit = ::cuda::ptx;
+  const Problem& problem = params.problem;
   Cursor<1> at;
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
     Region region(shared.work[slot.stage], problem.out.dtype);
@@ -123,6 +162,10 @@ __device__ __forceinline__ void for_each_round(const Problem& problem, Shared& s
     };
 #pragma unroll 1
     for (int round = 0; round < rounds_for<Shared>(problem.out.dtype); ++round, at.advance()) {
+      if (problem.residual != nullptr) {
+        __syncwarp();  // Other lanes may still be reading the last round.
+        if (ptx::elect()) fetch_residual(params.residual, region, shared);
+      }
       shared.stores.wait_full(at);
       publish_to_async();
       send(region, check, [&] {
@@ -143,7 +186,7 @@ __device__ __forceinline__ void store_tiles(const Params& params, Shared& shared
   const Problem& problem = params.problem;
   if (params.has_aligned_rows) {
     for_each_round(
-        problem, shared, [&](const Region& region, const auto& check, const auto& release) {
+        params, shared, [&](const Region& region, const auto& check, const auto& release) {
           if (ptx::elect()) send_aligned<kPanels>(params.out, region, shared.out);
           check([&](uint32_t row, uint32_t unit) {
             return shared.out + unit / kPanelUnits * kOutPanelBytes +
@@ -153,15 +196,14 @@ __device__ __forceinline__ void store_tiles(const Params& params, Shared& shared
         });
     return;
   }
-  for_each_round(problem, shared,
-                 [&](const Region& region, const auto& check, const auto& release) {
-                   // All that the compiler would derive from the lane ahead of time would spill.
-                   int own_lane = lane();
-                   cuda::keep_in_register(own_lane);
-                   const RotatedTile<kPanels> tile(shared.out, problem.out, region, own_lane);
-                   check([&](uint32_t row, uint32_t unit) { return tile.locate(row, unit); });
-                   tile.send(params.out, release);
-                 });
+  for_each_round(params, shared, [&](const Region& region, const auto& check, const auto& release) {
+    // All that the compiler would derive from the lane ahead of time would spill.
+    int own_lane = lane();
+    cuda::keep_in_register(own_lane);
+    const RotatedTile<kPanels> tile(shared.out, problem.out, region, own_lane);
+    check([&](uint32_t row, uint32_t unit) { return tile.locate(row, unit); });
+    tile.send(params.out, release);
+  });
 }
 
 }  // namespace narrowbit::hopper
