@@ -203,6 +203,25 @@ def test_an_nnx_call_changes_its_variables_its_arguments_and_its_attributes():
         jax.eval_shape(lambda: model.counted(X, nnx.Rngs(0)))
 
 
+def test_stock_layers_under_transforms_inside_an_nnx_model_keep_a_state_each():
+    class Stack(nnx.Module):
+        def __init__(self):
+            options = {"use_bias": False, "kernel_init": nnx.initializers.ones}
+            stacked = nnx.vmap(in_axes=(), axis_size=2)
+            self.layers = stacked(lambda: nnx.Linear(4, 4, **options, rngs=nnx.Rngs(0)))()
+
+        def __call__(self, x):
+            step = nnx.remat(nnx.jit(lambda x, layer: layer(x)))
+            return nnx.scan(step, out_axes=nnx.Carry)(x, self.layers)
+
+    model = nb.nnx.quantize_model(Stack(), DELAYED)
+
+    nnx.jit(nb.nnx.value_and_grad(lambda model: model(jnp.ones((2, 4))).sum()))(model)
+
+    history = model.layers.dot_general.state["amax_history"][...]
+    assert history[..., -1].tolist() == [[1, 1, 4], [4, 1, 1]]
+
+
 def test_an_nnx_model_without_stock_layers_gets_keys_and_loses_them_again():
     model = nb.nnx.quantize_model(Projection(), NOISY, rngs=nnx.Rngs(0), **NARROW)
     call = nnx.jit(lambda model: model(X))

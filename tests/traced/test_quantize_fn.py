@@ -281,3 +281,22 @@ def test_without_a_recipe_nothing_changes():
     f = quantize(plain_layer, None)
     assert f.init_state(W, X) is None
     assert matmuls(functools.partial(f, scaling_state=None, rounding_key=raw_key(0)), W, X) == 0
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_what_a_function_says_of_its_shardings_survives(axis_type):
+    mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
+    by_columns = jax.NamedSharding(mesh, P(None, "data"))
+
+    @functools.partial(jax.jit, in_shardings=jax.NamedSharding(mesh, P()), out_shardings=by_columns)
+    def f(w, x):
+        if axis_type == AxisType.Auto:
+            return lax.with_sharding_constraint(x, P("data", P.UNCONSTRAINED)) @ w
+        left = jax.sharding.auto_axes(jnp.dot, out_sharding=by_columns)(x, w)
+        return (left + jnp.dot(x, w, out_sharding=by_columns)) / 2
+
+    with jax.set_mesh(mesh):
+        y = quantize(f, CURRENT)(*jax.device_put((W, X), P()))
+
+    assert y.sharding == by_columns
+    assert_accurate(y, oracle.layer(CURRENT, X, W, DY)[0])

@@ -96,10 +96,15 @@ def traced_cls(cls: Any) -> type:
     namespace: dict[str, Any] = {"_narrowbit_untraced_cls": cls}
     if issubclass(cls, StockLayer):
         name = "einsum_op" if issubclass(cls, nnx.Einsum) else "dot_general"
-        namespace[name] = property(_marked_matmul)
+        namespace[name] = _overriding(name, _marked_matmul)
     if issubclass(cls, nnx.MultiHeadAttention) and cls._narrowbit_plan.attention:  # type: ignore[attr-defined]
-        namespace["attention_fn"] = property(_attention_fn)
+        namespace["attention_fn"] = _overriding("attention_fn", _attention_fn)
     return subclass(cls, namespace)
+
+
+def _overriding(name: str, read: Callable[[nnx.Module], Any]) -> property:
+    """An attribute that reads otherwise, but is stored as ever for NNX's transforms."""
+    return property(read, lambda module, value: vars(module).__setitem__(name, value))
 
 
 def _marked_matmul(layer: nnx.Module) -> Any:
