@@ -53,7 +53,7 @@ class Stage(Protocol):
         """Runs the stage on x. `settings` belong to the step's first matmul."""
 
     def backward(self, caster: Caster, saved: Any, dy: jax.Array) -> tuple[Matrices, Any]:
-        """The gradients of x and of the parameters."""
+        """The gradients of x and of the parameters. A norm's also takes that of a `Skip`."""
 
 
 class Skip(enum.Enum):
@@ -84,8 +84,8 @@ class Weights(NamedTuple):
     bias: jax.Array | None = None
     state: State | None = None
     random: RandomBits | None = None
-    residual: jax.Array | None = None
-    """Added to the result of a last step: see `Factors.residual`."""
+    residual: Any = None
+    """An array to add to the result of a last step: see `Factors.residual`."""
 
 
 class StepInputs(NamedTuple):
@@ -155,7 +155,8 @@ def forward(
     for_backward: bool = True,
 ) -> tuple[tuple[jax.Array, ...], tuple[list[_StepResiduals], Groups | None]]:
     """The results, and the residuals that `backward` takes."""
-    residuals, skip, first_x = [], steps[0].skip, x
+    residuals, skip = [], steps[0].skip
+    returned: tuple[Any, ...] = (x,) if skip is Skip.RETURNED else ()
     if skip is Skip.ADDED:
         [last] = inputs[-1].weights
         inputs = (*inputs[:-1], inputs[-1]._replace(weights=(last._replace(residual=x),)))
@@ -165,7 +166,7 @@ def forward(
         if index + 1 < len(steps):
             hidden_name = resolve(step.matmuls[0].recipe).hidden_name
             x = checkpoint_name(checkpoint_name(ys[0], RESULT_NAME), hidden_name)
-    return (*ys, first_x) if skip is Skip.RETURNED else ys, (residuals, groups)
+    return ys + returned, (residuals, groups)
 
 
 def backward(
@@ -174,9 +175,9 @@ def backward(
     dys: tuple[Matrices, ...],
 ) -> tuple[Any, tuple[StepInputs, ...], None]:
     """The gradients of x, of the steps' inputs, and of the groups."""
-    (residuals, groups), gradients = saved, []
-    skipped = dys[-1:]
-    dys = dys[: len(steps[-1].matmuls)]
+    (residuals, groups), gradients = saved, list[StepInputs]()
+    # Either kind of skip leaves its gradient last.
+    dys, skipped = dys[: len(steps[-1].matmuls)], dys[-1:]
     for step, own in zip(steps[::-1], residuals[::-1], strict=True):
         dx, of_inputs, weight_grads = _step_backward(
             step, own, dys, groups, *(skipped if step.skip else ())

@@ -109,7 +109,7 @@ class _HeadOp(Op[Operands]):
         return operands._replace(positions=indices[None])
 
     def _arguments(self, operands: HeadOperands, shape: tuple[int, ...]) -> tuple[list[Any], Named]:
-        """The operands after x, and the attributes, of `Heads`. `shape` is that of x, with lanes."""
+        """The operands after x, and the attributes, of `Heads`. `shape` is x's, with lanes."""
         _, positions, scales = operands
         attributes: Named = {
             "members": shape[-2],

@@ -34,8 +34,8 @@ def project(
         y = tap(multiply, x, kernel, dimension_numbers, **scope.arguments(name))
         y = y if residual is None else residual + y
     elif norm or residual is not None:
-        options = {"kernel": kernel, "bias": bias, "residual": residual} | (norm or _NO_NORM)
-        y = layernorm_dense(x, **options, **scope.arguments(name))
+        options = (norm or _NO_NORM) | scope.arguments(name)
+        y = layernorm_dense(x, kernel=kernel, bias=bias, residual=residual, **options)
     else:
         y = dense(x, kernel, bias, **scope.arguments(name))
     return y
@@ -47,6 +47,6 @@ def project_branch(
     """`project` at the start of a residual branch, and the x to add at the branch's end."""
     if name in scope.taps or not norm:
         return project(scope, name, x, kernel, bias, **norm), x
-    options = {"kernel": kernel, "bias": bias, "return_input": True} | norm
-    y, x = layernorm_dense(x, **options, **scope.arguments(name))
+    options = norm | scope.arguments(name)
+    y, x = layernorm_dense(x, kernel=kernel, bias=bias, return_input=True, **options)
     return y, x
