@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <functional>
 #include <numeric>
 #include <vector>
 
@@ -79,7 +78,7 @@ int64_t row_offset(const Heads& heads, int64_t index, HeadKind kind) {
 }
 
 void multiply(Floats& head, const float* scale) {
-  std::transform(head.begin(), head.end(), scale, head.begin(), std::multiplies());
+  for (float& value : head) value *= *scale++;
 }
 
 /// Calls `visit(row, offset in x, place)` for each head of a band, with `rotor` at its token.

@@ -85,3 +85,20 @@ def test_what_cannot_be_added_is_refused():
     options |= {"activation": nb.Activation("relu"), "add_input": True}
     with pytest.raises(ValueError, match=r"to add x, pass one of shape \(16, 8\)"):
         nb.layernorm_mlp(x, None, None, (kernel, jnp.ones((16, 4))), **options)
+
+
+def test_a_block_of_float32_parameters_leaves_xla_no_pass():
+    options = {"recipe": RECIPES["current"], "dtype": BF16}
+    block = nb.linen.TransformerBlock(
+        nb.linen.Attention(4, 16, num_key_heads=2, qk_norm=True, **options),
+        nb.linen.MLP(128, **options),
+    )
+    x = jax.ShapeDtypeStruct((2, 32, 64), BF16)
+    variables = jax.eval_shape(block.init, jax.random.key(0), x)
+    program = jax.make_jaxpr(with_gradients(block.apply))(x, variables, x)
+    on_matrices = {
+        eqn.primitive.name
+        for eqn in program.eqns
+        if any(out.aval.size >= 64 * 64 for out in eqn.outvars)
+    }
+    assert on_matrices <= {"narrowbit", "reshape", "name", "copy", "optimization_barrier"}

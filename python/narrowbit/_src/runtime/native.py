@@ -108,8 +108,8 @@ def call(
         index % len(arrays): len(leaves) - len(updated) + i for i, index in enumerate(updated)
     }
     run = jax.ffi.ffi_call(f"narrowbit_{handler}", leaves, input_output_aliases=aliases)
-    outputs = run(*arrays, **typed)
-    return tree.unflatten(outputs if has_one_reader else map(jax.lax.optimization_barrier, outputs))
+    outputs = jax.tree.unflatten(tree, run(*arrays, **typed))
+    return outputs if has_one_reader else jax.tree.map(jax.lax.optimization_barrier, outputs)
 
 
 def format_attributes(name: str, layout: Layout) -> dict[str, int]:
