@@ -30,7 +30,7 @@ _GPU_WORKLOADS = (
     *dense.GPU_SHAPES,
     "residuals",
     "fused",
-    "block",
+    *block.WORKLOADS,
     "startup",
     *grouped.GPU_SHAPES,
     *moe.LAYERS,
@@ -66,7 +66,7 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return grouped.run(workload, rounds)
     if kind == "moe" and len(shape) == 4 and all(shape):
         return grouped.run(workload, rounds, shape)
-    if workload == "block" or (kind == "block" and len(shape) == 6 and all(shape)):
+    if workload in block.WORKLOADS or (kind == "block" and len(shape) == 6 and all(shape)):
         return block.run(workload, rounds, block.Shape(*shape) if extents else None)
     if (on_gpu and workload == "fused") or (kind == "fused" and len(shape) == 2 and all(shape)):
         return fused.run(workload, rounds, shape if extents else None)
