@@ -203,6 +203,22 @@ def test_an_nnx_call_changes_its_variables_its_arguments_and_its_attributes():
         jax.eval_shape(lambda: model.counted(X, nnx.Rngs(0)))
 
 
+def test_what_an_nnx_call_changes_in_place_is_kept():
+    class Sowing(Projection):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "x", x)
+            self.calls[...] += 1
+            return super().__call__(x)
+
+    with nnx.var_defaults(ref=True):
+        model = nb.nnx.quantize_model(Sowing(), CURRENT, **NARROW)
+
+    y, sown = nnx.capture(model, nnx.Intermediate)(X)
+
+    assert_same_bits((y, *sown["x"].get_value()), (nb.dense(X, W, recipe=CURRENT), X))
+    assert model.calls[...] == 1
+
+
 def test_stock_layers_under_transforms_inside_an_nnx_model_keep_a_state_each():
     class Stack(nnx.Module):
         def __init__(self):

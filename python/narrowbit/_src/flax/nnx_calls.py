@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from flax import nnx
-from narrowbit._src.base import compat
 from narrowbit._src.flax import nnx_classes, selection
 from narrowbit._src.flax.nnx_classes import hook_of, is_node, modules_in, plan_of
+from narrowbit._src.flax.nnx_lift import lift
 from narrowbit._src.flax.nnx_state import next_key
 from narrowbit._src.recipes.recipe import is_stochastic
 from narrowbit._src.traced.paths import Path
@@ -40,88 +40,29 @@ def call(name: str, method: _Method, module: nnx.Module, /, *args: Any, **kwargs
     )
 
 
-class _Changes(NamedTuple):
-    """What a call did to the copies of its modules and variables."""
-
-    values: dict[int, Any]
-    """The new values of variables, by their places in the flat state."""
-    graph: tuple[Any, Any] | None
-    """If more than those has changed, the whole graph with the result's nodes, and its state."""
-
-
 def _traced(name: str, method: _Method, module: nnx.Module, arguments: Any) -> Any:
-    plan, modules, tag = plan_of(module), modules_in(module), object()
+    plan, modules = plan_of(module), modules_in(module)
     assert plan is not None
     # Arguments such as `nnx.Rngs` change too.
     nodes = Arrays.of(arguments, is_node, is_leaf=is_node)
-    originals = [module, *nodes.values]
-    frozen = {
-        path: node
-        for path, node in nnx.iter_graph(originals)
-        if is_node(node) and not compat.nnx_can_change(node)
-    }
 
-    def pure(state: Any) -> tuple[Any, _Changes]:
-        with nnx.merge_context(tag, True) as merging:
-            copies, _ = merging.unflatten(graph, state)
-        _freeze(copies, frozen)
-        before = list(map(_value, _leaves((copies, []))))
-        args, kwargs = nodes.replaced(copies[1:])
-        with _as_traced(copies[0]):
-            result = method(copies[0], *args, **kwargs)
-        of_result = Arrays.of(result, is_node, is_leaf=is_node)
-        with nnx.split_context(tag) as splitting:
-            new_graph, after = splitting.flatten((copies, of_result.values), with_paths=False)
-        changed = {
-            i: x for i, (old, x) in enumerate(zip(before, after, strict=False)) if x is not old
-        }
-        is_plain = all(isinstance(leaves[index], nnx.Variable) for index in changed)
-        if is_plain and new_graph == graph.with_same_outer_index():
-            return result, _Changes(changed, None)
-        return of_result.replaced(_Slot() for _ in of_result.values), _Changes(
-            {}, (new_graph, after)
-        )
+    def on_copies(copy: nnx.Module, *others: Any) -> Any:
+        args, kwargs = nodes.replaced(others)
+        with _as_traced(copy):
+            return method(copy, *args, **kwargs)
 
-    with nnx.update_context(tag):
-        leaves = _leaves((originals, []))
-        with nnx.split_context(tag) as splitting:
-            graph, state = splitting.flatten((originals, []), with_paths=False)
+    def transform(pure: Callable[[Any], Any], state: Any, originals: list[Any]) -> Any:
         by_id = _parameters(modules)
-        parameters = [by_id.get(id(leaf)) for leaf in leaves for _ in Arrays.of(leaf).values]
-        result, changes = selection.run(
+        parameters = [by_id.get(id(leaf)) for leaf in originals for _ in Arrays.of(leaf).values]
+        return selection.run(
             Program.trace(pure, state, parameters),
             plan.is_root and name == "__call__",
             lambda path: _state(modules[path]),
             lambda: _key(modules, arguments),
             *vars(module).get(TAP, (None,)),
         )
-        for index, value in changes.values.items():
-            compat.overwrite_nnx_variable(leaves[index], value)
-        if changes.graph is None:
-            return result
-        with nnx.merge_context(tag, False) as merging:
-            _, of_result = merging.unflatten(*changes.graph)
-        return Arrays.of(result, lambda leaf: isinstance(leaf, _Slot)).replaced(of_result)
 
-
-class _Slot:
-    """Stands for a module or a variable in a result, while that leaves the trace."""
-
-
-def _leaves(nodes: Any) -> list[Any]:
-    """The variables and the bare arrays, in the order of a flat state."""
-    return list(nnx.graph.flatten(nodes)[1].leaves)
-
-
-def _value(leaf: Any) -> Any:
-    return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
-
-
-def _freeze(copies: Any, frozen: Mapping[Any, Any]) -> None:
-    """What a transform around the call closed over cannot change, and so neither may its copy."""
-    for path, copy in nnx.iter_graph(copies) if frozen else ():
-        if path in frozen:
-            compat.nnx_freeze_like(copy, frozen[path])
+    return lift(transform, on_copies, [module, *nodes.values])
 
 
 @contextlib.contextmanager

@@ -109,7 +109,8 @@ class _Search(NamedTuple):
         if name in _ONE_TO_ONE:
             return operands
         if not inner:
-            reads = name in ("get", "swap")  # A mutable array may hold anything.
+            # A mutable array that is no parameter may hold anything.
+            reads = name in ("get", "swap") and not operands[0].parameters
             return [ACTIVATION if reads else _joined(operands)] * len(eqn.outvars)
 
         def run(index: int, inputs: list[Origin], times: int = 1) -> list[Origin]:

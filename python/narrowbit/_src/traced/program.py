@@ -21,7 +21,7 @@ _Test = Callable[[object], bool]
 
 
 def is_array(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    return isinstance(leaf, jax.Array | jax.Ref | np.ndarray | jax.ShapeDtypeStruct)
 
 
 class Arrays(NamedTuple):
