@@ -99,6 +99,16 @@ def test_a_pattern_names_a_module_or_a_parameter(skip):
     assert fates(model.apply, shapes(model), X)["embed/embedding"] == f"skip has {skip!r}"
 
 
+def test_a_stock_layer_is_quantized_on_learned_queries_too():
+    class Queries(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Einsum((32, 4), "qd,df->qf")(nn.Dense(32)(self.param("q", fixed, (8, 32))))
+
+    layers = nb.linen.list_layers(nb.linen.quantize_model(Queries(), CURRENT), X)
+    assert layers.quantized == ("Dense_0", "Einsum_0")
+
+
 def test_the_inner_of_two_quantized_models_decides():
     inner = nb.linen.quantize_model(Tied(), RECIPES["block"], skip="embed", **NARROW)
     model = nb.linen.quantize_model(nn.Sequential([inner, nn.Dense(4)]), CURRENT, **NARROW)

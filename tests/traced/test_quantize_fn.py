@@ -277,6 +277,14 @@ def test_wrong_calls_are_refused(call, error, message):
         call()
 
 
+def test_a_pattern_covers_the_keys_of_haiku():
+    def f(params, x):
+        return x @ params["mlp/linear"]["w"] @ params["head"]["w"]
+
+    params = {"mlp/linear": {"w": W}, "head": {"w": SQUARE}}
+    assert matmuls(quantize(f, CURRENT, skip="mlp"), params, X) == 1
+
+
 def test_without_a_recipe_nothing_changes():
     f = quantize(plain_layer, None)
     assert f.init_state(W, X) is None

@@ -91,6 +91,7 @@ def _call(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -
 
 
 def _quantized(bodies: Bodies, extras: Extras, *args: Any) -> list[Any]:
+    """One function for every `jit`, whose cache goes by the function."""
     return bodies.run(0, extras, *args)
 
 

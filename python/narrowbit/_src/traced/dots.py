@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
 from narrowbit._src.base.dtypes import DTYPES
 from narrowbit._src.base.limits import MAX_EXPERTS
 from narrowbit._src.cast.matrices import Axes
-from narrowbit._src.dense.contraction import Contraction, contract_together
+from narrowbit._src.dense.contraction import Call, Contraction, contract_together
 from narrowbit._src.dense.dot import dot_general
 from narrowbit._src.dense.options import Options
 from narrowbit._src.ragged.api import ragged_dot
@@ -23,7 +22,7 @@ Arguments = dict[str, Any]
 
 
 class Dot(NamedTuple):
-    eqn: core.JaxprEqn
+    eqn: Any
     w_side: int
     """Which of the equation's operands is the weight."""
 
@@ -41,7 +40,7 @@ class Dot(NamedTuple):
 
     @property
     def groups(self) -> int | None:
-        return int(self.eqn.invars[2].aval.shape[-1]) if self._ragged else None  # type: ignore[attr-defined]
+        return int(self.eqn.invars[2].aval.shape[-1]) if self._ragged else None
 
     @property
     def axes(self) -> tuple[Axes, Axes]:
@@ -74,7 +73,7 @@ class Dot(NamedTuple):
 
     def refusal(self) -> str | None:
         """Why narrowbit's ops cannot stand in for the equation."""
-        avals: list[Any] = [atom.aval for atom in (self.x, self.w, *self.eqn.outvars)]
+        avals = [atom.aval for atom in (self.x, self.w, *self.eqn.outvars)]
         if odd := [aval.dtype for aval in avals if aval.dtype not in DTYPES]:
             return f"it computes in {odd[0]}"
         if isinstance(self.eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
@@ -93,7 +92,7 @@ class Dot(NamedTuple):
         return form == (1, 2, 3, (1,), (), (0, 0)) and not has_offset and w.shape[0] <= MAX_EXPERTS
 
     @property
-    def _order(self) -> list[int]:
+    def order(self) -> list[int]:
         """For each axis of the equation's result, that of (batch, x's free axes, w's free axes)."""
         x, w = self.axes
         ours = [("x", a) for a in x.batch + x.free] + [("w", a) for a in w.free]
@@ -104,7 +103,7 @@ class Dot(NamedTuple):
 
     def _out_sharding(self, order: Sequence[int]) -> Any:
         """The result's sharding on explicit mesh axes, with its axes in our order."""
-        sharding = self.eqn.outvars[0].aval.sharding  # type: ignore[attr-defined]
+        sharding = self.eqn.outvars[0].aval.sharding
         if not sharding.mesh.explicit_axes:
             return None
         by_axis = dict(zip(order, sharding.spec, strict=True))
@@ -112,7 +111,7 @@ class Dot(NamedTuple):
 
     @property
     def _dtype(self) -> Any:
-        return self.eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+        return self.eqn.outvars[0].aval.dtype
 
     def ragged(self, x: Any, w: Any, sizes: Any, arguments: Arguments) -> jax.Array:
         w = w if self.axes[1].contracting == (1,) else w.mT
@@ -121,28 +120,28 @@ class Dot(NamedTuple):
 
     def tapped(self, tap: Callable[..., jax.Array], x: Any, w: Any, arguments: Arguments) -> Any:
         """Lets `tap(dot_general, *args, **kwargs)` run the matmul."""
-        (x_axes, w_axes), order = self.axes, self._order
+        (x_axes, w_axes), order = self.axes, self.order
         numbers = (x_axes.contracting, w_axes.contracting), (x_axes.batch, w_axes.batch)
         types = self.eqn.params["precision"], self._dtype
         sharding = self._out_sharding(order)
         y = tap(dot_general, x, w, numbers, *types, out_sharding=sharding, **arguments)
         return y.transpose(order)
 
-
-def together(x: Any, matmuls: Sequence[tuple[Dot, Any, Arguments]]) -> list[jax.Array]:
-    """The products of x with each entry's w, from shared casts of x."""
-    calls, x = [], jnp.asarray(x)
-    for dot, w, arguments in matmuls:
+    def call(self, x: jax.Array, w: jax.Array, arguments: Arguments) -> Call:
         options = Options(
             "dot_general",
             amax_axes=None,
             implementation=None,
-            precision=dot.eqn.params["precision"],
-            out_sharding=dot._out_sharding(dot._order),
+            precision=self.eqn.params["precision"],
+            out_sharding=self._out_sharding(self.order),
             **arguments,
         )
-        (x_axes, w_axes), w = dot.axes, jnp.asarray(w)
-        common = jnp.promote_types(x.dtype, w.dtype)
-        calls.append((options, Contraction(x, x_axes, w, w_axes, dot._dtype, common)))
-    results = zip(contract_together(calls), matmuls, strict=True)
-    return [y.transpose(dot._order) for y, (dot, _, _) in results]
+        (x_axes, w_axes), common = self.axes, jnp.promote_types(x.dtype, w.dtype)
+        return options, Contraction(x, x_axes, w, w_axes, self._dtype, common)
+
+
+def together(x: Any, matmuls: Sequence[tuple[Dot, Any, Arguments]]) -> list[jax.Array]:
+    """The products of x with each entry's w, from shared casts of x."""
+    x = jnp.asarray(x)
+    ys = contract_together([dot.call(x, jnp.asarray(w), own) for dot, w, own in matmuls])
+    return [y.transpose(dot.order) for y, (dot, _, _) in zip(ys, matmuls, strict=True)]

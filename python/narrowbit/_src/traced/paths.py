@@ -17,9 +17,12 @@ def path_text(path: Iterable[Any]) -> str:
 
 
 def leaf_path(keys: tuple[Any, ...]) -> Path:
-    """A pytree's key path, less the last step into a Linen box or an NNX variable."""
+    """A pytree's key path, less the last step into a Linen box or an NNX variable.
+
+    A key with slashes, as Haiku has them, counts as several.
+    """
     keys = keys[:-1] if keys[-1:] == (GetAttrKey("value"),) else keys
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+    return tuple(jax.tree_util.keystr(keys, simple=True, separator="/").split("/")) if keys else ()
 
 
 def checked_patterns(op: str, skip: str | Iterable[str]) -> tuple[str, ...]:

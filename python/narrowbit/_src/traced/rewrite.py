@@ -108,13 +108,10 @@ class Rewrite:
         with scopes.marked(scopes.DECIDED):
             if not sites[0].matmul.recipe:
                 return noted(_bound(eqn, read), (site.matmul for site in sites))
-            results = zip(self._quantized(eqns, sites, extras, read), sites, strict=True)
-            return [
-                noted(
-                    [checkpoint_name(y, _name(site)) if self.names_results else y], [site.matmul]
-                )[0]
-                for y, site in results
-            ]
+            ys = self._quantized(eqns, sites, extras, read)
+            if self.names_results:
+                ys = list(map(checkpoint_name, ys, map(_name, sites)))
+            return [noted([y], [site.matmul])[0] for y, site in zip(ys, sites, strict=True)]
 
     def _quantized(
         self, eqns: list[core.JaxprEqn], sites: list[Site], extras: Extras, read: Callable[..., Any]

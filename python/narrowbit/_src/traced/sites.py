@@ -4,7 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from narrowbit._src.recipes.recipe import DelayedScaling, Float8CurrentScaling, Recipe, quantizers
+from narrowbit._src.recipes.recipe import (
+    DelayedScaling,
+    Float8CurrentScaling,
+    Quantizer,
+    Recipe,
+    quantizers,
+)
 from narrowbit._src.traced import scopes
 from narrowbit._src.traced.bodies import Address
 from narrowbit._src.traced.dots import Dot
@@ -56,23 +62,11 @@ def site_of(found: Found, parameters: Sequence[Parameter]) -> Site | None:
     """None if the equation pairs no weight with an activation, or a pass has decided on it."""
     eqn, operands, place = found
     sides = [[parameters[index] for index in sorted(x.parameters)] for x in operands[:2]]
-    # A layer's input may be a weight too, as learned queries are. It is then made of more.
-    kernels = [
-        (len(sides[side]), -side, own)
-        for side in range(2)
-        for own in sides[side]
-        if place.mark == scopes.LAYER and own.path[-1:] == ("kernel",)
-    ]
-    plain = [side for side in range(2) if sides[side] and operands[1 - side].is_activation]
-    if place.mark == scopes.DECIDED or not (kernels or plain):
+    side, kernel = _weight_side(found, sides)
+    if side is None or place.mark == scopes.DECIDED or not (dot := Dot(eqn, side)).sums:
         return None
-    kernel = min(kernels, key=lambda entry: entry[:2], default=None)
-    side = -kernel[1] if kernel else plain[0]
     matrices = [own for own in sides[side] if own.ndim > 1] or sides[side]
-    first, dot = kernel[2] if kernel else matrices[0], Dot(eqn, side)
-    if not dot.sums:
-        return None
-    tokens, depth, features = dot.shape
+    first, (tokens, depth, features) = kernel or matrices[0], dot.shape
     is_narrow = not kernel and min(depth, features) < first.min_features
     reasons = (
         *(own.reason for own in matrices),
@@ -90,11 +84,24 @@ def site_of(found: Found, parameters: Sequence[Parameter]) -> Site | None:
     return Site(place.address, side, matmul, first.path, bool(kernel), loops, dot.groups)
 
 
+def _weight_side(found: Found, sides: list[list[Parameter]]) -> tuple[int | None, Parameter | None]:
+    """Which operand is the weight, given the parameters of each; and a stock layer's kernel."""
+    if found.place.mark == scopes.LAYER:
+        # A layer's input may be a weight too, as learned queries are. It then has more parameters.
+        for side in sorted((1, 0), key=lambda side: len(sides[side])):
+            for own in sides[side]:
+                if own.path[-1:] == ("kernel",):
+                    return side, own
+    weights = (side for side in (0, 1) if sides[side] and found.operands[1 - side].is_activation)
+    return next(weights, None), None
+
+
 def _with_current_scales(recipe: Recipe) -> Recipe:
     if isinstance(recipe, DelayedScaling):
         return Float8CurrentScaling(recipe.fp8_format, fast_accumulation=recipe.fast_accumulation)
 
-    def current(pair: object) -> object:
-        return pair and tuple(q and dataclasses.replace(q, scaling="current") for q in pair)  # type: ignore[attr-defined]
+    def current(cell: Quantizer | None) -> Quantizer | None:
+        return cell and dataclasses.replace(cell, scaling="current")
 
-    return Recipe(*map(current, (recipe.forward, recipe.input_grad, recipe.weight_grad)))  # type: ignore[arg-type]
+    pairs = recipe.forward, recipe.input_grad, recipe.weight_grad
+    return Recipe(*(pair and (current(pair[0]), current(pair[1])) for pair in pairs))
