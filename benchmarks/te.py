@@ -135,7 +135,7 @@ def _random_like(shapes: Any) -> Any:
         return normal(2 + seed, shape, jnp.bfloat16) * float(depth**-0.5)
 
     leaves, tree = jax.tree.flatten(shapes)
-    return tree.unflatten(leaf(seed, each.shape) for seed, each in enumerate(leaves))
+    return jax.tree.unflatten(tree, [leaf(seed, each.shape) for seed, each in enumerate(leaves)])
 
 
 def _compiled(module: nn.Module, params: Any, x: jax.Array, **options: Any) -> Any:

@@ -184,6 +184,43 @@ def test_a_layer_matches_plain_jax(name, native):
     assert_near(actual, both_passes(expected, *widened(arrays)), 3 * BOUNDS[dtype])
 
 
+def test_a_quantized_layer_shares_its_casts_and_adds_its_residuals(native):
+    layer = Layer(num_gqa_groups=2, scale_attn_logits=True, self_attn_mask_type="padding")
+    x, mask = X.astype(F32), ~plain.visible(IDS, IDS)
+    params = random_params(layer, x)
+    with te.autocast(True, recipe.DelayedScaling(amax_history_len=2)):
+        state = jax.tree.map(
+            lambda leaf: np.zeros(leaf.shape, F32), shapes_of(layer, x)["fp8_metas"]
+        )
+
+        def ours(params, x, state):
+            return layer.apply({"params": params, "fp8_metas": state}, x, None, mask)
+
+        *actual, following = jax.tree.leaves(
+            both_passes(ours, params, x, state), is_leaf=lambda node: isinstance(node, dict)
+        )
+    expected = both_passes(
+        lambda params, x: plain_layers.layer(layer, params, x, None, IDS, None), params, x
+    )
+    # The error of FP8, after the eight matmuls on the way to a gradient.
+    assert_near(jax.tree.leaves(actual), jax.tree.leaves(expected), 0.25)
+    query, kv = (following["attention"][name] for name in ("query", "kv"))
+    assert query["x_amax_history"][1] == kv["x_amax_history"][1] > 0
+    assert kv["kernel_amax_history"][1] == np.abs(params["attention"]["kv"]["kernel"]).max()
+
+
+@pytest.mark.parametrize("method", ["consecutive", "alternate"])
+def test_the_rotary_embedding_on_its_own(method):
+    x, layer = (
+        normal(2, 5, 3, 8, dtype=F32),
+        Layer(rotary_pos_emb_windows=(2, 50), rotary_pos_emb_group_method=method),
+    )
+    turned = jax.jit(
+        lambda x: te.flax.transformer.rotary_pos_emb(x.swapaxes(0, 1), (2, 50), True, method)
+    )(x)
+    assert_near(turned.swapaxes(0, 1), plain_layers._rotated(layer, x), 1e-5)
+
+
 @pytest.mark.parametrize("bidirectional", [True, False])
 def test_relative_biases_follow_the_buckets_of_t5(bidirectional):
     module, table = te.flax.RelativePositionBiases(32, 128, 2), normal(2, 32, dtype=F32)

@@ -19,7 +19,7 @@ from narrowbit.te.jax.cpp_extensions.activation import (
 from narrowbit.te.jax.cpp_extensions.gemm import CollectiveOpSet, noop_collective_op_set
 from narrowbit.te.jax.dense import dense
 from narrowbit.te.jax.layernorm import norm_arguments
-from narrowbit.te.jax.layernorm_dense import projected
+from narrowbit.te.jax.layernorm_dense import Weights, projected
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments, native_recipe
 from narrowbit.te.jax.quantize._quantizer import QuantizerSet, is_delayed, noop_quantizer_set
 from narrowbit.te.jax.sharding import LogicalAxes, result_sharding
@@ -110,6 +110,7 @@ def mlp(
     settings: Mapping[str, float] | None,
     transposed: bool,
     dropout: _Map | None = None,
+    add_input: bool = False,
 ) -> jax.Array:
     """As one native call, unless something must come between its parts."""
     params = ActivationParams.create(activation_type, **settings or {})
@@ -123,9 +124,10 @@ def mlp(
     is_plain = dropout is None and not any(map(_needs_values, (first, second)))
     # Without a cast there is nothing to fuse, and the native op runs these same parts.
     if native is not None and is_plain and len(recipes) == 1 and None not in recipes:
-        return _fused(source, first, second, native)
+        return _fused(source, first, second, native, add_input)
     hidden = activation(_multiplied(source, first, transposed), activation_type, None, params)
-    return _multiplied(Input(dropout(hidden) if dropout else hidden), second, transposed)
+    y = _multiplied(Input(dropout(hidden) if dropout else hidden), second, transposed)
+    return source.x + y if add_input else y
 
 
 def _needs_values(matmul: Matmul) -> bool:
@@ -139,11 +141,13 @@ def _multiplied(source: Input, matmul: Matmul, transposed: bool) -> jax.Array:
         y = dense(x, kernel, bias, ((-1,), (0,)), transposed, *axes, collectives, quantizer_set)
         y = y + adapter(x) if adapter else y
     else:
-        y = projected(source, kernel, bias, input_axes, kernel_axes, quantizer_set)
+        y = projected(source, Weights(kernel, bias, kernel_axes, quantizer_set), input_axes)
     return cast(jax.Array, checkpoint_name(y, name))
 
 
-def _fused(source: Input, first: Matmul, second: Matmul, native: narrowbit.Activation) -> jax.Array:
+def _fused(
+    source: Input, first: Matmul, second: Matmul, native: narrowbit.Activation, add_input: bool
+) -> jax.Array:
     own, other = (native_arguments(_OP, matmul.quantizer_set) for matmul in (first, second))
     own["recipe"] = dataclasses.replace(own["recipe"], hidden_name=first.checkpoint_name)
     own["state"] = own["state"], other["state"]
@@ -158,6 +162,7 @@ def _fused(source: Input, first: Matmul, second: Matmul, native: narrowbit.Activ
         kernels=(up, down),
         biases=(bias, second.bias),
         activation=native,
+        add_input=add_input,
         **own,
     )
     return cast(jax.Array, checkpoint_name(labelled(y, own["recipe"]), second.checkpoint_name))

@@ -13,7 +13,7 @@ from narrowbit.te.jax.dense import dense
 from narrowbit.te.jax.flax import _parameters
 from narrowbit.te.jax.flax._base import TransformerEngineBase
 from narrowbit.te.jax.flax._parameters import Initializer
-from narrowbit.te.jax.layernorm_dense import projected
+from narrowbit.te.jax.layernorm_dense import Weights, projected
 from narrowbit.te.jax.sharding import LogicalAxes
 
 
@@ -91,6 +91,32 @@ class LayerNormDenseGeneral(TransformerEngineBase):
         return y if self.depth_scaling is None else (y / self.depth_scaling).astype(y.dtype), normed
 
 
+class DenseWeights(DenseGeneral):
+    """Only declares the variables, without LoRA, for a caller that fuses the matmul."""
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> Weights:  # type: ignore[override]
+        return _weights(self, inputs.shape[-1:])
+
+
+class LayerNormDenseWeights(LayerNormDenseGeneral):
+    """Like `DenseWeights`, with the norm that is still to be applied."""
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> tuple[Input, Weights]:  # type: ignore[override]
+        return _parameters.matmul_input(self, inputs)[0], _weights(self, inputs.shape[-1:])
+
+
+def _weights(module: Any, depth: _parameters.Shape) -> Weights:
+    features, init = _parameters.as_tuple(module.features), _parameters.kernel_init(module)
+    kernel = _parameters.parameter(module, "kernel", init, depth + features, module.kernel_axes)
+    bias = _parameters.optional_bias(module, "bias", features, module.bias_axes)
+    quantizer_set = module.generate_quantizer_set(
+        quantization_checkpoint_name=module.quantization_checkpoint_name
+    )
+    return Weights(kernel, bias, module.kernel_axes, quantizer_set)
+
+
 def _project(module: Any, source: Input, input_axes: LogicalAxes) -> jax.Array:
     features, axes = _parameters.as_tuple(module.features), _parameters.as_tuple(module.axis)
     shape, init = source.x.shape, _parameters.kernel_init(module)
@@ -100,22 +126,18 @@ def _project(module: Any, source: Input, input_axes: LogicalAxes) -> jax.Array:
             f"is {shape}."
         )
     depth = tuple(shape[axis] for axis in axes)
-    kernel = _parameters.parameter(module, "kernel", init, depth + features, module.kernel_axes)
-    bias = _parameters.optional_bias(module, "bias", features, module.bias_axes)
+    weights = _weights(module, depth)
     adapter = _parameters.low_rank_adapter(module, "", init, depth, features, axes)
-    quantizer_set = module.generate_quantizer_set(
-        quantization_checkpoint_name=module.quantization_checkpoint_name
-    )
     if source.norm is not None and adapter is None and axes in ((-1,), (len(shape) - 1,)):
-        return projected(source, kernel, bias, input_axes, module.kernel_axes, quantizer_set)
+        return projected(source, weights, input_axes)
     x = source.values()
     y = dense(
         x,
-        kernel,
-        bias,
+        weights.kernel,
+        weights.bias,
         (axes, range(len(axes))),
         input_axes=input_axes,
-        kernel_axes=module.kernel_axes,
-        quantizer_set=quantizer_set,
+        kernel_axes=weights.kernel_axes,
+        quantizer_set=weights.quantizer_set,
     )
     return y + adapter(x) if adapter else y

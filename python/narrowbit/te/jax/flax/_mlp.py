@@ -75,6 +75,8 @@ class LayerNormMLP(TransformerEngineBase):
     transpose_batch_sequence: bool = False
     quantization_checkpoint_name: str | None = None
 
+    _adds_input = False
+
     @nn.compact
     def __call__(
         self, inputs: jax.Array, deterministic: bool = False
@@ -99,7 +101,14 @@ class LayerNormMLP(TransformerEngineBase):
                 rng_name=self.intermediate_dropout_rng_name,
             )
         settings, transposed = self.activation_params, self.transpose_batch_sequence
-        return mlp(source, first, second, functions, settings, transposed, dropout), normed
+        y = mlp(source, first, second, functions, settings, transposed, dropout, self._adds_input)
+        return y, normed
+
+
+class ResidualMLP(LayerNormMLP):
+    """Adds its input to its result, with no pass of its own."""
+
+    _adds_input = True
 
 
 def _matmuls(module: LayerNormMLP, hidden: int, slots: int) -> tuple[Matmul, Matmul]:

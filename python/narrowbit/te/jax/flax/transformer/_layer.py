@@ -11,11 +11,16 @@ import jax.numpy as jnp
 from narrowbit.te.jax import sharding
 from narrowbit.te.jax.attention._kinds import named
 from narrowbit.te.jax.flax._dropout import dropped
+from narrowbit.te.jax.flax._mlp import ResidualMLP
 from narrowbit.te.jax.flax.module import LayerNorm, LayerNormMLP
 from narrowbit.te.jax.flax.transformer._axes import token_axes
 from narrowbit.te.jax.flax.transformer._decoding import cached_tokens
-from narrowbit.te.jax.flax.transformer._lora import lora_fields
-from narrowbit.te.jax.flax.transformer._multi_head import CrossAttention, MultiHeadAttention
+from narrowbit.te.jax.flax.transformer._lora import _canonicalize_lora_scope, lora_fields
+from narrowbit.te.jax.flax.transformer._multi_head import (
+    CrossAttention,
+    MultiHeadAttention,
+    ResidualAttention,
+)
 from narrowbit.te.jax.flax.transformer._positions import RelativePositionBiases
 from narrowbit.te.jax.sharding import W_FSDP_AXES, W_JOINED_AXES, W_NO_SHARD_AXES, W_TP_AXES
 
@@ -136,7 +141,8 @@ class TransformerLayer(nn.Module):
             "score_mod_tensors": score_mod_tensors,
             "score_mod_bprop_tensors": score_mod_bprop_tensors,
         }
-        attention = MultiHeadAttention(
+        adds_itself = self._has_bare_residuals(deterministic)
+        attention = (ResidualAttention if adds_itself else MultiHeadAttention)(
             input_layernorm=not self.output_layernorm,
             attn_mask_type=self.self_attn_mask_type,
             attn_bias_type=self.self_attn_bias_type,
@@ -155,7 +161,7 @@ class TransformerLayer(nn.Module):
 
         x = self._constrained(inputs)
         block = attention(x, x, attention_mask, bias, decode=decode, **options)
-        x = self._added(x, *block, deterministic, self.drop_path)
+        x = block[0] if adds_itself else self._added(x, *block, deterministic, self.drop_path)
         if is_decoder and encoded is not None:
             block = CrossAttention(
                 attn_mask_type="padding",
@@ -164,12 +170,20 @@ class TransformerLayer(nn.Module):
                 **self._attention_fields(),
             )(x, encoded, encoder_decoder_mask, **options)
             x = self._added(x, *block, deterministic, drop_path=0.0)
-        branch, normed = self._mlp()(x, deterministic)
-        x = self._added(x, branch, normed, deterministic, self.drop_path)
+        branch, normed = self._mlp(ResidualMLP if adds_itself else LayerNormMLP)(x, deterministic)
+        x = branch if adds_itself else self._added(x, branch, normed, deterministic, self.drop_path)
         if self.output_layernorm:
             norm = LayerNorm(bias_axes=(W_NO_SHARD_AXES,), name="output_layernorm", **self._norm())
             x = norm(x)
         return x
+
+    @nn.nowrap
+    def _has_bare_residuals(self, deterministic: bool) -> bool:
+        """Whether nothing comes between a block's last matmul and the sum with its input."""
+        drops = not deterministic and (self.hidden_dropout or self.drop_path)
+        has_lora = any(_canonicalize_lora_scope(self.low_rank_adaptation_scope))
+        adds_normed = self.apply_residual_connection_post_layernorm
+        return not (drops or has_lora or adds_normed or sharding.is_mesh_available())
 
     @nn.nowrap
     def _attention_fields(self) -> dict[str, Any]:
@@ -204,9 +218,9 @@ class TransformerLayer(nn.Module):
         }
 
     @nn.nowrap
-    def _mlp(self) -> nn.Module:
+    def _mlp(self, kind: type[LayerNormMLP]) -> nn.Module:
         tokens = token_axes(self.transpose_batch_sequence)
-        return LayerNormMLP(
+        return kind(
             self.mlp_hidden_size,
             ln_bias_axes=(W_NO_SHARD_AXES,),
             kernel_init=self.mlp_kernel_init,

@@ -10,14 +10,21 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from narrowbit.te.jax import sharding
+from narrowbit.te.jax._input_norm import Input
 from narrowbit.te.jax.attention import canonicalize_attn_mask_type
 from narrowbit.te.jax.attention._masks import window_of
-from narrowbit.te.jax.flax.module import DenseGeneral, LayerNormDenseGeneral
+from narrowbit.te.jax.flax._dense import (
+    DenseGeneral,
+    DenseWeights,
+    LayerNormDenseGeneral,
+    LayerNormDenseWeights,
+)
 from narrowbit.te.jax.flax.transformer import _decoding
 from narrowbit.te.jax.flax.transformer._axes import token_axes
 from narrowbit.te.jax.flax.transformer._dot_product import DotProductAttention
 from narrowbit.te.jax.flax.transformer._lora import lora_fields
 from narrowbit.te.jax.flax.transformer._positions import rotary
+from narrowbit.te.jax.layernorm_dense import projected, projected_together
 from narrowbit.te.jax.sharding import W_FSDP_AXES, W_JOINED_AXES, W_NO_SHARD_AXES, W_TP_AXES
 
 _OP = "MultiHeadAttention"
@@ -80,6 +87,8 @@ class MultiHeadAttention(nn.Module):
     apply_residual_connection_post_layernorm: bool | None = None
     fuse_qkv: bool | None = None
 
+    _adds_input = False
+
     def __post_init__(self) -> None:
         if self.output_layernorm is not None:
             raise ValueError(
@@ -113,7 +122,7 @@ class MultiHeadAttention(nn.Module):
         It is self-attention if `inputs_q is inputs_kv`. To `decode`, initialize at the full length
         and then pass the next tokens; `mask` and `bias` may have their rows, or all.
         """
-        (query, key, value), normed = self._project(inputs_q, inputs_kv)
+        (query, key, value), normed, residual = self._project(inputs_q, inputs_kv)
         axis = 0 if self.transpose_batch_sequence else 1
         first = _decoding.cached_tokens(self) if decode else self._first_query()
         if self.enable_rotary_pos_emb:
@@ -155,15 +164,7 @@ class MultiHeadAttention(nn.Module):
         )
         if decode:
             attended = _decoding.nan_if_overfull(self, attended, axis)
-        out = DenseGeneral(
-            inputs_q.shape[-1],
-            kernel_init=self.kernel_init or _NORMAL,
-            kernel_axes=(W_TP_AXES, W_FSDP_AXES),
-            bias_axes=(W_NO_SHARD_AXES,),
-            input_axes=(*token_axes(self.transpose_batch_sequence), sharding.HIDDEN_TP_AXES),
-            name="out",
-            **self._dense_fields("output_proj"),
-        )(jax.lax.collapse(attended, 2))
+        out = self._project_back(jax.lax.collapse(attended, 2), inputs_q.shape[-1], residual)
         return checkpoint_name(out, "out_proj"), normed if self.return_layernorm_output else None
 
     @nn.nowrap
@@ -172,8 +173,10 @@ class MultiHeadAttention(nn.Module):
         return None
 
     @nn.nowrap
-    def _project(self, inputs_q: jax.Array, inputs_kv: jax.Array) -> tuple[list[jax.Array], Any]:
-        """The queries, keys and values by head, and the normalised input if anything needs it."""
+    def _project(
+        self, inputs_q: jax.Array, inputs_kv: jax.Array
+    ) -> tuple[list[jax.Array], Any, Any]:
+        """The queries, keys and values by head; the normalised input; and the residual to add."""
         heads, groups = self.num_attention_heads, self.num_gqa_groups or self.num_attention_heads
         if inputs_q.ndim != 3 or inputs_kv.ndim != 3:
             raise ValueError(
@@ -181,47 +184,76 @@ class MultiHeadAttention(nn.Module):
                 "[batch, length, width]."
             )
         is_self = inputs_q is inputs_kv
+        slots = (
+            {"query": 1, "kv": 2} if self.fuse_qkv_params else {"query": 1, "key": 1, "value": 1}
+        )
         if self.fuse_qkv_params and is_self and groups == heads:
-            qkv, normed = self._normed_projection("qkv", 3, self.return_layernorm_output)(inputs_q)
-            parts = jnp.unstack(checkpoint_name(qkv, "combined_qkv_proj"), axis=2)
+            slots = {"qkv": 3}
+        first, *others = (
+            self._projection_fields(name, count, groups if index else heads)
+            for index, (name, count) in enumerate(slots.items())
+        )
+        first |= self._norm_fields()
+        normed: Any = None
+        residual = None
+        if is_self and not self.return_layernorm_output and not first["enable_low_rank_adaptation"]:
+            source, own = LayerNormDenseWeights(**first)(inputs_q)
+            weights = [own, *(DenseWeights(**fields)(inputs_q) for fields in others)]
+            ys, residual = projected_together(
+                source, weights, first["dot_input_axes"], self._adds_input
+            )
         else:
             needs_normed = is_self or self.return_layernorm_output
-            query, normed = self._normed_projection("query", 1, needs_normed)(inputs_q)
-
-            def project(name: str, slots: int) -> Any:
-                dense = DenseGeneral(**self._projection_fields(name, slots, groups))
-                return dense(normed if is_self else inputs_kv)
-
-            if self.fuse_qkv_params:
-                key, value = jnp.unstack(
-                    checkpoint_name(project("kv", 2), "combined_kv_proj"), axis=2
-                )
-            else:
-                key, value = project("key", 1), project("value", 1)
-            parts = query, key, value
+            y, normed = LayerNormDenseGeneral(**first, return_layernorm_output=needs_normed)(
+                inputs_q
+            )
+            ys = [y, *(DenseGeneral(**own)(normed if is_self else inputs_kv) for own in others)]
+        parts: list[jax.Array] = []
+        for name, y in zip(slots, ys, strict=True):
+            is_joined = slots[name] > 1
+            parts += (
+                jnp.unstack(checkpoint_name(y, f"combined_{name}_proj"), axis=2)
+                if is_joined
+                else [y]
+            )
 
         axes = *token_axes(self.transpose_batch_sequence), sharding.HEAD_AXES, sharding.HIDDEN_AXES
         by_head = []
         for part, label in zip(parts, ("query_proj", "key_proj", "value_proj"), strict=True):
             part = checkpoint_name(part, label).reshape(*part.shape[:2], -1, self.head_dim)
             by_head.append(sharding.with_sharding_constraint_by_logical_axes(part, axes))
-        return by_head, normed
+        return by_head, normed, residual
 
     @nn.nowrap
-    def _normed_projection(self, name: str, slots: int, returns_normed: bool) -> nn.Module:
+    def _project_back(
+        self, attended: jax.Array, width: int, residual: jax.Array | None
+    ) -> jax.Array:
+        fields: dict[str, Any] = self._dense_fields("output_proj") | {
+            "features": width,
+            "kernel_init": self.kernel_init or _NORMAL,
+            "kernel_axes": (W_TP_AXES, W_FSDP_AXES),
+            "bias_axes": (W_NO_SHARD_AXES,),
+            "input_axes": (*token_axes(self.transpose_batch_sequence), sharding.HIDDEN_TP_AXES),
+            "name": "out",
+        }
+        if residual is None:
+            return DenseGeneral(**fields)(attended)
+        weights = DenseWeights(**fields)(attended)
+        return projected(Input(attended), weights, fields["input_axes"], residual)
+
+    @nn.nowrap
+    def _norm_fields(self) -> dict[str, Any]:
         split = token_axes(self.transpose_batch_sequence, self.enable_sequence_parallel)
-        return LayerNormDenseGeneral(
-            enable_layernorm=self.input_layernorm,
-            layernorm_type=self.layernorm_type,
-            epsilon=self.layernorm_epsilon,
-            zero_centered_gamma=self.zero_centered_gamma,
-            scale_axes=(W_NO_SHARD_AXES,),
-            ln_bias_axes=(W_NO_SHARD_AXES,),
-            return_layernorm_output=returns_normed,
-            layernorm_input_axes=(*split, sharding.HIDDEN_AXES),
-            dot_input_axes=(*token_axes(self.transpose_batch_sequence), sharding.HIDDEN_AXES),
-            **self._projection_fields(name, slots, self.num_attention_heads),
-        )
+        return {
+            "enable_layernorm": self.input_layernorm,
+            "layernorm_type": self.layernorm_type,
+            "epsilon": self.layernorm_epsilon,
+            "zero_centered_gamma": self.zero_centered_gamma,
+            "scale_axes": (W_NO_SHARD_AXES,),
+            "ln_bias_axes": (W_NO_SHARD_AXES,),
+            "layernorm_input_axes": (*split, sharding.HIDDEN_AXES),
+            "dot_input_axes": (*token_axes(self.transpose_batch_sequence), sharding.HIDDEN_AXES),
+        }
 
     @nn.nowrap
     def _projection_fields(self, name: str, slots: int, heads: int) -> dict[str, Any]:
@@ -255,6 +287,12 @@ class MultiHeadAttention(nn.Module):
     def _rotated(self, heads: jax.Array, first: Any) -> jax.Array:
         settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method
         return rotary(heads, first, *settings, bool(self.transpose_batch_sequence))
+
+
+class ResidualAttention(MultiHeadAttention):
+    """Self-attention without LoRA that adds its input to its result, with no pass of its own."""
+
+    _adds_input = True
 
 
 class CrossAttention(MultiHeadAttention):
