@@ -50,7 +50,7 @@ def main() -> None:
     with unshared, mock.patch.object(Caster, "write", _counted):
         runpy.run_path(str(_EXAMPLE), run_name="__main__")
     jax.effects_barrier()
-    counted = collections.defaultdict(list)
+    counted: dict[str, list[np.ndarray]] = collections.defaultdict(list)
     for (format, _), steps in _recasts.items():
         for name in (format, "all"):
             counted[name] += steps[_FIRST_STEP:]
