@@ -49,7 +49,8 @@ struct Cast {
   /// that it would serve badly is cast again: with its own amax and no margin.
   bool is_guess = false;
   /// For that check, the elements of a tensor on all shards; with groups, of a usual group.
-  int64_t whole_size = 0;
+  /// The default errs toward casting again.
+  int64_t whole_size = 256;
 };
 
 /// Everything that is wanted of the input, from one pass over it. Each result is optional.

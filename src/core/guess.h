@@ -58,10 +58,13 @@ NARROWBIT_INLINE bool guess_holds(float guess, const Cast& cast, const Peak& pea
                             : amax_is_within(range, 0x1p-8F, 61440.0F / 57344);
   // Only a tensor's own scale stores its amax exactly. That counts where most values lie at the
   // amax, and where a few outweigh the rest.
-  const bool is_ordinary = amax_is_within(peak.plateau, 17.0F / 16, tallest_spike(cast.whole_size));
+  const bool is_flat = peak.amax < multiply(peak.plateau, 17.0F / 16);
+  const bool is_spiky = peak.amax > multiply(peak.plateau, tallest_spike(cast.whole_size));
   // The bulk of the values must stay above the subnormal codes, whose error grows with the range.
-  const bool bulk_is_normal = range <= multiply(peak.plateau, is_e4m3 ? 0x1p13F : 0x1p26F);
-  return fits && is_ordinary && bulk_is_normal;
+  const bool sinks = range > multiply(peak.plateau, is_e4m3 ? 0x1p13F : 0x1p26F);
+  // In so few patches, a low plateau says nothing.
+  const bool is_tiny = cast.whole_size < 256;
+  return fits && !is_flat && (is_tiny || !(is_spiky || sinks));
 }
 
 /// What the check makes of one tensor of a copy that has `is_guess`.

@@ -68,6 +68,12 @@ TEST(GuessHolds, NotWhereItLeavesTheBulkSubnormal) {
   EXPECT_FALSE(guess_holds(8200, cast, {2000, 1}));
 }
 
+TEST(GuessHolds, ForATinyTensorWhateverItsLowPlateau) {
+  const Cast cast{.out = {kFp8}, .whole_size = 255};
+  EXPECT_TRUE(guess_holds(2, cast, {1, 0}));
+  EXPECT_FALSE(guess_holds(2, cast, {1, 1}));
+}
+
 /// A guess over the true amax, and whether it holds in E4M3 and in E5M2.
 struct Guess {
   float factor;

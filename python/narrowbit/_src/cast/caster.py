@@ -13,6 +13,7 @@ from narrowbit._src.cast.dequantize import Dequantize, DequantizeOperands
 from narrowbit._src.cast.ops import Amax, CastOperands, Quantize
 from narrowbit._src.cast.sources import Matrices, Source, Write, WriteOperands, has_weight_grads
 from narrowbit._src.formats.groups import Groups
+from narrowbit._src.formats.guess import TINY
 from narrowbit._src.formats.spread import Quantized, transposed
 from narrowbit._src.formats.table import FORMATS, Sharing
 from narrowbit._src.recipes.recipe import Quantizer
@@ -210,10 +211,11 @@ class Caster:
 
     def _whole_size(self, request: CastRequest) -> int:
         """`Copy.whole_size`, cut to what a handler's attribute holds."""
-        if request.groups:
-            return min(_USUAL_GROUP_ROWS * request.x.shape[-1], 2**30)
         shards = math.prod(map(jax.lax.axis_size, self._splitting_axes(request.x)))
-        return min(math.prod(request.x.shape) * shards, 2**30)
+        size = math.prod(request.x.shape) * shards
+        if request.groups and size >= TINY:
+            size = _USUAL_GROUP_ROWS * request.x.shape[-1]
+        return min(size, 2**30)
 
     def _splitting_axes(self, arrays: Any) -> tuple[str, ...]:
         """Those of `amax_axes` along which the arrays may differ."""

@@ -17,6 +17,8 @@ _LIMITS = {
     Element.E4M3: (2.0**-3, 464 / 448, 2.0**13),
     Element.E5M2: (2.0**-8, 61440 / 57344, 2.0**26),
 }
+# Below this many elements, a low plateau says nothing.
+TINY = 256
 _INFINITY_BITS = 0x7F800000
 _LEAST_GUESS = np.float32(2.0**-100)
 
@@ -50,11 +52,10 @@ def guess_holds(
 
     lowest, highest, above_plateau = _LIMITS[element]
     tallest_spike = 2.0 ** max(2, (size.bit_length() - 9) // 2)
-    serves = (
-        amax_is_within(covered, lowest, highest)
-        & amax_is_within(plateau, 17 / 16, tallest_spike)
-        & (covered <= plateau * np.float32(above_plateau))
-    )
+    serves = amax_is_within(covered, lowest, highest) & (amax >= plateau * np.float32(17 / 16))
+    if size >= TINY:
+        serves &= amax <= plateau * np.float32(tallest_spike)
+        serves &= covered <= plateau * np.float32(above_plateau)
     is_sound = (guess >= _LEAST_GUESS) & (covered >= _LEAST_GUESS) & jnp.isfinite(covered)
     return is_sound & (amax_is_within(covered, 127 / 128, 129 / 128) | serves)
 
