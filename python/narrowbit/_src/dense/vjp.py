@@ -24,7 +24,7 @@ from narrowbit._src.base.mesh import (
 from narrowbit._src.cast.caster import Caster, CastRequest, Operand
 from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.sources import Matrices, Normalized, Source
-from narrowbit._src.dense.product import Factors, MatmulSettings
+from narrowbit._src.dense.product import DenseProduct, Factors, MatmulSettings
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.recipes.resolved import Role, resolve
 from narrowbit._src.recipes.state import State, amaxes_in_use, next_state
@@ -265,6 +265,12 @@ def _multiplied(settings: MatmulSettings, gradient_of: Role | None, factors: Fac
     return with_automatic_axes(multiply, factors, out_sharding=lambda: result.spec)
 
 
+def _can_add_to_dx(settings: MatmulSettings) -> bool:
+    """Whether the matmul of dx takes a residual, which saves a pass to sum several."""
+    is_flat = settings.caster.spread_rank is None
+    return is_flat and settings.product == DenseProduct()
+
+
 def _step_backward(
     step: Step,
     saved: _StepResiduals,
@@ -285,7 +291,9 @@ def _step_backward(
         request = _request(settings, own, Role.DY, dy, groups)
         casts = settings.product.cast(settings, Role.DY, request)
         dy_for_dx, dy_for_dw = casts.rowwise, casts.columnwise
-        terms.append(_multiplied(settings, Role.X, Factors(dy_for_dx, own.w, groups)))
+        earlier = terms.pop() if terms and _can_add_to_dx(settings) else None
+        factors = Factors(dy_for_dx, own.w, groups, residual=earlier)
+        terms.append(_multiplied(settings, Role.X, factors))
         if x is None:
             x, dy_for_dw = _cast_again(settings, saved, dy_for_dw, groups)
         elif isinstance(x, Source):
