@@ -17,6 +17,8 @@ struct Rotation {
   const double* frequencies = nullptr;  ///< In radians.
   float amplitude = 1.0F;               ///< Multiplies the features that turn.
   const int32_t* positions = nullptr;   ///< One per row. Null stands for the row's index.
+  /// Pairs neighbours instead: features `offset + 2 * i` and `offset + 2 * i + 1`.
+  bool is_interleaved = false;
 };
 
 /// The heads of a projection. A matrix is a sequence, and a row a token's groups of heads.

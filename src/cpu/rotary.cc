@@ -35,12 +35,14 @@ class Rotor {
   }
 
   void turn(Floats& head) const {
-    float* const first = head.data() + heads_.rotation.offset;
-    float* const second = first + heads_.rotation.pairs;
-    for (int i = 0; i < heads_.rotation.pairs; ++i) {
-      const float turned = first[i] * cos_[i] - second[i] * sin_[i];
-      second[i] = second[i] * cos_[i] + first[i] * sin_[i];
-      first[i] = turned;
+    const Rotation& rotation = heads_.rotation;
+    const int step = rotation.is_interleaved ? 2 : 1;
+    float* const first = head.data() + rotation.offset;
+    float* const second = first + (rotation.is_interleaved ? 1 : rotation.pairs);
+    for (int i = 0, at = 0; i < rotation.pairs; ++i, at += step) {
+      const float turned = first[at] * cos_[i] - second[at] * sin_[i];
+      second[at] = second[at] * cos_[i] + first[at] * sin_[i];
+      first[at] = turned;
     }
   }
 

@@ -149,6 +149,7 @@ Heads decode_heads(Call& call, const ConstView& x) {
   if (!call.has("pairs")) return heads;
   Rotation& rotation = heads.rotation;
   rotation = {call.integer("pairs"), call.integer("offset"), nullptr, call.real("amplitude")};
+  rotation.is_interleaved = call.flag("interleaved");
   // JAX has no float64 by default.
   rotation.frequencies = static_cast<const double*>(
       call.array(kOperand, "frequencies", DataType::U32, int64_t{2} * rotation.pairs));

@@ -15,13 +15,15 @@ EPSILON = 1e-3
 BOUNDS = {jnp.bfloat16: 3e-3, jnp.float16: 4e-4, jnp.float32: 1e-6}
 
 
-def rotation_of(pairs, amplitude=1.0, offset=0):
-    return Rotation(tuple(5e5 ** (-np.arange(pairs) / pairs)), amplitude, offset)
+def rotation_of(pairs, amplitude=1.0, offset=0, is_interleaved=False):
+    return Rotation(tuple(5e5 ** (-np.arange(pairs) / pairs)), amplitude, offset, is_interleaved)
 
 
 def turned(heads, positions, rotation):
     pairs = len(rotation.frequencies)
     first, second = (slice(at, at + pairs) for at in (rotation.offset, rotation.offset + pairs))
+    if rotation.is_interleaved:
+        first, second = (slice(rotation.offset + i, rotation.offset + 2 * pairs, 2) for i in (0, 1))
     angles = np.multiply.outer(positions, rotation.frequencies)[:, :, None]
     points = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles)
     points *= rotation.amplitude
@@ -63,6 +65,7 @@ def assert_matches(ours, theirs, inputs, dtype):
         (128, rotation_of(64), False, jnp.bfloat16),
         (64, rotation_of(32, 1.3), True, jnp.float32),
         (72, rotation_of(16, 0.8, 24), True, jnp.float16),
+        (72, rotation_of(16, 0.8, 24, is_interleaved=True), False, jnp.bfloat16),
         (256, None, True, jnp.bfloat16),
         (10, rotation_of(3), True, jnp.float32),
     ],

@@ -82,16 +82,19 @@ class Lane {
     scales_ = (shape.tensors == 1 ? 0 : matrix / shape.batch) * 2 * heads.features + feature_;
 
     const Rotation& rotation = heads.rotation;
-    int pair = feature_ - rotation.offset;
-    if (!is_active_ || pair < 0 || pair >= 2 * rotation.pairs) return;
-    const bool is_first = pair < rotation.pairs;
-    if (!is_first) pair -= rotation.pairs;
-    to_partner_ = (is_first ? rotation.pairs : -rotation.pairs) / kFeatures;
+    const int start = feature_ - rotation.offset;
+    if (!is_active_ || start < 0 || start >= 2 * rotation.pairs) return;
+    turns_ = true;
+    const bool in_first_half = start < rotation.pairs;
+    to_partner_ = (in_first_half ? rotation.pairs : -rotation.pairs) / kFeatures;
+    const int start_in_half = in_first_half ? start : start - rotation.pairs;
     const int32_t position =
         rotation.positions == nullptr ? static_cast<int32_t>(token) : rotation.positions[row_];
 #pragma unroll
     for (int i = 0; i < kFeatures; ++i) {
-      __sincosf(angle_of(position, __ldg(rotation.frequencies + pair + i)), &sin_[i], &cos_[i]);
+      const int pair = rotation.is_interleaved ? (start + i) / 2 : start_in_half + i;
+      const bool is_first = rotation.is_interleaved ? i % 2 == 0 : in_first_half;
+      __sincosf(angle_of(position, __ldg(rotation.frequencies + pair)), &sin_[i], &cos_[i]);
       cos_[i] *= rotation.amplitude;
       sin_[i] *= rotation.amplitude * (is_first ? -direction : direction);
     }
@@ -131,12 +134,18 @@ class Lane {
   }
 
   __device__ __forceinline__ void turn(Features& x) const {
-    const int partner = static_cast<int>(threadIdx.x) + to_partner_;
+    Features others;
+    if (heads_.rotation.is_interleaved) {
 #pragma unroll
-    for (int i = 0; i < kFeatures; ++i) {
-      const float other = __shfl_sync(kAllLanes, x[i], partner);
-      if (to_partner_ != 0) x[i] = x[i] * cos_[i] + other * sin_[i];
+      for (int i = 0; i < kFeatures; ++i) others[i] = x[i ^ 1];
+    } else {
+      const int partner = static_cast<int>(threadIdx.x) + to_partner_;
+#pragma unroll
+      for (int i = 0; i < kFeatures; ++i) others[i] = __shfl_sync(kAllLanes, x[i], partner);
     }
+    if (!turns_) return;
+#pragma unroll
+    for (int i = 0; i < kFeatures; ++i) x[i] = x[i] * cos_[i] + others[i] * sin_[i];
   }
 
   /// Over the head.
@@ -196,8 +205,9 @@ class Lane {
   int feature_;
   bool is_active_;
   int64_t row_;
-  int64_t scales_;      ///< The offset of this lane's first scale.
-  int to_partner_ = 0;  ///< In lanes. Zero if this lane's features do not turn.
+  int64_t scales_;  ///< The offset of this lane's first scale.
+  bool turns_ = false;
+  int to_partner_ = 0;  ///< In lanes, where a pair lies in two halves.
   Features cos_ = {};
   Features sin_ = {};
 };

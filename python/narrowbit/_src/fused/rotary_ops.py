@@ -36,6 +36,8 @@ class Rotation:
     amplitude: float = 1.0
     """Multiplies the features that turn."""
     offset: int = 0
+    is_interleaved: bool = False
+    """Pairs neighbours instead: features `offset + 2 * i` and `offset + 2 * i + 1`."""
 
     def steps(self) -> tuple[np.ndarray, np.ndarray]:
         """Each frequency in units of 2^-32 turns: the whole units, and the rest.
@@ -56,10 +58,12 @@ class Rotation:
         cos, sin = jax.lax.optimization_barrier(
             (self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles))
         )
-        ends = self.offset + len(self.frequencies) * np.arange(3)
-        before, first, second, after = jnp.split(heads, ends, axis=-1)
-        pair = first * cos - second * sin, second * cos + first * sin
-        return jnp.concatenate([before, *pair, after], axis=-1)
+        pairs = len(self.frequencies)
+        before, turning, after = jnp.split(heads, [self.offset, self.offset + 2 * pairs], axis=-1)
+        axis, sizes = (-1, (pairs, 2)) if self.is_interleaved else (-2, (2, pairs))
+        first, second = jnp.unstack(turning.reshape(*turning.shape[:-1], *sizes), axis=axis)
+        pair = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis)
+        return jnp.concatenate([before, pair.reshape(turning.shape), after], axis=-1)
 
 
 class HeadOperands(NamedTuple):
@@ -123,6 +127,7 @@ class _HeadOp(Op[Operands]):
         attributes |= {
             "pairs": len(self.rotation.frequencies),
             "offset": self.rotation.offset,
+            "interleaved": self.rotation.is_interleaved,
             "amplitude": np.float32(self.rotation.amplitude),
             "positions": positions is not None,
         }

@@ -210,12 +210,7 @@ class MultiHeadAttention(nn.Module):
             ys = [y, *(DenseGeneral(**own)(normed if is_self else inputs_kv) for own in others)]
         parts: list[jax.Array] = []
         for name, y in zip(slots, ys, strict=True):
-            is_joined = slots[name] > 1
-            parts += (
-                jnp.unstack(checkpoint_name(y, f"combined_{name}_proj"), axis=2)
-                if is_joined
-                else [y]
-            )
+            parts += _slots(checkpoint_name(y, f"combined_{name}_proj")) if slots[name] > 1 else [y]
 
         axes = *token_axes(self.transpose_batch_sequence), sharding.HEAD_AXES, sharding.HIDDEN_AXES
         by_head = []
@@ -287,6 +282,11 @@ class MultiHeadAttention(nn.Module):
     def _rotated(self, heads: jax.Array, first: Any) -> jax.Array:
         settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method
         return rotary(heads, first, *settings, bool(self.transpose_batch_sequence))
+
+
+def _slots(joined: jax.Array) -> list[jax.Array]:
+    """Slices, since the gradient of `jnp.unstack` is a concatenation, which is slow on a GPU."""
+    return [joined[:, :, slot] for slot in range(joined.shape[2])]
 
 
 class ResidualAttention(MultiHeadAttention):

@@ -1,5 +1,6 @@
 """Position embeddings: T5's relative biases, and the rotary one."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,13 +76,9 @@ def rotary(
         return rotary(heads.swapaxes(0, 1), first, windows, method, False).swapaxes(0, 1)
     shortest, longest = windows
     turn = rotation(longest / shortest, Linear(shortest), heads.shape[3])
-    positions = jnp.arange(heads.shape[1], dtype=jnp.int32)[None] + (0 if first is None else first)
-    if method == "alternate":
-        return rotated(op, heads, positions, turn)
-    # The kernel pairs a head's halves. In plain JAX, the reordering fuses with the arithmetic.
-    halves = heads.reshape(*heads.shape[:3], -1, 2).mT.reshape(heads.shape)
-    halves = turn(halves.astype(jnp.float32), positions).astype(heads.dtype)
-    return halves.reshape(*heads.shape[:3], 2, -1).mT.reshape(heads.shape)
+    turn = dataclasses.replace(turn, is_interleaved=method == "consecutive")
+    positions = None if first is None else first + jnp.arange(heads.shape[1])[None]
+    return rotated(op, heads, positions, turn)
 
 
 def rotary_pos_emb(
