@@ -1,6 +1,7 @@
 """`quantize_fn`: the ways to write a matmul, the transforms around it, and its state and keys."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +57,18 @@ def test_every_way_to_write_a_matmul_gives_the_recipes_result():
 
     y, *gradients = oracle.layer(recipe, X, W, DY)
     assert_accurate((ys, dx / 5, dw / 5), (np.stack([y] * 5), *gradients))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [lambda w, x: x @ w.astype(F32).T, lambda w, x: jax.vmap(lambda x: w @ (w.T @ (w @ x)))(x)],
+    ids=["tied_head", "token_by_token"],
+)
+def test_no_transpose_is_written(f):
+    both = jax.jit(with_gradients(quantize(f, CURRENT)))
+    program = both.lower(DY, W.T, X).compile().as_text()
+    shapes = re.findall(r"= f32\[([\d,]+)]\S* (?:transpose|copy)\(", program)
+    assert not {"32,40", "40,32", "24,40", "40,24"} & {shape.removeprefix("1,") for shape in shapes}
 
 
 def test_batched_and_ragged_matmuls_are_those_of_the_ops():

@@ -25,6 +25,8 @@ class Dot(NamedTuple):
     eqn: Any
     w_side: int
     """Which of the equation's operands is the weight."""
+    w_minor_axis: int = -1
+    """The axis along which the weight's parameter lies in memory."""
 
     @property
     def x(self) -> Any:
@@ -127,7 +129,7 @@ class Dot(NamedTuple):
         y = tap(dot_general, x, w, numbers, *types, out_sharding=sharding, **arguments)
         return y.transpose(order)
 
-    def call(self, x: jax.Array, w: jax.Array, arguments: Arguments) -> Call:
+    def call(self, x: jax.Array, x_axes: Axes, w: jax.Array, arguments: Arguments) -> Call:
         options = Options(
             "dot_general",
             amax_axes=None,
@@ -136,12 +138,25 @@ class Dot(NamedTuple):
             out_sharding=self._out_sharding(self.order),
             **arguments,
         )
-        (x_axes, w_axes), common = self.axes, jnp.promote_types(x.dtype, w.dtype)
+        # The casts read either order. This one undoes a `w.T`, which XLA would otherwise write, and
+        # whose gradient it would transpose back.
+        w_axes = self.axes[1]
+        w, w_axes = _arranged(w, w_axes, w.ndim + self.w_minor_axis not in w_axes.free)
+        common = jnp.promote_types(x.dtype, w.dtype)
         return options, Contraction(x, x_axes, w, w_axes, self._dtype, common)
+
+
+def _arranged(x: jax.Array, axes: Axes, depth_last: bool) -> tuple[jax.Array, Axes]:
+    """`x` with its batch axes first, and its contracting axes last or else next."""
+    inner = axes.free + axes.contracting if depth_last else axes.contracting + axes.free
+    order = axes.batch + inner
+    moved = (tuple(map(order.index, group)) for group in (axes.contracting, axes.batch))
+    return x.transpose(order), Axes(axes.extents(order), *moved)
 
 
 def together(x: Any, matmuls: Sequence[tuple[Dot, Any, Arguments]]) -> list[jax.Array]:
     """The products of x with each entry's w, from shared casts of x."""
-    x = jnp.asarray(x)
-    ys = contract_together([dot.call(x, jnp.asarray(w), own) for dot, w, own in matmuls])
+    # Tokens come first, as in our results, so that a chain of `w @ x` writes no transposes.
+    x, x_axes = _arranged(jnp.asarray(x), matmuls[0][0].axes[0], depth_last=True)
+    ys = contract_together([dot.call(x, x_axes, jnp.asarray(w), own) for dot, w, own in matmuls])
     return [y.transpose(dot.order) for y, (dot, _, _) in zip(ys, matmuls, strict=True)]

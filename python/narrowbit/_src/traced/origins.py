@@ -10,8 +10,16 @@ from narrowbit._src.base import compat
 from narrowbit._src.traced import bodies, scopes
 from narrowbit._src.traced.bodies import Address
 
-# Each result of these comes from the operand with its index, and from no other.
-_ONE_TO_ONE = ("optimization_barrier", "device_put", "narrowbit_note")
+# Each result of these is the operand with its index, in the same shape.
+_ONE_TO_ONE = (
+    "convert_element_type",
+    "device_put",
+    "name",
+    "narrowbit_note",
+    "optimization_barrier",
+    "pvary",
+    "sharding_constraint",
+)
 
 
 class Loop(NamedTuple):
@@ -28,6 +36,8 @@ class Origin(NamedTuple):
     is_activation: bool = False
     loops: frozenset[Loop] = frozenset()
     """The enclosing scans in whose steps a weight or a constant differs."""
+    minor_axis: int = -1
+    """The axis, counted from the end, that was the last one before any transposes."""
 
 
 CONSTANT, ACTIVATION = Origin(), Origin(is_activation=True)
@@ -63,7 +73,7 @@ def find(program: Any, inputs: list[Origin], primitives: Iterable[str]) -> list[
 
 
 def _joined(origins: Iterable[Origin]) -> Origin:
-    parameters, is_activation, loops = zip(CONSTANT, *origins, strict=True)
+    parameters, is_activation, loops, _ = zip(CONSTANT, *origins, strict=True)
     if any(is_activation):
         return ACTIVATION
     return Origin(frozenset().union(*parameters), False, frozenset().union(*loops))
@@ -108,6 +118,10 @@ class _Search(NamedTuple):
         name, inner = eqn.primitive.name, bodies.bodies_of(eqn)
         if name in _ONE_TO_ONE:
             return operands
+        if name == "transpose" and eqn.params["permutation"]:
+            order = list(eqn.params["permutation"])
+            minor_axis = order.index(operands[0].minor_axis % len(order)) - len(order)
+            return [operands[0]._replace(minor_axis=minor_axis)]
         if not inner:
             # A mutable array that is no parameter may hold anything.
             reads = name in ("get", "swap") and not operands[0].parameters

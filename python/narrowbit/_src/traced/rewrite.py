@@ -116,7 +116,9 @@ class Rewrite:
     def _quantized(
         self, eqns: list[core.JaxprEqn], sites: list[Site], extras: Extras, read: Callable[..., Any]
     ) -> list[jax.Array]:
-        each = [Dot(eqn, site.w_side) for eqn, site in zip(eqns, sites, strict=True)]
+        each = [
+            Dot(eqn, site.w_side, site.w_minor_axis) for eqn, site in zip(eqns, sites, strict=True)
+        ]
         matmuls = [
             (dot, read(dot.w), _arguments(site, extras))
             for dot, site in zip(each, sites, strict=True)

@@ -38,6 +38,7 @@ class Site(NamedTuple):
 
     address: Address
     w_side: int
+    w_minor_axis: int
     matmul: Matmul
     path: Path
     """That of the weight's first parameter, or for a layer, of its kernel."""
@@ -80,8 +81,10 @@ def site_of(found: Found, parameters: Sequence[Parameter]) -> Site | None:
     names = tuple(path_text(own.path) for own in matrices)
     tokens *= place.repeats_within_barrier
     matmul = Matmul(names, tokens, depth, features, None if reason else first.recipe, reason)
-    loops = tuple(sorted(operands[side].loops))
-    return Site(place.address, side, matmul, first.path, bool(kernel), loops, dot.groups)
+    loops, minor_axis = tuple(sorted(operands[side].loops)), operands[side].minor_axis
+    return Site(
+        place.address, side, minor_axis, matmul, first.path, bool(kernel), loops, dot.groups
+    )
 
 
 def _weight_side(found: Found, sides: list[list[Parameter]]) -> tuple[int | None, Parameter | None]:
