@@ -79,6 +79,17 @@ def test_a_tied_head_is_quantized_and_the_state_keeps_its_tree():
     assert list(variables[STATE]) == ["dense"]
 
 
+def test_a_boxed_state_under_a_name_with_a_slash_is_found():
+    class Named(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(4, name="in/out")(x)
+
+    model = nb.linen.quantize_model(Named(), DELAYED)
+    boxed = jax.tree.map(lambda x: nn.Partitioned(x, (None,) * x.ndim), shapes(model))
+    assert fates(model.apply, boxed, X) == {"in/out/kernel": DELAYED}
+
+
 def test_a_module_with_a_narrow_and_a_wide_matrix_is_listed_by_parameter():
     class Routed(nn.Module):
         @nn.compact

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -14,6 +14,7 @@ from narrowbit._src.flax import selection
 from narrowbit._src.flax.linen_layers import FLAG, STATE_NAMES, Region, prepared, region_of
 from narrowbit._src.flax.linen_state import COLLECTION, rounding_key
 from narrowbit._src.recipes.recipe import is_stochastic, quantizers
+from narrowbit._src.recipes.state_trees import is_state
 from narrowbit._src.traced import scopes
 from narrowbit._src.traced.paths import Path, leaf_path
 from narrowbit._src.traced.program import Arrays, Program, is_array
@@ -91,22 +92,24 @@ def _transform(
 ) -> Any:
     plan = region.plan
 
-    def parameter(keys: Any, array: Any) -> Parameter | None:
+    def located(keys: Any) -> tuple[str, Path]:
+        """A variable's collection, and its path from the root of all modules."""
         scope, collection, *below = leaf_path(keys)
-        path, depth = (*roots[int(scope)], *below), len(region.root)
+        return collection, (*roots[int(scope)], *below)
+
+    def parameter(keys: Any, array: Any) -> Parameter | None:
+        (collection, path), depth = located(keys), len(region.root)
         if collection != "params" or path[:depth] != region.root:
             return None
         reason = plan.reason_to_skip(path[depth:])
         return Parameter(path, array.ndim, plan.recipe, plan.min_features, reason)
 
+    nodes = jax.tree.leaves_with_path(variables, is_leaf=is_state)
+    states = {located(keys): nn.unbox(node) for keys, node in nodes if is_state(node)}
+
     def state_of(layer: Path) -> Any:
-        root, own = next(
-            x for x in zip(roots, variables, strict=True) if layer[: len(x[0])] == x[0]
-        )
-        node: Mapping[str, Any] = own
-        for name in (COLLECTION, *layer[len(root) :]):
-            node = node.get(name, {})
-        return next((nn.unbox(node[x])["state"] for x in STATE_NAMES.values() if x in node), None)
+        places = ((COLLECTION, (*layer, name, "state")) for name in STATE_NAMES.values())
+        return next(filter(None, map(states.get, places)), None)
 
     def key() -> jax.Array | None:
         return rounding_key(module, plan.recipe) if is_stochastic(plan.recipe) else None
