@@ -35,6 +35,8 @@ class Region(NamedTuple):
 
 
 REGIONS = {
+    "step": Region(tables.whole_step, ["llama-1b", "llama-1b-scan"]),
+    "head": Region(tables.against_peers, ["head"]),
     "dense": Region(tables.against_peers, _DENSE),
     "residuals": Region(tables.against_peers, ["residuals"]),
     "dense-sweep": Region(tables.dense_sweep, ["dense-sweep"]),

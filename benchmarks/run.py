@@ -18,9 +18,11 @@ import context
 import dense
 import fused
 import grouped
+import loss
 import moe
 import records
 import startup
+import step
 import sweeps
 import te
 from measure import Result
@@ -31,6 +33,8 @@ _GPU_WORKLOADS = (
     "residuals",
     "fused",
     *block.WORKLOADS,
+    "head",
+    *step.WORKLOADS,
     "startup",
     *grouped.GPU_SHAPES,
     *moe.LAYERS,
@@ -60,6 +64,10 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return sweeps.run(workload, rounds)
     if workload == "startup":
         return startup.run(workload, rounds)
+    if workload in step.WORKLOADS:
+        return step.run(workload, rounds)
+    if workload == "head" or (kind == "head" and len(shape) == 3 and all(shape)):
+        return loss.run(workload, rounds, loss.Shape(*shape) if extents else None)
     if workload == "te":
         return te.run(workload, rounds)
     if on_gpu and workload in grouped.GPU_SHAPES:
@@ -107,7 +115,8 @@ def main() -> None:
         help=f"on a GPU {', '.join(_GPU_WORKLOADS)}; on a CPU {', '.join(_CPU_WORKLOADS)}; or a "
         "shape, as dense:TOKENSxINxOUT, moe:EXPERTSxTOKENSxINxOUT, casts:ROWSxCOLUMNS, "
         "fused:ROWSxCOLUMNS, block:BATCHxLENGTHxHEADSxKEYHEADSxHEADWIDTHxMLPWIDTH, "
-        "moe-layer:EXPERTSxTOPKxTOKENSxWIDTHxEXPERTWIDTH or "
+        "moe-layer:EXPERTSxTOPKxTOKENSxWIDTHxEXPERTWIDTH, "
+        "head:TOKENSxWIDTHxVOCABULARY or "
         "attn:BATCHxLENGTHxHEADSxKEYHEADSxWIDTHxVALUEWIDTH[xWINDOW] "
         "(default: all for this machine)",
     )

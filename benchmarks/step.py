@@ -3,8 +3,10 @@
 The parameters are float32, with clipping, AdamW and a donated state, and nothing is rematerialised.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -22,14 +24,11 @@ class Shape(NamedTuple):
     vocabulary: int
     block: block.Shape
 
-    @property
-    def tokens(self) -> int:
-        return self.block.batch * self.block.length
-
 
 GPU_SHAPE = Shape(16, 128256, block.Shape(4, 4096, 32, 8, 64, 8192))
 CPU_SHAPE = Shape(2, 500, block.CPU_SHAPE)
 
+WORKLOADS = "llama-1b", "llama-1b-scan"
 BF16 = "Flax bf16"
 _DTYPE = jnp.bfloat16
 _STATE = "_overwrite_with_gradient"
@@ -59,7 +58,8 @@ def _optax_loss(x: jax.Array, embedding: jax.Array, labels: jax.Array) -> jax.Ar
     return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
 
 
-class FusedLoss(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FusedLoss:
     recipe: nb.Recipe | None
 
     def __call__(self, x: jax.Array, embedding: jax.Array, labels: jax.Array) -> jax.Array:
@@ -135,9 +135,14 @@ def _block_params(seed: int, shape: block.Shape, as_ours: bool) -> Any:
     shapes = jax.eval_shape(_flax_block(shape).init, jax.random.key(0), x)["params"]
     leaves, tree = jax.tree.flatten(shapes)
     # Flax's own initialisers take long to compile.
-    params = tree.unflatten(
-        jnp.ones(leaf.shape) if leaf.ndim == 1 else 0.02 * normal(seed + i, leaf.shape, jnp.float32)
-        for i, leaf in enumerate(leaves)
+    params = jax.tree.unflatten(
+        tree,
+        [
+            jnp.ones(leaf.shape)
+            if leaf.ndim == 1
+            else 0.02 * normal(seed + i, leaf.shape, jnp.float32)
+            for i, leaf in enumerate(leaves)
+        ],
     )
     return {"block": block._as_ours(shape, params) if as_ours else params}
 
@@ -173,12 +178,16 @@ class Training:
     """Each call takes a step, and returns its loss and the norm of its gradient."""
 
     def __init__(self, model: Llama, shape: Shape, options: Any = None) -> None:
-        self.arrays, self.batch = _first_arrays(model, shape), _batch(shape)
+        self.first_arrays, self.batch = (
+            functools.partial(_first_arrays, model, shape),
+            _batch(shape),
+        )
         step = jax.jit(functools.partial(_step, model), donate_argnums=0)
-        self.compiled = step.lower(self.arrays, self.batch).compile(options)
+        self.compiled = step.lower(jax.eval_shape(self.first_arrays), self.batch).compile(options)
+        self.arrays = None
 
     def __call__(self) -> jax.Array:
-        self.arrays, checks = self.compiled(self.arrays, self.batch)
+        self.arrays, checks = self.compiled(self.arrays or self.first_arrays(), self.batch)
         return checks  # type: ignore[no-any-return]
 
 
@@ -188,32 +197,33 @@ class Measured(NamedTuple):
     checks: list[float]
 
 
-def measured(model: Llama, shape: Shape, rounds: int) -> Measured:
-    """Models are timed one after the other, since a card may not hold two."""
-    training = Training(model, shape)
+def measured(training: Training, rounds: int) -> Measured:
+    """Frees the model's arrays afterwards, since a card may not hold two."""
     checks = training().tolist()
     memory: Any = training.compiled.memory_analysis()
     times = median_milliseconds({"step": training}, rounds)
+    training.arrays = None
     return Measured(times["step"], memory.temp_size_in_bytes / 2**20, checks)
 
 
 @functools.cache
-def _peer(shape: Shape, rounds: int) -> Measured:
-    return measured(Llama(shape, _flax_block), shape, rounds)
+def _peer(shape: Shape) -> Training:
+    return Training(Llama(shape, _flax_block), shape)
 
 
-def run(workload: str, rounds: int, only: Collection[str] | None = None) -> Iterator[Result]:
+def run(workload: str, rounds: int) -> Iterator[Result]:
     shape = GPU_SHAPE if jax.default_backend() == "gpu" else CPU_SHAPE
-    peer = _peer(shape, rounds)
-    extents = shape.layers, shape.vocabulary, *shape.block
-    for name, model in models(shape)[workload].items():
-        if only is not None and name not in only:
-            continue
-        ours = measured(model, shape, rounds)
+    variants = models(shape)[workload]
+    # Each takes a minute to compile.
+    with ThreadPoolExecutor() as pool:
+        compiling = pool.submit(_peer, shape)
+        trainings = list(pool.map(lambda model: Training(model, shape), variants.values()))
+    peer, extents = measured(compiling.result(), rounds), (*shape[:2], *shape.block)
+    for name, training in zip(variants, trainings, strict=True):
+        ours = measured(training, rounds)
         for actual, expected, bound in zip(ours.checks, peer.checks, _ERROR_BOUNDS, strict=True):
             if not abs(actual / expected - 1) <= bound:
                 raise AssertionError(f"{name} is wrong: it gives {ours.checks}, not {peer.checks}.")
-        yield Result(
-            workload, name, BF16, "ms", ours.milliseconds, peer.milliseconds, shape=extents
-        )
+        times = ours.milliseconds, peer.milliseconds
+        yield Result(workload, name, BF16, "ms", *times, shape=extents)
         yield Result(workload, f"{name}, memory", BF16, "MiB", ours.mebibytes, peer.mebibytes)

@@ -1,5 +1,6 @@
 """Records as Markdown."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -167,6 +168,35 @@ def attention_sweep(records: Sequence[Record]) -> str:
         for feature, own in group_by(records, lambda r: r.variant).items()
     ]
     return f"![cuDNN's time over ours, by feature](charts/attn-sweep.svg)\n\n{_table(rows)}"
+
+
+def whole_step(records: Sequence[Record]) -> str:
+    """Each time is followed by its memory, and all have the same peer."""
+    titles = {
+        ("llama-1b", "fused FP8 loss"): "Our layers and our loss",
+        ("llama-1b", "fused loss"): "Our layers, and our loss in bf16",
+        ("llama-1b", "Optax's loss"): "Our layers, and Optax's loss",
+        ("llama-1b-scan", "Optax's loss"): "The same under `nn.scan`",
+        ("llama-1b", "one line, delayed"): "Plain Flax under `quantize_model`",
+    }
+    _, _, batch, length, *_ = records[0].shape
+
+    def row(title: str, milliseconds: float, mebibytes: float, ratio: float) -> dict[str, str]:
+        return {
+            "Model": title,
+            "Tokens a second": f"{round(1e3 * batch * length / milliseconds, -2):,.0f}",
+            "Step": _amount(milliseconds, "ms"),
+            "Ratio": f"{ratio:.2f}",
+            "Memory": _amount(mebibytes / 1024, "GiB"),
+        }
+
+    pairs = {(r.workload, r.variant): (r, memory) for r, memory in itertools.pairwise(records)}
+    rows = [row("Plain Flax in bf16", records[0].peer_value, records[1].peer_value, 1)]
+    for key, title in titles.items():
+        if key in pairs:
+            time, memory = pairs[key]
+            rows.append(row(title, time.ours_value, memory.ours_value, time.ratio))
+    return _table(rows)
 
 
 def headline(title: str, records: Sequence[Record]) -> str:

@@ -93,7 +93,7 @@ Status fused(const FusedArgs& args, const ParallelFor& parallel_for);
 namespace cuda {
 /// Gives `values` of any source. The other results need bfloat16, and of a gated gradient, halves
 /// that are a multiple of 128 wide. Copies must share a format: kNv, or without the Hadamard
-/// transform and stochastic rounding, kTensor or E4M3 with kBlock1x128 or kMx.
+/// transform and stochastic rounding, kTensor, kBlock1x128 or kMx.
 Status fused(const FusedArgs& args, Stream stream);
 }  // namespace cuda
 

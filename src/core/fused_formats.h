@@ -9,8 +9,7 @@ namespace narrowbit {
 constexpr bool has_fused_kernel(Format format, bool is_plain) {
   if (format.scaling == Scaling::kNv) return true;
   const bool has_blocks = format.scaling == Scaling::kBlock1x128 || format.scaling == Scaling::kMx;
-  return is_plain &&
-         (format.scaling == Scaling::kTensor || (has_blocks && format.element == Element::kE4M3));
+  return is_plain && (format.scaling == Scaling::kTensor || has_blocks);
 }
 
 }  // namespace narrowbit

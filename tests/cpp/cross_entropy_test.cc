@@ -49,14 +49,14 @@ void serially(int64_t count, const std::function<void(int64_t)>& task) {
 
 class CrossEntropyTest : public BackendTest {
  protected:
-  Status run(const CrossEntropyArgs& args) {
+  static Status run(const CrossEntropyArgs& args) {
 #ifdef NARROWBIT_TEST_CUDA
     if (GetParam().make == make_cuda_backend) return cuda::cross_entropy(args, nullptr);
 #endif
     return cpu::cross_entropy(args, serially);
   }
 
-  Status run(const FusedArgs& args) {
+  static Status run(const FusedArgs& args) {
 #ifdef NARROWBIT_TEST_CUDA
     if (GetParam().make == make_cuda_backend) return cuda::fused(args, nullptr);
 #endif

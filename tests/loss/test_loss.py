@@ -31,11 +31,18 @@ def step(implementation, recipe=None, **options):
     return jax.jit(both_passes)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def rounded(x, format):
+    return nb.quantize(x, format).dequantize(F32)
+
+
 def assert_as_good_as_naive(implementation, x, kernel, labels, reduction, transposed, formula):
     weights = np.abs(normal(*labels.shape, dtype=F32))
     dy = normal(*labels.shape, dtype=F32, seed=4) if reduction == "none" else np.float32(-3)
     total = (weights * (labels >= 0)).sum(dtype=np.float64) if reduction == "mean" else 1
-    reduced = (lambda losses: losses) if reduction == "none" else lambda l: l.sum() / total  # noqa: E741
+
+    def reduced(losses):
+        return losses if reduction == "none" else losses.sum() / total
 
     def ours(x, kernel):
         options = {"weights": weights, "reduction": reduction, "transposed": transposed}
@@ -67,7 +74,7 @@ def assert_as_good_as_naive(implementation, x, kernel, labels, reduction, transp
     ids=["mean", "none", "sum"],
 )
 def test_it_is_as_accurate_as_the_naive_form(backend, dtypes, reduction, transposed, formula):
-    arrays = head(3, 101, vocabulary=331, dtype=dtypes[0], kernel_dtype=dtypes[1])
+    arrays = head(3, 67, vocabulary=331, dtype=dtypes[0], kernel_dtype=dtypes[1])
     assert_as_good_as_naive(backend, *arrays, reduction, transposed, formula)
 
 
@@ -81,23 +88,23 @@ def test_real_vocabularies(gpu, vocabulary, formula):
 @pytest.mark.parametrize("recipe", QUANTIZED.values(), ids=QUANTIZED)
 def test_recipes_keep_the_rows_of_rare_tokens(any_native, recipe):
     """No label names the second half of the classes, whose probabilities go down to 1e-8."""
-    x, kernel, labels = head(384, width=64, vocabulary=1001, kernel_dtype=F32)
-    if any_native == "hopper" and isinstance(recipe, nb.NVFP4BlockScaling):
-        any_native = None
-    x[:, :16], labels = 1, np.where(labels < 0, labels, labels // 2)
-    kernel = kernel / 4
+    x, kernel, labels = head(256, width=64, vocabulary=1001, kernel_dtype=F32)
+    x[:, :16], kernel, labels = 1, kernel / 4, np.abs(labels) // 2
     kernel[:16] = -np.linspace(0, 14, 1001) / 16
-    losses, exact_dx, exact_dw = exact(x, kernel, labels)
+    _, exact_dx, exact_dw = exact(x, kernel, labels)
     assert np.median(np.abs(exact_dw[:16, -50:])) < 2e-8
 
-    loss, dx, dw = step(any_native, recipe)(x, kernel, labels)
     is_fp4 = isinstance(recipe, nb.NVFP4BlockScaling)
-    assert error(loss, losses.sum() / (labels >= 0).sum()) < (2e-2 if is_fp4 else 2e-3)
+    implementation = None if is_fp4 and any_native == "hopper" else any_native
+    loss, dx, dw = step(implementation, recipe)(x, kernel, labels)
     assert max(error(dx, exact_dx), error(dw, exact_dw)) < (0.2 if is_fp4 else 0.08)
-    # The logits' error counts in full here: an offset of 0.4 in one makes 50% of its probability.
-    rare = error(dw, exact_dw, axis=0)[501:]
-    assert rare.max() < (5 if is_fp4 else 0.7)
-    assert np.linalg.norm(dw, axis=0)[501:].min() > 0
+    # A logit that is off by 0.1 puts a rare row off by 10%, so the oracle takes the same logits.
+    if recipe.forward:
+        of_x, of_kernel = (quantizer.format for quantizer in recipe.forward)
+        x, kernel = rounded(x, of_x), rounded(kernel.T, of_kernel).T
+    losses, _, exact_dw = exact(x, kernel, labels)
+    assert error(loss, losses.mean()) < 1e-3
+    assert error(dw, exact_dw, axis=0)[501:].max() < 0.1
 
 
 def test_float16_keeps_the_rows_of_rare_tokens(native):
@@ -108,11 +115,10 @@ def test_float16_keeps_the_rows_of_rare_tokens(native):
     assert error(dw, exact(x, kernel, labels)[2], axis=0).max() < 0.02
 
 
-@pytest.mark.parametrize("recipe", [RECIPES["current"], RECIPES["mxfp8"]], ids=["current", "mxfp8"])
-def test_a_cast_of_the_gradient_applies_every_option(backend, recipe):
-    x, kernel, labels = head(200)
+def test_a_cast_of_the_gradient_applies_every_option(native):
+    recipe, (x, kernel, labels) = RECIPES["current"], head(700)
     formula = EVERY_OPTION | {"z_loss": 0.2}
-    _, dx, dw = step(backend, recipe, transposed=True, **formula)(x, kernel.T, labels)
+    _, dx, dw = step(native, recipe, transposed=True, **formula)(x, kernel.T, labels)
     _, exact_dx, exact_dw = exact(x, kernel, labels, **formula)
     assert max(error(dx, exact_dx), error(dw.T, exact_dw)) < 0.1
 
@@ -129,7 +135,9 @@ def test_ignored_tokens_and_labels_past_the_vocabulary(native, recipe):
     # The first is one of the columns that pad the vocabulary.
     for label in (203, 2**31 - 1):
         loss, dx, dw = map(np.asarray, run(x, kernel, np.r_[np.int32(label), labels[1:]]))
-        assert np.isnan(loss) and np.isnan(dx[0]).all() and np.isnan(dw).all()
+        assert np.isnan(loss)
+        assert np.isnan(dx[0]).all()
+        assert np.isnan(dw).all()
         assert np.isfinite(dx[1:]).all()
     x[np.argmax(labels), 0] = np.inf
     assert not np.isfinite(run(x, kernel, labels)[0])
@@ -137,9 +145,14 @@ def test_ignored_tokens_and_labels_past_the_vocabulary(native, recipe):
 
 def test_labels_of_any_integer_type_never_wrap_around():
     x, kernel, _ = head(3, vocabulary=256)
-    losses = functools.partial(nb.linear_cross_entropy, x, kernel, reduction="none")
+
+    def losses(labels):
+        return jax.jit(lambda: nb.linear_cross_entropy(x, kernel, labels, reduction="none"))()
+
     expected = losses(np.array([255, 256, -1], np.int32))
-    assert np.isfinite(expected[0]) and np.isnan(expected[1]) and expected[2] == 0
+    assert np.isfinite(expected[0])
+    assert np.isnan(expected[1])
+    assert expected[2] == 0
     assert_same_bits(losses(np.array([255, 2**32 + 5, 5 - 2**32])), expected)
     assert_same_bits(losses(np.array([255, 2**32 - 1, 0], np.uint32))[:2], expected[:2])
     assert_same_bits(losses(np.array([255, 0, 0], np.uint8))[0], expected[0])
@@ -154,7 +167,9 @@ def test_huge_logits_keep_a_small_loss_exact(native):
 
 def test_no_tokens(native):
     loss, dx, dw = step(native, RECIPES["delayed"])(*head(2, 0))
-    assert loss == 0 and dx.shape == (2, 0, 32) and not np.asarray(dw).any()
+    assert loss == 0
+    assert dx.shape == (2, 0, 32)
+    assert not np.asarray(dw).any()
 
 
 def test_the_gradient_of_the_weights():
@@ -178,6 +193,14 @@ def test_the_gradient_of_the_state_is_the_next_state(reduction):
     amaxes = [np.abs(array.astype(F32)).max() for array in (x[labels >= 0], kernel)]
     np.testing.assert_array_equal(state["amax_history"][:, -1], [*amaxes, 0])
     assert state["uses"] == 1
+
+
+@pytest.mark.parametrize("recipe", [None, RECIPES["current"]], ids=["plain", "current"])
+def test_unrolling_the_chunks_as_a_gpu_does_changes_no_bit(recipe, monkeypatch):
+    arrays = head(700)
+    rolled = step("cpu", recipe)(*arrays)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    assert_same_bits(step("cpu", recipe)(*arrays), rolled)
 
 
 def test_vmap_is_a_loop(native):

@@ -46,6 +46,18 @@ __device__ __forceinline__ void cast_both(const Bfloat16Tile& tile, const CastPa
   columnwise.cast(tile, tile_amax);
 }
 
+template <Element kElement>
+__device__ __forceinline__ void cast_to_fp8(const Bfloat16Tile& tile, const FusedParams& params,
+                                            const TilePlace& place, const TileSource& rows) {
+  if (params.format.scaling == Scaling::kBlock1x128) {
+    cast_both<kElement, Scaling::kBlock1x128>(tile, params.casts, place, rows);
+  } else if (params.format.scaling == Scaling::kMx) {
+    cast_both<kElement, Scaling::kMx>(tile, params.casts, place, rows);
+  } else {
+    cast_both<kElement, Scaling::kTensor>(tile, params.casts, place, rows);
+  }
+}
+
 __device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile,
                                                  const FusedParams& params, const TilePlace& place,
                                                  const TileSource& rows) {
@@ -64,16 +76,12 @@ __device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile,
   }
   if (casts.column_sums != nullptr) sum_columns(tile, casts, place);
   if (!params.has_copies()) return;
-  if (params.format.scaling == Scaling::kBlock1x128) {
-    cast_both<Element::kE4M3, Scaling::kBlock1x128>(tile, casts, place, rows);
-  } else if (params.format.scaling == Scaling::kMx) {
-    cast_both<Element::kE4M3, Scaling::kMx>(tile, casts, place, rows);
-  } else if (params.format.scaling == Scaling::kNv) {
+  if (params.format.element == Element::kE2M1) {
     cast_both<Element::kE2M1, Scaling::kNv>(tile, casts, place, rows);
   } else if (params.format.element == Element::kE4M3) {
-    cast_both<Element::kE4M3, Scaling::kTensor>(tile, casts, place, rows);
+    cast_to_fp8<Element::kE4M3>(tile, params, place, rows);
   } else {
-    cast_both<Element::kE5M2, Scaling::kTensor>(tile, casts, place, rows);
+    cast_to_fp8<Element::kE5M2>(tile, params, place, rows);
   }
 }
 

@@ -46,7 +46,7 @@ class Factors(NamedTuple):
     groups: Groups | None = None
     bias: jax.Array | None = None
     residual: jax.Array | None = None
-    """Added to y. Only `DenseProduct` takes one, and only for flat matrices."""
+    """Added to the result. Only `DenseProduct` takes one, and only for flat matrices."""
 
     @property
     def are_quantized(self) -> bool:

@@ -119,7 +119,7 @@ def cross_entropy(
     inputs = _Inputs(x, kernel, labels, jax.tree.map(gathered, own.state), random)
     loss = _loss_op(options, formula, x, kernel, transposed)
     if reduction == "none":
-        return _token_losses(loss, inputs) * weights
+        return jnp.multiply(_token_losses(loss, inputs), weights)
     total = _weighted_sum(loss, inputs, weights)
     if reduction == "sum":
         return total
@@ -181,7 +181,7 @@ def _loss_op(
         dtype=x.dtype,
         unquantized_dtype=x.dtype,
     )
-    # A chunk's share of the kernel's gradient. A quantized one has no digits for float32 to keep.
+    # Sums in float32 would take a tenth of the time, for digits that a quantized product lacks.
     is_short = resolve(options.recipe).dy_for_dw.quantizer and x.dtype == jnp.bfloat16
     share = OperandInfo(bool(transposed), x.dtype if is_short else _FLOAT32)
     return LinearCrossEntropy(

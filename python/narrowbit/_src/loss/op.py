@@ -1,6 +1,7 @@
 """The whole loop over chunks as one op, so that each device of a mesh chunks its own tokens."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import ClassVar, Self
 
@@ -68,23 +69,27 @@ class LinearCrossEntropy(Op[LossOperands]):
         return self._run(operands, place)
 
     def summary(self, operands: LossOperands) -> str:
-        count, length = chunks.chunking(operands.labels.size, operands.x.shape[-1])
-        return f"loss of {operands.labels.size} tokens, as {count} x {length}"
+        chunking = chunks.Chunking.of(operands.labels.size, operands.x.shape[-1])
+        return f"loss of {operands.labels.size} tokens, as {chunking.count} x {chunking.length}"
 
     def composition(self) -> Callable[[LossOperands], Named]:
-        return self._run_whole
+        return lambda operands: self._loop(False, operands, Place.of_all(operands))
 
     def reference(self, operands: LossOperands) -> Named:
         # Lanes take turns, since together they could hold as many logits as all tokens have.
-        return lane_by_lane(jax.vmap(self._run_whole), operands)
+        return lane_by_lane(jax.vmap(lambda own: self._run(own, Place.of_all(own))), operands)
 
     def candidates(self, device: Device, operands: LossOperands) -> Iterator[Kernel]:
         yield Kernel(device.platform, self.reference, "a loop over chunks")
 
-    def _run_whole(self, operands: LossOperands) -> Named:
-        tokens = jnp.arange(operands.labels.size, dtype=jnp.int32)
-        return self._run(operands, Place(tokens, jnp.int32(0)))
-
     def _run(self, operands: LossOperands, place: Place) -> Named:
+        # A CPU ignores barriers, and would hold the logits of all unrolled chunks.
+        rolled, unrolled = (
+            functools.partial(self._loop, u, operands, place) for u in (False, True)
+        )
+        return dict(jax.lax.platform_dependent(cpu=rolled, default=unrolled))
+
+    def _loop(self, unrolls: bool, operands: LossOperands, place: Place) -> Named:
         with jax.default_matmul_precision(self.precision), jax.numpy_dtype_promotion("standard"):
-            return chunks.run(self.settings, self.formula, self.wanted, operands, place)
+            loop = chunks.Loop(self.settings, self.formula, operands, place)
+            return loop.run(self.wanted, unrolls)

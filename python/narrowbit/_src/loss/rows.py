@@ -88,6 +88,20 @@ class LogitsGrad(Source):
         numbers = dataclasses.asdict(self.formula).items()
         return {name: np.float32(n) if isinstance(n, float) else n for name, n in numbers}
 
+    def bound(self) -> jax.Array:
+        """No entry passes this times its row's weight, so a cast need not measure them.
+
+        It is a power of two, so that the codes do not depend on which rows are cast together.
+        """
+        if not self.formula.z_loss:
+            return jnp.ones((), jnp.float32)
+        assert self.summaries is not None
+        factors = 1 + 2 * self.formula.z_loss * Summary.of(self.summaries).log_sum
+        spans = jnp.maximum(factors, 1 - factors)
+        exponent = jnp.frexp(spans.max(initial=1, where=jnp.isfinite(spans)))[1]
+        power: jax.Array = jnp.ldexp(np.float32(1), exponent)
+        return power
+
     def widened(self) -> "LogitsGrad":
         wide = {name: getattr(self, name) for name in ("x", "weights", "summaries")}
         return dataclasses.replace(self, **jax.tree.map(floats.widen, wide))
