@@ -8,6 +8,9 @@
 
 namespace narrowbit {
 
+inline constexpr int32_t kMaxTopKColumns = 1024;
+inline constexpr int32_t kMaxTopKCount = 32;
+
 /// The `count` largest values of each row, the largest first. A tie goes to the lower index.
 /// Values are in IEEE's total order, in which a NaN lies beyond the infinity of its sign.
 struct TopKArgs {

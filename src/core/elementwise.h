@@ -131,7 +131,8 @@ class Activator {
             Sigmoid::of(x * (kIsGelu ? kLinear + kCubic * (x * x) : activation_.alpha));
         const float steepness = kIsGelu ? kLinear + 3 * kCubic * (x * x) : activation_.alpha;
         value_[i] = x * weight;
-        slope_[i] = weight + value_[i] * (1.0F - weight) * steepness;
+        // Spelled out, so that it rounds alike where the steepness is a constant 1.
+        slope_[i] = weight + multiply(value_[i], 1.0F - weight) * steepness;
       }
     }
   }

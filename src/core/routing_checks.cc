@@ -1,14 +1,19 @@
 #include "core/routing_checks.h"
 
+#include <algorithm>
+#include <cstdint>
+
 #include "core/checks.h"
 
 namespace narrowbit {
 
 Status check(const TopKArgs& args) {
   NARROWBIT_RETURN_IF_ERROR(check("top_k: values", Shape{1, 1, args.rows, args.columns}));
-  if (args.count < 0 || args.count > args.columns) {
-    return Status::invalid_argument("top_k: count is ", args.count, "; pass from 0 to the ",
-                                    args.columns, " columns");
+  if (args.count < 0 || args.count > std::min(args.columns, kMaxTopKCount) ||
+      args.columns > kMaxTopKColumns) {
+    return Status::invalid_argument("top_k: count is ", args.count, " and columns is ",
+                                    args.columns, "; pick at most ", kMaxTopKCount, " of at most ",
+                                    kMaxTopKColumns, ", and no more than there are");
   }
   const int64_t results = args.rows * args.count;
   NARROWBIT_RETURN_IF_ERROR(check_buffer("top_k: values", "data", args.values, results));

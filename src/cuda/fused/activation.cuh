@@ -16,24 +16,29 @@ struct Sigmoid {
   }
 };
 
-/// Calls `visit(activation)`. Plain SwiGLU is passed as a constant, which drops the instructions of
-/// the settings that it does not use.
-template <typename Visit>
-__device__ __forceinline__ void with_activation(const Activation& activation, const Visit& visit) {
-  constexpr Activation kSwiglu{.function = Nonlinearity::kSilu, .gated = true};
-  if (activation.function == kSwiglu.function && activation.gated &&
-      activation.alpha == kSwiglu.alpha && activation.limit == kSwiglu.limit &&
-      activation.offset == kSwiglu.offset) {
-    visit(kSwiglu);
-  } else {
-    visit(activation);
-  }
+/// Plain SwiGLU. As a constant, it drops the instructions of the settings that it does not use.
+NARROWBIT_INLINE constexpr Activation swiglu() {
+  return {.function = Nonlinearity::kSilu, .gated = true};
+}
+
+NARROWBIT_INLINE constexpr bool is_swiglu(const Activation& activation) {
+  constexpr Activation kPlain = swiglu();
+  return activation.function == kPlain.function && activation.gated &&
+         activation.alpha == kPlain.alpha && activation.limit == kPlain.limit &&
+         activation.offset == kPlain.offset;
 }
 
 template <DType kDType>
 __device__ __forceinline__ void weigh(Chunk<kDType>& chunk, float weight) {
 #pragma unroll
   for (float& value : chunk.values) value *= weight;
+}
+
+template <DType kDType>
+__device__ __forceinline__ void replace_by_activation(const Activation& activation, float weight,
+                                                      Chunk<kDType>& x, const Chunk<kDType>& up) {
+  Activator<Chunk<kDType>::kLength, Sigmoid>(activation, x.values).forward(x.values, up.values);
+  weigh(x, weight);
 }
 
 /// For an activation that `weight` multiplies. Returns this chunk's share of the weight's gradient.

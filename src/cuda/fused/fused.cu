@@ -23,14 +23,7 @@ constexpr int kLeadTiles = 396;
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
     fused_kernel(const __grid_constant__ FusedParams params, GridOrigin origin) {
-  // A pass without copies goes backwards, which leaves in the L2 cache what a cast reads first.
-  int band = params.has_copies() ? blockIdx.y : gridDim.y - 1 - blockIdx.y;
-  const Shape& shape = params.casts.input.view.shape;
-  const auto place_of = [&](int half) {
-    // Deriving a place anew is cheaper than the registers that all formats' addresses would take.
-    keep_in_register(band);
-    return TilePlace(shape, origin.z + blockIdx.z, origin.y + band, blockIdx.x + half * gridDim.x);
-  };
+  const auto place_of = [&](int half) { return place_in_grid(params, origin, half); };
   const TilePlace first = place_of(0);
   const TileSource rows(params.casts.input, first);
   const int owner = owner_of(rows);
@@ -50,7 +43,13 @@ __global__ void __launch_bounds__(kThreads, kRecastBlocksPerProcessor)
     fused_recast_kernel(const __grid_constant__ Recast recast,
                         const __grid_constant__ SourceParams source) {
   recast.for_each_wrong_tile([&](TilePlace place, const TileSource& rows) {
-    TileComputer<DType::kBfloat16>(source, place, rows, nullptr).compute(Lead());
+    const TileComputer<DType::kBfloat16> computer(source, place, rows, nullptr);
+    if (source.kind == SourceParams::Kind::kGathered) {
+      computer.start_gathering(Bfloat16Tile());
+      Bfloat16Tile().wait();
+    } else {
+      computer.compute(Lead());
+    }
 #pragma unroll 1
     for (int half = 0; half < source.halves; ++half, place.column += source.width) {
       recast.cast(Bfloat16Tile(half), place, rows);
@@ -77,19 +76,18 @@ Status check_support(const FusedParams& params) {
 }
 
 Status cast_and_measure(const FusedParams& params, cudaStream_t stream) {
-  if (params.source.indices != nullptr && params.values == nullptr && params.reads_tiles()) {
-    return cast_gathered(params, stream);
+  if (params.source.kind == SourceParams::Kind::kGathered) {
+    return params.reads_tiles() ? cast_gathered(params, stream) : Status{};
   }
+  if (is_plain_gate(params)) return cast_swiglu(params, stream);
   const ConstView& matrix = params.casts.input.view;
-  Shape tiled = params.casts.input.tiled_shape;
-  tiled.columns = params.source.width;
   return dispatch(matrix.dtype, [&]<DType kDType>() {
     constexpr int kMaxTiles = TileComputer<kDType>::kMaxTiles;
     const int bytes = std::min(params.source.halves, kMaxTiles) * Tile<kDType>::kBytes;
     // Always the most, since another thread may be about to launch the same kernel.
     NARROWBIT_RETURN_IF_ERROR(
         allow_shared_memory(kOp, fused_kernel<kDType>, kMaxTiles * Tile<kDType>::kBytes));
-    return launch_tiles(kOp, tiled, [&](dim3 grid, GridOrigin origin) {
+    return launch_tiles(kOp, params.tiled_half(), [&](dim3 grid, GridOrigin origin) {
       launch_kernel(fused_kernel<kDType>, params.casts.overlaps(), grid, bytes, stream, params,
                     origin);
     });
@@ -125,7 +123,10 @@ Status fused(const FusedArgs& args, Stream stream) {
     NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, amax, tensors, stream));
   }
   if (casts.input.shape.size() == 0) return quantize(casts, stream);
-  if (!params.reads_tiles() && can_stream(args)) return stream_values(args, stream);
+  if (args.values != nullptr && should_stream(args.source, params.reads_tiles())) {
+    NARROWBIT_RETURN_IF_ERROR(stream_values(args, stream));
+    if (!params.reads_tiles()) return {};
+  }
   if (args.measured_peaks == nullptr) {
     NARROWBIT_RETURN_IF_ERROR(params.casts.clear_amax(kOp, tensors, stream));
     NARROWBIT_RETURN_IF_ERROR(cast_and_measure(params, stream));

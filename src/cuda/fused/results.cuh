@@ -28,6 +28,13 @@ struct FusedParams {
            casts.column_sums != nullptr || hadamard_rowwise_amax != nullptr ||
            hadamard_columnwise_amax != nullptr;
   }
+
+  /// What the grid covers: a thread block makes a tile of each half.
+  [[nodiscard]] Shape tiled_half() const {
+    Shape tiled = casts.input.tiled_shape;
+    tiled.columns = source.width;
+    return tiled;
+  }
 };
 
 using Bfloat16Tile = Tile<DType::kBfloat16>;
@@ -85,6 +92,17 @@ __device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile,
   }
 }
 
+/// The thread block's tile of a half, in a grid over `tiled_half`.
+__device__ __forceinline__ TilePlace place_in_grid(const FusedParams& params, GridOrigin origin,
+                                                   int half) {
+  // A pass without copies goes backwards, which leaves in the L2 cache what a cast reads first.
+  int band = params.has_copies() ? blockIdx.y : gridDim.y - 1 - blockIdx.y;
+  // Deriving a place anew is cheaper than the registers that all formats' addresses would take.
+  keep_in_register(band);
+  return {params.casts.input.view.shape, origin.z + blockIdx.z, origin.y + band,
+          blockIdx.x + half * gridDim.x};
+}
+
 /// Whose amax and tensor scale apply to a tile, or -1 in a band that no group uses.
 __device__ __forceinline__ int owner_of(const TileSource& rows) {
   return rows.rows > 0 ? static_cast<int>(rows.tensor) : -1;
@@ -106,5 +124,11 @@ __device__ __forceinline__ void finish_tile(const Bfloat16Tile& tile, const Fuse
 
 /// Launches the kernel for a bfloat16 `Gathered`, which gives all results but `values`.
 Status cast_gathered(const FusedParams& params, cudaStream_t stream);
+
+/// Whether `cast_swiglu` serves a call.
+bool is_plain_gate(const FusedParams& params);
+
+/// Launches the kernel for SwiGLU and its gradient.
+Status cast_swiglu(const FusedParams& params, cudaStream_t stream);
 
 }  // namespace narrowbit::cuda

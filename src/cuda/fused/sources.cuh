@@ -71,7 +71,7 @@ struct Lead {
 
   Lead(const SourceParams& source, bool backwards, int tiles)
       : band_rows(backwards ? -kTileSide : kTileSide),
-        all_rows(source.indices == nullptr ? source.x.shape.matrices() * source.x.shape.rows : 0) {
+        all_rows(source.x.shape.matrices() * source.x.shape.rows) {
     const auto across = static_cast<int>(std::max<int64_t>(ceil_div(source.width, kTileSide), 1));
     columns = tiles % across * kTileSide;
     rows = tiles / across * band_rows;
@@ -99,15 +99,26 @@ class TileComputer {
     keep_in_register(rows_);
   }
 
-  /// Returns when the whole thread block may read the tiles.
+  /// For any source but `Gathered`. Returns when the whole thread block may read the tiles.
   __device__ __forceinline__ void compute(const Lead& lead) const {
-    if (source_.kind == SourceParams::Kind::kGathered) {
-      start_gathering(Shared());
-      ptx::wait_for_copies();
-    } else {
-      load_and_transform();
-      prefetch_later_tile(lead);
+    const auto pitch = static_cast<uint32_t>(source_.x.shape.columns);
+    const Word* corner =
+        static_cast<const Word*>(source_.x.data) + first_row_ * pitch + tile_column_;
+#pragma unroll 1
+    for (int half = 0; half < min(source_.halves, kMaxTiles); ++half) {
+      Shared(half).fetch(corner + half * source_.width, pitch, rows_, source_.width - tile_column_,
+                         is_aligned());
     }
+    if (source_.kind == SourceParams::Kind::kNormalized) {
+      normalize();
+    } else if (source_.kind == SourceParams::Kind::kActivated) {
+      activate(corner, pitch);
+    } else if (source_.kind == SourceParams::Kind::kLogitsGrad) {
+      differentiate_loss();
+    } else {
+      differentiate();
+    }
+    prefetch_later_tile(lead);
     __syncthreads();
     if (values_ != nullptr) store_values();
   }
@@ -141,27 +152,6 @@ class TileComputer {
   using Values = Chunk<kDType>;
   static constexpr int kStep = Shared::kRowsPerStep;
   static_assert(Shared::kChunksPerRow == kLanesPerTerm<kDType>);
-
-  __device__ __forceinline__ void load_and_transform() const {
-    const auto pitch = static_cast<uint32_t>(source_.x.shape.columns);
-    const Word* corner =
-        static_cast<const Word*>(source_.x.data) + first_row_ * pitch + tile_column_;
-#pragma unroll 1
-    for (int half = 0; half < min(source_.halves, kMaxTiles); ++half) {
-      Shared(half).fetch(corner + half * source_.width, pitch, rows_, source_.width - tile_column_,
-                         is_aligned());
-    }
-    if (source_.kind == SourceParams::Kind::kNormalized) {
-      normalize();
-    } else if (source_.kind == SourceParams::Kind::kActivated) {
-      with_activation(source_.activation,
-                      [&](const Activation& own) { activate(own, corner, pitch); });
-    } else if (source_.kind == SourceParams::Kind::kLogitsGrad) {
-      differentiate_loss();
-    } else {
-      with_activation(source_.activation, [&](const Activation& own) { differentiate(own); });
-    }
-  }
 
   static __device__ __forceinline__ int column() {
     return threadIdx.x % Shared::kChunksPerRow * Values::kLength;
@@ -284,8 +274,8 @@ class TileComputer {
     }
   }
 
-  __device__ __forceinline__ void activate(const Activation& activation, const Word* corner,
-                                           uint32_t pitch) const {
+  __device__ __forceinline__ void activate(const Word* corner, uint32_t pitch) const {
+    const Activation& activation = source_.activation;
     // Two rows at a time halve the share of the activation's branches.
     constexpr int kRows = 2;
     constexpr int kLength = Values::kLength;
@@ -311,7 +301,8 @@ class TileComputer {
     });
   }
 
-  __device__ __forceinline__ void differentiate(const Activation& activation) const {
+  __device__ __forceinline__ void differentiate() const {
+    const Activation& activation = source_.activation;
     const Word* corner =
         static_cast<const Word*>(source_.dy) + first_row_ * source_.width + tile_column_;
     const float* const weights = load_weights();

@@ -38,20 +38,39 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-Status spread(const Gathered& source, void* values, cudaStream_t stream) {
-  const auto chunks = static_cast<uint32_t>(row_bytes(source.x) / kChunkBytes);
-  const auto runs = static_cast<uint32_t>(ceil_div(chunks, kWarpSize));
+/// For rows that hold no whole chunks, or lack their inverse: a thread block copies one.
+__global__ void __launch_bounds__(kThreads)
+    gather_kernel(Gathered source, uint16_t* values, int64_t units) {
+  const int64_t index = __ldg(source.indices + blockIdx.x);
+  const bool exists = index >= 0 && index < source.x.shape.rows;
+  const auto* const x = static_cast<const uint16_t*>(source.x.data);
+#pragma unroll 8
+  for (int64_t unit = threadIdx.x; unit < units; unit += kThreads) {
+    values[blockIdx.x * units + unit] = exists ? __ldg(x + index * units + unit) : 0;
+  }
+}
+
+Status write_gathered(const Gathered& source, void* values, cudaStream_t stream) {
   const int64_t rows = source.x.shape.rows;
+  const int64_t bytes = row_bytes(source.x);
+  if (source.inverse == nullptr || rows == 0 || bytes % kChunkBytes != 0) {
+    return launch_grid(kOp, source.rows, 1, 1, [&](dim3 grid, GridOrigin) {
+      gather_kernel<<<grid, kThreads, 0, stream>>>(source, static_cast<uint16_t*>(values),
+                                                   bytes / 2);
+    });
+  }
+  const auto chunks = static_cast<uint32_t>(bytes / kChunkBytes);
+  const auto runs = static_cast<uint32_t>(ceil_div(chunks, kWarpSize));
   return launch_grid(kOp, ceil_div(rows * runs, kWarps), 1, 1, [&](dim3 grid, GridOrigin) {
     spread_kernel<<<grid, kThreads, 0, stream>>>(source, static_cast<uint4*>(values), chunks, runs,
                                                  ceil_div(source.rows, rows));
   });
 }
 
-/// A thread takes one chunk of each half. `terms` counts a row's terms of its weight's gradient.
+/// A gated activation, or with `dy` its gradient. A thread takes one chunk of each half. `terms`
+/// counts a row's terms of its weight's gradient.
 __global__ void __launch_bounds__(kThreads)
-    gate_grad_kernel(ActivationGrad source, uint4* values, float* weight_grads, uint32_t terms) {
-  const Activated& of = source.of;
+    gate_kernel(Activated of, const uint4* dy, uint4* values, float* weight_grads, uint32_t terms) {
   const uint32_t term = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
   const int64_t row = term / terms;
   const uint32_t chunk = term % terms * kLanes + threadIdx.x % kLanes;
@@ -59,18 +78,25 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_inside = row < of.x.shape.matrices() * of.x.shape.rows && chunk < chunks;
   float share = 0.0F;
   if (is_inside) {
-    const int64_t gate = 2 * row * chunks + chunk;
+    const int64_t hidden = row * chunks + chunk;
+    const int64_t gate = hidden + row * chunks;
     const auto* const input = static_cast<const uint4*>(of.x.data);
     const uint4 bits[] = {__ldg(input + gate), __ldg(input + gate + chunks),
-                          __ldg(static_cast<const uint4*>(source.dy) + row * chunks + chunk)};
+                          dy == nullptr ? uint4{} : __ldg(dy + hidden)};
     const float weight = of.row_weights == nullptr ? 1.0F : __ldg(of.row_weights + row);
-    Values x = Values::widened(bits[0]);
-    Values up = Values::widened(bits[1]);
-    with_activation(of.activation, [&](const Activation& activation) {
+    const auto apply = [&](const Activation& activation) {
+      Values x = Values::widened(bits[0]);
+      Values up = Values::widened(bits[1]);
+      if (dy == nullptr) {
+        replace_by_activation(activation, weight, x, up);
+        values[hidden] = x.rounded();
+        return;
+      }
       share = replace_by_gradients(activation, weight, Values::widened(bits[2]), x, up);
-    });
-    values[gate] = x.rounded();
-    values[gate + chunks] = up.rounded();
+      values[gate] = x.rounded();
+      values[gate + chunks] = up.rounded();
+    };
+    is_swiglu(of.activation) ? apply(swiglu()) : apply(of.activation);
   }
   if (weight_grads == nullptr) return;
   share = weight_grad_term<DType::kBfloat16>(share);
@@ -85,34 +111,37 @@ int64_t all_terms(const ConstView& x) {
   return x.shape.matrices() * x.shape.rows * terms_per_row(x);
 }
 
-Status write_gate_grad(const ActivationGrad& source, const FusedArgs& args, cudaStream_t stream) {
-  const ConstView& x = source.of.x;
-  const int64_t blocks = ceil_div(all_terms(x), kThreads / kLanes);
+/// The activation that a source is, or is the gradient of; null for other sources.
+const Activated* activation_of(const Source& source) {
+  const auto* grad = std::get_if<ActivationGrad>(&source);
+  return grad == nullptr ? std::get_if<Activated>(&source) : &grad->of;
+}
+
+Status write_gate(const FusedArgs& args, cudaStream_t stream) {
+  const Activated& of = *activation_of(args.source);
+  const auto* grad = std::get_if<ActivationGrad>(&args.source);
+  const auto* dy = static_cast<const uint4*>(grad == nullptr ? nullptr : grad->dy);
+  const int64_t blocks = ceil_div(all_terms(of.x), kThreads / kLanes);
   return launch_grid(kOp, blocks, 1, 1, [&](dim3 grid, GridOrigin) {
-    gate_grad_kernel<<<grid, kThreads, 0, stream>>>(source, static_cast<uint4*>(args.values),
-                                                    args.weight_grads, terms_per_row(x));
+    gate_kernel<<<grid, kThreads, 0, stream>>>(of, dy, static_cast<uint4*>(args.values),
+                                               args.weight_grads, terms_per_row(of.x));
   });
 }
 
 }  // namespace
 
-bool can_stream(const FusedArgs& args) {
-  if (args.values == nullptr) return false;
-  if (const auto* gathered = std::get_if<Gathered>(&args.source)) {
-    const ConstView& x = gathered->x;
-    return gathered->inverse != nullptr && x.shape.rows > 0 && row_bytes(x) % kChunkBytes == 0;
-  }
-  const auto* grad = std::get_if<ActivationGrad>(&args.source);
-  if (grad == nullptr || !grad->of.activation.gated) return false;
-  const ConstView& x = grad->of.x;
-  return x.dtype == DType::kBfloat16 && row_bytes(x) / 2 % kChunkBytes == 0 &&
-         all_terms(x) <= kMaxExtent;
+bool should_stream(const Source& source, bool has_tile_results) {
+  if (std::holds_alternative<Gathered>(source)) return true;
+  const Activated* of = activation_of(source);
+  return !has_tile_results && of != nullptr && of->activation.gated &&
+         of->x.dtype == DType::kBfloat16 && row_bytes(of->x) / 2 % kChunkBytes == 0 &&
+         all_terms(of->x) <= kMaxExtent;
 }
 
 Status stream_values(const FusedArgs& args, Stream stream) {
   const auto* gathered = std::get_if<Gathered>(&args.source);
-  return gathered != nullptr ? spread(*gathered, args.values, stream)
-                             : write_gate_grad(std::get<ActivationGrad>(args.source), args, stream);
+  return gathered == nullptr ? write_gate(args, stream)
+                             : write_gathered(*gathered, args.values, stream);
 }
 
 }  // namespace narrowbit::cuda
