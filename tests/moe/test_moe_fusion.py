@@ -1,5 +1,6 @@
 """The casts that gather and gate as they read, and the router's gradient that they give."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,7 +10,6 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 import narrowbit as nb
-from narrowbit._src.cast.sources import Source
 from narrowbit._src.ragged.product import RaggedProduct
 from support import BF16, F32, RECIPES, assert_same_bits, normal, raw_key, with_gradients
 
@@ -47,15 +47,20 @@ def both_passes(recipe, dy, x, params, **settings):
     return jax.device_get(jax.jit(function)(dy, x, params, state))
 
 
-def check_bits(monkeypatch, recipe, operands, **settings):
-    def cast_written(self, settings, role, request):
-        if not isinstance(request.x, Source):
-            return cast(self, settings, role, request)
-        x, weight_grads = settings.caster.written_with_weight_grads(request.x)
-        return cast(self, settings, role, request._replace(x=x))._replace(weight_grads=weight_grads)
+@dataclasses.dataclass(frozen=True)
+class WritingProduct(RaggedProduct):
+    """Writes each source before it casts."""
 
-    fused, cast = both_passes(recipe, *operands, **settings), RaggedProduct.cast
-    monkeypatch.setattr(RaggedProduct, "cast", cast_written)
+    def cast(self, settings, role, request):
+        x, weight_grads = settings.caster.written_with_weight_grads(request.x)
+        return (
+            super().cast(settings, role, request._replace(x=x))._replace(weight_grads=weight_grads)
+        )
+
+
+def check_bits(monkeypatch, recipe, operands, **settings):
+    fused = both_passes(recipe, *operands, **settings)
+    monkeypatch.setattr("narrowbit._src.ragged.api.RaggedProduct", WritingProduct)
 
     assert_same_bits(fused, both_passes(recipe, *operands, **settings))
     assert all(np.asarray(leaf, F32).std() > 0 for leaf in jax.tree.leaves(fused[:3]))
@@ -126,3 +131,19 @@ def test_of_the_rows_only_the_hidden_layer_is_saved(capsys):
         f"bf16[1,{rows},48]",
         f"bf16[1,{rows},24]",
     }
+
+
+def test_under_checkpoint_the_down_projection_does_not_run_again():
+    _, x, params = arrays(136, 24)
+
+    def loss(x, params):
+        return jax.checkpoint(functools.partial(apply, None))(x, params).sum()
+
+    lines = nb.explain(jax.value_and_grad(loss, (0, 1)), x, params).splitlines()
+
+    [gate_up], [down] = (
+        [line for line in lines if f"matmul {TOKENS * TOP_K}x{shape} " in line]
+        for shape in ("136x48", "24x136")
+    )
+    assert gate_up.endswith("[2 times]")
+    assert "times]" not in down

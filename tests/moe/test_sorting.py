@@ -11,7 +11,15 @@ from narrowbit._src.moe.sorting import top_k
 
 @pytest.mark.parametrize(
     ("shape", "count"),
-    [((1001, 128), 8), ((3, 5, 7), 7), ((9, 1), 1), ((0, 4), 2), ((5, 3000), 32), ((5, 99), 33)],
+    [
+        ((1001, 128), 8),
+        ((3, 5, 7), 7),
+        ((9, 1), 1),
+        ((0, 4), 2),
+        ((5, 1000), 32),
+        ((5, 1025), 2),
+        ((5, 99), 33),
+    ],
 )
 def test_top_k_gives_ties_to_the_lower_index(gpu, shape, count):
     values = np.random.default_rng(0).integers(-20, 20, (2, *shape)).astype(np.float32)

@@ -28,6 +28,7 @@ from narrowbit._src.dense.product import DenseProduct, Factors, MatmulSettings
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.recipes.resolved import Role, resolve
 from narrowbit._src.recipes.state import State, amaxes_in_use, next_state
+from narrowbit._src.runtime.ordering import ordered
 from narrowbit._src.runtime.tracing import traced_once
 
 # The checkpoint name of every matmul's result.
@@ -75,6 +76,8 @@ class Step(NamedTuple):
     stage: Stage | None = None
     skip: Skip | None = None
     """Only for a chain's first step."""
+    weight_grad_first: bool = False
+    """For grouped rows: whether dx waits for dw, whose operands are then freed."""
 
 
 class Weights(NamedTuple):
@@ -278,29 +281,24 @@ def _step_backward(
     groups: Groups | None,
     *skipped: Any,
 ) -> tuple[Any, StepInputs, jax.Array | None]:
-    x, gradients, finished = saved.x, [], None
-    terms: list[jax.Array] = []
-
-    def through_stage() -> tuple[Any, Any]:
-        dx, caster = functools.reduce(jax.lax.add, terms), step.matmuls[0].caster
-        return (
-            step.stage.backward(caster, saved.of_stage, dx, *skipped) if step.stage else (dx, None)
-        )
-
+    x, terms, gradients = saved.x, [], []
     for settings, own, dy in zip(step.matmuls, saved.matmuls, dys, strict=True):
         request = _request(settings, own, Role.DY, dy, groups)
         casts = settings.product.cast(settings, Role.DY, request)
         dy_for_dx, dy_for_dw = casts.rowwise, casts.columnwise
-        earlier = terms.pop() if terms and _can_add_to_dx(settings) else None
-        factors = Factors(dy_for_dx, own.w, groups, residual=earlier)
-        terms.append(_multiplied(settings, Role.X, factors))
+        if not step.weight_grad_first:
+            earlier = terms.pop() if terms and _can_add_to_dx(settings) else None
+            factors = Factors(dy_for_dx, own.w, groups, residual=earlier)
+            terms.append(_multiplied(settings, Role.X, factors))
         if x is None:
             x, dy_for_dw = _cast_again(settings, saved, dy_for_dw, groups)
-        elif isinstance(x, Source):
-            # A single matmul's product kept a source, to be written once dx has freed its rows.
-            finished, x = jax.lax.optimization_barrier((through_stage(), x))
+        elif isinstance(x, Source):  # A product may keep one in the place of an unquantized copy.
+            dy_for_dw, x = ordered(dy_for_dw, x)
             x = settings.caster.written(x)
         dw = _multiplied(settings, Role.W, Factors(x, dy_for_dw, groups))
+        if step.weight_grad_first:
+            dw, later = ordered(dw, groups)
+            terms.append(_multiplied(settings, Role.X, Factors(dy_for_dx, own.w, later)))
         dbias = state = None
         if settings.bias is not None and casts.column_sums is not None:
             dbias = resharded(casts.column_sums.astype(settings.bias.dtype), settings.bias.spec)
@@ -308,7 +306,11 @@ def _step_backward(
             seen = jax.tree.map(lambda peak: peak[..., 0], (*own.peaks, casts.peak))
             state = next_state(own.state, amaxes_in_use(settings.recipe, own.state), seen)
         gradients.append(Weights(dw, dbias, state, residual=dy if settings.has_residual else None))
-    dx, of_parameters = finished or through_stage()
+    dx, of_parameters = functools.reduce(jax.lax.add, terms), None
+    if step.stage:
+        dx, of_parameters = step.stage.backward(
+            step.matmuls[0].caster, saved.of_stage, dx, *skipped
+        )
     return dx, StepInputs(tuple(gradients), of_parameters), casts.weight_grads
 
 

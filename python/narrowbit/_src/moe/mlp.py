@@ -98,7 +98,8 @@ class Experts:
             first_expert = jnp.asarray(rows.first_expert, jnp.uint32)
             random = RandomBits(weights.random.seed, rows.origins, first_expert)
             weights = weights._replace(random=random)
-        return _Link(vjp.Step((settings,), stage), vjp.StepInputs((weights,), parameters))
+        step = vjp.Step((settings,), stage, weight_grad_first=True)
+        return _Link(step, vjp.StepInputs((weights,), parameters))
 
     def _run(self, chain: Sequence[_Link], x: jax.Array) -> jax.Array:
         steps, inputs = zip(*chain, strict=True)

@@ -17,9 +17,7 @@ from narrowbit._src.runtime.kernels import Kernel
 from narrowbit._src.runtime.op import Op, lane_by_lane, with_lanes
 from narrowbit._src.runtime.operands import Named
 
-_MAX_PLACED_EXPERTS, _PLACE_WORKSPACE_ROWS = 1024, 64
-# The kernel passes over a row once for each value that it picks.
-_MAX_PICKED = 32
+_MAX_EXPERTS, _MAX_PICKED, _PLACE_WORKSPACE_ROWS = 1024, 32, 64
 _SORT = "XLA's sort"
 
 
@@ -49,7 +47,8 @@ class TopK(Op[TopKOperands]):
 
     def candidates(self, device: Device, operands: TopKOperands) -> Iterator[Kernel]:
         if device.platform == "cuda":
-            refusal = f"the kernel picks at most {_MAX_PICKED}" * (self.count > _MAX_PICKED)
+            fits = self.count <= _MAX_PICKED and operands.values.shape[-1] <= _MAX_EXPERTS
+            refusal = None if fits else f"the kernel picks at most {_MAX_PICKED} of {_MAX_EXPERTS}"
             yield Kernel("cuda", self._native, refusal=refusal)
         yield Kernel(device.platform, self.reference, _SORT)
 
@@ -86,8 +85,8 @@ class Place(Op[PlaceOperands]):
 
     def candidates(self, device: Device, operands: PlaceOperands) -> Iterator[Kernel]:
         if device.platform == "cuda":
-            refusal = f"the kernel counts at most {_MAX_PLACED_EXPERTS} experts"
-            refusal *= self.num_experts > _MAX_PLACED_EXPERTS
+            fits = self.num_experts <= _MAX_EXPERTS
+            refusal = None if fits else f"the kernel counts at most {_MAX_EXPERTS} experts"
             yield Kernel("cuda", functools.partial(lane_by_lane, self._native), refusal=refusal)
         yield Kernel(device.platform, self.reference, _SORT)
 

@@ -19,6 +19,8 @@ from narrowbit._src.formats.groups import Groups
 from narrowbit._src.fused.activation import ActivationStage
 from narrowbit._src.moe.placement import Placement
 from narrowbit._src.moe.transport import rows_source, sum_by_token
+from narrowbit._src.runtime.ordering import ordered
+from narrowbit._src.runtime.tracing import traced_once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +33,7 @@ class GatherStage:
         return vjp.Staged(rows_source(x, parameters), saved=parameters)
 
     def backward(self, caster: Caster, saved: Placement, dy: jax.Array) -> tuple[jax.Array, None]:
-        # Otherwise XLA may merge this sum with the forward pass's, and keep those rows until now.
-        return _sums_of(*jax.lax.optimization_barrier((dy, saved))), None
+        return _sums_of(dy, saved), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +81,9 @@ def _forward(
     for_backward: bool = True,
 ) -> tuple[jax.Array, Any]:
     (rows,), saved = vjp.forward(steps, x, inputs, groups, for_backward)
-    return _sums_of(rows, placement), (saved, placement)
+    # If dy does not depend on y, XLA would start on its rows while these are still alive.
+    y, placement = ordered(_sums_of(rows, placement), placement)
+    return y, (saved, placement)
 
 
 def _backward(steps: tuple[vjp.Step, ...], residuals: Any, dy: jax.Array) -> tuple[Any, ...]:
@@ -89,9 +92,10 @@ def _backward(steps: tuple[vjp.Step, ...], residuals: Any, dy: jax.Array) -> tup
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@traced_once
 def _summed_chain(steps: tuple[vjp.Step, ...], *operands: Any) -> jax.Array:
     x, inputs, groups, placement = operands
     return _forward(steps, x, inputs, groups, placement, for_backward=False)[0]
 
 
-_summed_chain.defvjp(_forward, _backward)
+_summed_chain.defvjp(traced_once(_forward), traced_once(_backward))
