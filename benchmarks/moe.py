@@ -36,7 +36,7 @@ RECIPES = (
 _DTYPE = jnp.bfloat16
 _STATE = "_overwrite_with_gradient"
 _CHECKED_TOKENS = 2
-_BF16, _MATMULS = "bf16", "its matmuls"
+_BF16, _MATMULS, _PEER = "bf16", "its matmuls", "The same in bf16"
 
 Call = Callable[[], Any]
 
@@ -183,13 +183,13 @@ def layer(workload: str, rounds: int, shape: Shape) -> Iterator[Result]:
     del gradients, our_gradients
 
     times = median_milliseconds({_MATMULS: _matmuls(shape, params, x), **passes}, rounds)
-    for name in passes:
-        peer = _MATMULS if name == _BF16 else _BF16
-        yield Result(workload, name, peer, "ms", times[name], times[peer], shape=shape)
+    yield Result(workload, _BF16, _MATMULS, "ms", times[_BF16], times[_MATMULS], shape=shape)
+    for name in (type(recipe).__name__ for recipe in RECIPES):
+        yield Result(workload, name, _PEER, "ms", times[name], times[_BF16], shape=shape)
 
     def memory(name: str) -> float:
         compiled: Any = passes[name].func
         return float(compiled.memory_analysis().temp_size_in_bytes / 2**20)
 
     for name in passes:
-        yield Result(workload, f"{name}, memory", _BF16, "MiB", memory(name), memory(_BF16))
+        yield Result(workload, f"{name}, memory", _PEER, "MiB", memory(name), memory(_BF16))
