@@ -59,14 +59,15 @@ __device__ __forceinline__ float replace_by_gradients(const Activation& activati
 }
 
 /// The lanes whose chunks make up `kWeightGradColumns`.
-template <DType kDType>
-inline constexpr int kLanesPerTerm = kWeightGradColumns / Chunk<kDType>::kLength;
+NARROWBIT_INLINE constexpr int lanes_per_term(DType dtype) {
+  return kWeightGradColumns * size_of(dtype) / kChunkBytes;
+}
 
 /// The sum of those lanes' shares.
 template <DType kDType>
 __device__ __forceinline__ float weight_grad_term(float share) {
 #pragma unroll
-  for (int bit = 1; bit < kLanesPerTerm<kDType>; bit *= 2) {
+  for (int bit = 1; bit < lanes_per_term(kDType); bit *= 2) {
     share += __shfl_xor_sync(kAllLanes, share, bit);
   }
   return share;

@@ -20,21 +20,32 @@ constexpr const char* kOp = kFusedOp;
 /// About as many thread blocks as a large GPU runs at once.
 constexpr int kLeadTiles = 396;
 
-template <DType kDType>
-__global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 4))
+/// `kOfExperts` allows groups and row weights, whose registers other casts cannot spare.
+template <DType kDType, bool kOfExperts>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kDType, kOfExperts ? 3 : 4))
     fused_kernel(const __grid_constant__ FusedParams params, GridOrigin origin) {
   const auto place_of = [&](int half) { return place_in_grid(params, origin, half); };
+  const auto rows_of = [&](const TilePlace& place) {
+    const TiledInput& input = params.casts.input;
+    return kOfExperts ? TileSource(input, place) : TileSource(input.view.shape, place);
+  };
   const TilePlace first = place_of(0);
-  const TileSource rows(params.casts.input, first);
+  const TileSource rows = rows_of(first);
   const int owner = owner_of(rows);
-  if (owner >= 0) {
-    TileComputer<kDType>(params.source, first, rows, params.values).compute(params.lead);
+  if (!kOfExperts || owner >= 0) {
+    TileComputer<kDType, kOfExperts>(params.source, first, rows, params.values)
+        .compute(params.lead);
   }
   if constexpr (kDType == DType::kBfloat16) {
     params.casts.take_turn();
 #pragma unroll 1
     for (int half = 0; half < params.source.halves; ++half) {
-      finish_tile(Bfloat16Tile(half), params, place_of(half), owner);
+      const TilePlace place = place_of(half);
+      if constexpr (kOfExperts) {
+        finish_tile(Bfloat16Tile(half), params, place, owner);
+      } else {
+        measure_and_cast(Bfloat16Tile(half), params, place, rows_of(place));
+      }
     }
   }
 }
@@ -84,12 +95,12 @@ Status cast_and_measure(const FusedParams& params, cudaStream_t stream) {
   return dispatch(matrix.dtype, [&]<DType kDType>() {
     constexpr int kMaxTiles = TileComputer<kDType>::kMaxTiles;
     const int bytes = std::min(params.source.halves, kMaxTiles) * Tile<kDType>::kBytes;
+    const bool of_experts = params.casts.input.grouped || params.source.row_weights != nullptr;
+    auto* const kernel = of_experts ? fused_kernel<kDType, true> : fused_kernel<kDType, false>;
     // Always the most, since another thread may be about to launch the same kernel.
-    NARROWBIT_RETURN_IF_ERROR(
-        allow_shared_memory(kOp, fused_kernel<kDType>, kMaxTiles * Tile<kDType>::kBytes));
+    NARROWBIT_RETURN_IF_ERROR(allow_shared_memory(kOp, kernel, kMaxTiles * Tile<kDType>::kBytes));
     return launch_tiles(kOp, params.tiled_half(), [&](dim3 grid, GridOrigin origin) {
-      launch_kernel(fused_kernel<kDType>, params.casts.overlaps(), grid, bytes, stream, params,
-                    origin);
+      launch_kernel(kernel, params.casts.overlaps(), grid, bytes, stream, params, origin);
     });
   });
 }

@@ -83,6 +83,7 @@ __device__ __forceinline__ void measure_and_cast(const Bfloat16Tile& tile,
   }
   if (casts.column_sums != nullptr) sum_columns(tile, casts, place);
   if (!params.has_copies()) return;
+  if (has_tensor_scale(params.format.scaling)) store_tensor_scales(casts, place);
   if (params.format.element == Element::kE2M1) {
     cast_both<Element::kE2M1, Scaling::kNv>(tile, casts, place, rows);
   } else if (params.format.element == Element::kE4M3) {
@@ -112,14 +113,14 @@ __device__ __forceinline__ int owner_of(const TileSource& rows) {
 __device__ __forceinline__ void finish_tile(const Bfloat16Tile& tile, const FusedParams& params,
                                             const TilePlace& place, int owner) {
   const CastParams& casts = params.casts;
-  if (has_tensor_scale(params.format.scaling)) store_tensor_scales(casts, place);
   if (owner >= 0) {
     TileSource rows(casts.input.view.shape, place);
     rows.tensor = owner;
     measure_and_cast(tile, params, place, rows);
-  } else if (casts.column_sums != nullptr) {
-    clear_column_sums(casts, place);
+    return;
   }
+  if (has_tensor_scale(params.format.scaling)) store_tensor_scales(casts, place);
+  if (casts.column_sums != nullptr) clear_column_sums(casts, place);
 }
 
 /// Launches the kernel for a bfloat16 `Gathered`, which gives all results but `values`.

@@ -78,8 +78,9 @@ struct Lead {
   }
 };
 
-/// A thread keeps to one chunk's columns, and walks down the tile.
-template <DType kDType>
+/// A thread keeps to one chunk's columns, and walks down the tile. Without `kMayWeigh`, the source
+/// has no row weights.
+template <DType kDType, bool kMayWeigh = true>
 class TileComputer {
  public:
   /// Some GPUs cannot hold two float32 tiles, so there a second half bypasses shared memory.
@@ -151,7 +152,7 @@ class TileComputer {
   using Word = Shared::Word;
   using Values = Chunk<kDType>;
   static constexpr int kStep = Shared::kRowsPerStep;
-  static_assert(Shared::kChunksPerRow == kLanesPerTerm<kDType>);
+  static_assert(Shared::kChunksPerRow == lanes_per_term(kDType));
 
   static __device__ __forceinline__ int column() {
     return threadIdx.x % Shared::kChunksPerRow * Values::kLength;
@@ -237,10 +238,14 @@ class TileComputer {
     }
   }
 
+  __device__ __forceinline__ bool has_weights() const {
+    return kMayWeigh && source_.row_weights != nullptr;
+  }
+
   /// The weights of the tile's rows, which are ready once the tile is.
   __device__ __forceinline__ const float* load_weights() const {
     __shared__ float weights[kTileSide];
-    if (source_.row_weights != nullptr && static_cast<int>(threadIdx.x) < rows_) {
+    if (has_weights() && static_cast<int>(threadIdx.x) < rows_) {
       weights[threadIdx.x] = __ldg(source_.row_weights + first_row_ + threadIdx.x);
     }
     return weights;
@@ -295,7 +300,7 @@ class TileComputer {
       for (int i = 0; i < kRows * kLength; ++i) xs[i / kLength].values[i % kLength] = x[i];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        if (source_.row_weights != nullptr) weigh(xs[i], weights[row + i * kStep]);
+        if (has_weights()) weigh(xs[i], weights[row + i * kStep]);
         write(0, row + i * kStep, xs[i]);
       }
     });
@@ -309,11 +314,11 @@ class TileComputer {
     walk_with<1>(corner, source_.width, [&](int row, const Values(&dy)[1]) {
       Values x = read(0, row);
       Values up = read(activation.gated ? 1 : 0, row);
-      const float weight = source_.row_weights == nullptr ? 1.0F : weights[row];
+      const float weight = has_weights() ? weights[row] : 1.0F;
       const float product = replace_by_gradients(activation, weight, dy[0], x, up);
       write(0, row, x);
       if (activation.gated) write(1, row, up);
-      if (source_.weight_grads == nullptr) return;
+      if (!kMayWeigh || source_.weight_grads == nullptr) return;
       const float term = weight_grad_term<kDType>(product);
       if (column() == 0 && row < rows_) *weight_grad_of(row) = term;
     });

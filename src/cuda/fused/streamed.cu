@@ -12,7 +12,7 @@ constexpr const char* kOp = "fused";
 constexpr int kWarps = kThreads / kWarpSize;
 
 using Values = Chunk<DType::kBfloat16>;
-constexpr int kLanes = kLanesPerTerm<DType::kBfloat16>;
+constexpr int kLanes = lanes_per_term(DType::kBfloat16);
 
 int64_t row_bytes(const ConstView& x) { return x.shape.columns * size_of(x.dtype); }
 
@@ -67,34 +67,71 @@ Status write_gathered(const Gathered& source, void* values, cudaStream_t stream)
   });
 }
 
-/// A gated activation, or with `dy` its gradient. A thread takes one chunk of each half. `terms`
-/// counts a row's terms of its weight's gradient.
+/// A thread's eight columns of a term, in rows of `width` values. Unless the rows are `kAligned`,
+/// they lie `kLanes` apart, so that the lanes' single values are adjacent.
+template <bool kAligned>
+class Columns {
+ public:
+  __device__ __forceinline__ Columns(uint32_t term, uint32_t width)
+      : first_(term * kWeightGradColumns + threadIdx.x % kLanes * (kAligned ? Values::kLength : 1)),
+        width_(width) {}
+
+  [[nodiscard]] __device__ __forceinline__ bool has_any() const { return first_ < width_; }
+
+  __device__ __forceinline__ Values load(const void* rows, int64_t row) const {
+    const uint16_t* const source = static_cast<const uint16_t*>(rows) + row * width_ + first_;
+    if (kAligned) return Values::widened(__ldg(reinterpret_cast<const uint4*>(source)));
+    Values chunk{};
+#pragma unroll
+    for (int i = 0; i < Values::kLength; ++i) {
+      const uint32_t bits = has(i) ? __ldg(source + i * kLanes) : 0;
+      chunk.values[i] = widen<DType::kBfloat16>(&bits, 0);
+    }
+    return chunk;
+  }
+
+  __device__ __forceinline__ void store(void* rows, int64_t row, const Values& chunk) const {
+    uint16_t* const target = static_cast<uint16_t*>(rows) + row * width_ + first_;
+    if (kAligned) {
+      *reinterpret_cast<uint4*>(target) = chunk.rounded();
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Values::kLength; ++i) {
+      if (has(i)) target[i * kLanes] = ptx::to_bfloat16x2(chunk.values[i], 0.0F);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ bool has(int i) const { return first_ + i * kLanes < width_; }
+
+  uint32_t first_;
+  uint32_t width_;
+};
+
+/// A gated activation, or with `dy` its gradient. A row of x counts as two, one for each half.
+/// `terms` counts a row's terms of its weight's gradient.
+template <bool kAligned>
 __global__ void __launch_bounds__(kThreads)
-    gate_kernel(Activated of, const uint4* dy, uint4* values, float* weight_grads, uint32_t terms) {
+    gate_kernel(Activated of, const void* dy, void* values, float* weight_grads, uint32_t terms) {
   const uint32_t term = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
   const int64_t row = term / terms;
-  const uint32_t chunk = term % terms * kLanes + threadIdx.x % kLanes;
-  const uint32_t chunks = static_cast<uint32_t>(of.x.shape.columns) / (2 * Values::kLength);
-  const bool is_inside = row < of.x.shape.matrices() * of.x.shape.rows && chunk < chunks;
+  const Columns<kAligned> columns(term % terms, of.x.shape.columns / 2);
+  const bool is_inside = row < of.x.shape.matrices() * of.x.shape.rows && columns.has_any();
   float share = 0.0F;
   if (is_inside) {
-    const int64_t hidden = row * chunks + chunk;
-    const int64_t gate = hidden + row * chunks;
-    const auto* const input = static_cast<const uint4*>(of.x.data);
-    const uint4 bits[] = {__ldg(input + gate), __ldg(input + gate + chunks),
-                          dy == nullptr ? uint4{} : __ldg(dy + hidden)};
+    Values x = columns.load(of.x.data, 2 * row);
+    Values up = columns.load(of.x.data, 2 * row + 1);
+    const Values of_dy = dy == nullptr ? Values{} : columns.load(dy, row);
     const float weight = of.row_weights == nullptr ? 1.0F : __ldg(of.row_weights + row);
     const auto apply = [&](const Activation& activation) {
-      Values x = Values::widened(bits[0]);
-      Values up = Values::widened(bits[1]);
       if (dy == nullptr) {
         replace_by_activation(activation, weight, x, up);
-        values[hidden] = x.rounded();
-        return;
+        return columns.store(values, row, x);
       }
-      share = replace_by_gradients(activation, weight, Values::widened(bits[2]), x, up);
-      values[gate] = x.rounded();
-      values[gate + chunks] = up.rounded();
+      share = replace_by_gradients(activation, weight, of_dy, x, up);
+      columns.store(values, 2 * row, x);
+      columns.store(values, 2 * row + 1, up);
     };
     is_swiglu(of.activation) ? apply(swiglu()) : apply(of.activation);
   }
@@ -120,11 +157,13 @@ const Activated* activation_of(const Source& source) {
 Status write_gate(const FusedArgs& args, cudaStream_t stream) {
   const Activated& of = *activation_of(args.source);
   const auto* grad = std::get_if<ActivationGrad>(&args.source);
-  const auto* dy = static_cast<const uint4*>(grad == nullptr ? nullptr : grad->dy);
+  const void* const dy = grad == nullptr ? nullptr : grad->dy;
+  const bool is_aligned = row_bytes(of.x) / 2 % kChunkBytes == 0;
+  auto* const kernel = is_aligned ? gate_kernel<true> : gate_kernel<false>;
   const int64_t blocks = ceil_div(all_terms(of.x), kThreads / kLanes);
   return launch_grid(kOp, blocks, 1, 1, [&](dim3 grid, GridOrigin) {
-    gate_kernel<<<grid, kThreads, 0, stream>>>(of, dy, static_cast<uint4*>(args.values),
-                                               args.weight_grads, terms_per_row(of.x));
+    kernel<<<grid, kThreads, 0, stream>>>(of, dy, args.values, args.weight_grads,
+                                          terms_per_row(of.x));
   });
 }
 
@@ -134,8 +173,7 @@ bool should_stream(const Source& source, bool has_tile_results) {
   if (std::holds_alternative<Gathered>(source)) return true;
   const Activated* of = activation_of(source);
   return !has_tile_results && of != nullptr && of->activation.gated &&
-         of->x.dtype == DType::kBfloat16 && row_bytes(of->x) / 2 % kChunkBytes == 0 &&
-         all_terms(of->x) <= kMaxExtent;
+         of->x.dtype == DType::kBfloat16 && all_terms(of->x) <= kMaxExtent;
 }
 
 Status stream_values(const FusedArgs& args, Stream stream) {
