@@ -22,6 +22,8 @@ from narrowbit._src.runtime.matrix_op import MatrixOp, Roles, shape_text
 from narrowbit._src.runtime.operands import Named
 
 MATRICES = "batch rows columns"
+# A tile loads a gate's second half slowly, unless that starts at a multiple of this.
+_CHUNK = 8
 FUSED_DERIVATIVE_LIMIT = (
     "a fused op has first derivatives in reverse mode only; use plain JAX for higher ones."
 )
@@ -189,6 +191,11 @@ class Activated(Source):
             "gradient": False,
             "row_weights": self.row_weights is not None,
         }
+
+    def obstacle(self) -> str | None:
+        if self.function.gated and (width := self.shape[-1]) % _CHUNK:
+            return super().obstacle() or f"the gate's width, {width}, is not a multiple of {_CHUNK}"
+        return super().obstacle()
 
     def exact(self) -> jax.Array:
         return _weighted(self.function(self.x), self.row_weights)

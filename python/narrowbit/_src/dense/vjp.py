@@ -295,6 +295,8 @@ def _step_backward(
         elif isinstance(x, Source):  # A product may keep one in the place of an unquantized copy.
             dy_for_dw, x = ordered(dy_for_dw, x)
             x = settings.caster.written(x)
+            if casts.rowwise is casts.columnwise:  # So that any padded copy of dy serves both.
+                dy_for_dx = dy_for_dw
         dw = _multiplied(settings, Role.W, Factors(x, dy_for_dw, groups))
         if step.weight_grad_first:
             dw, later = ordered(dw, groups)

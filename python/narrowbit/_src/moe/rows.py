@@ -16,7 +16,7 @@ from narrowbit._src.moe.exchange import best_collective
 from narrowbit._src.moe.placement import Placement, is_kept, place_within
 from narrowbit._src.moe.shards import Shards
 from narrowbit._src.moe.sorting import load_of, starts
-from narrowbit._src.moe.transport import by_row, combine, dispatch
+from narrowbit._src.moe.transport import by_row, dispatch, summed
 from narrowbit._src.recipes.recipe import Recipe, is_stochastic, token_block
 
 
@@ -58,7 +58,7 @@ class Rows:
 
     def sums(self, rows: jax.Array) -> jax.Array:
         rows = restore(rows, self.alignment) if self.alignment else rows
-        return combine(rows, self.placement, jnp.ones(self.choices.shape, jnp.float32))
+        return summed(rows, self.placement)
 
     def _aligned(self, rows: jax.Array) -> jax.Array:
         return align(rows, self.alignment) if self.alignment else rows

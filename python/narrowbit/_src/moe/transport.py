@@ -66,6 +66,11 @@ def combine(rows: ArrayLike, placement: Placement, weights: ArrayLike) -> jax.Ar
     return _combine(*alike(rows, placement, weights.astype(jnp.float32)))
 
 
+def summed(rows: jax.Array, placement: Placement) -> jax.Array:
+    """`combine` without weights, whose gradient is `dispatch`."""
+    return _summed(*alike(rows, placement))
+
+
 def by_row(values: jax.Array, placement: Placement) -> jax.Array:
     """`dispatch` of a value for each choice, `[..., top_k]`: `[rows, 1]`."""
     choices = dataclasses.replace(placement, _row_of_choice=placement._row_of_choice[..., None])
@@ -143,6 +148,17 @@ def _dispatch_backward(placement: Placement, rows_grad: jax.Array) -> tuple[jax.
 
 
 _dispatch.defvjp(lambda x, placement: (_dispatch(x, placement), placement), _dispatch_backward)
+
+
+@jax.custom_vjp
+def _summed(rows: jax.Array, placement: Placement) -> jax.Array:
+    return sum_by_token(rows, placement)
+
+
+_summed.defvjp(
+    lambda rows, placement: (_summed(rows, placement), placement),
+    lambda placement, y_grad: (_dispatch(y_grad, placement), None),
+)
 
 
 @jax.custom_vjp
