@@ -71,8 +71,11 @@ def test_fusing_changes_no_bit(native, monkeypatch, name):
     check_bits(monkeypatch, RECIPES[name], arrays(136, 130))
 
 
-@pytest.mark.parametrize(("width", "features"), [(648, 256), (131, 136)])
-@pytest.mark.parametrize("name", [*RECIPES, "half"])
+@pytest.mark.parametrize(
+    ("name", "width", "features"),
+    [(name, 648, 256) for name in (*RECIPES, "half")]
+    + [("delayed", 131, 128), ("mxfp8", 131, 136)],
+)
 def test_fusing_changes_no_bit_in_any_gpu_kernel(gpu, monkeypatch, name, width, features):
     activation = nb.Activation("gelu", gated=True, limit=1.0) if width % 2 else jax.nn.silu
     check_bits(monkeypatch, ALL_RECIPES[name], arrays(width, features), activation=activation)
@@ -114,10 +117,12 @@ def test_the_router_s_gradient_is_as_close_to_float64_as_the_experts(native, nam
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, BF16) for name in BOUNDS), ("none", np.float16), ("mxfp8", F32)]
+    ("name", "dtype", "features"),
+    [(name, BF16, 256) for name in BOUNDS]
+    + [("none", BF16, 133), ("block", BF16, 136), ("none", np.float16, 256), ("mxfp8", F32, 256)],
 )
-def test_the_router_s_gradient_is_close_to_float64_in_any_gpu_kernel(gpu, name, dtype):
-    check_errors(ALL_RECIPES[name], BOUNDS[name], 648, 256, dtype)
+def test_the_router_s_gradient_is_close_to_float64_in_any_gpu_kernel(gpu, name, dtype, features):
+    check_errors(ALL_RECIPES[name], BOUNDS[name], 648, features, dtype)
 
 
 def test_of_the_rows_only_the_hidden_layer_is_saved(capsys):

@@ -80,25 +80,28 @@ class Columns {
 
   __device__ __forceinline__ Values load(const void* rows, int64_t row) const {
     const uint16_t* const source = static_cast<const uint16_t*>(rows) + row * width_ + first_;
-    if (kAligned) return Values::widened(__ldg(reinterpret_cast<const uint4*>(source)));
     Values chunk{};
+    if constexpr (kAligned) {
+      chunk = Values::widened(__ldg(reinterpret_cast<const uint4*>(source)));
+    } else {
 #pragma unroll
-    for (int i = 0; i < Values::kLength; ++i) {
-      const uint32_t bits = has(i) ? __ldg(source + i * kLanes) : 0;
-      chunk.values[i] = widen<DType::kBfloat16>(&bits, 0);
+      for (int i = 0; i < Values::kLength; ++i) {
+        const uint32_t bits = has(i) ? __ldg(source + i * kLanes) : 0;
+        chunk.values[i] = widen<DType::kBfloat16>(&bits, 0);
+      }
     }
     return chunk;
   }
 
   __device__ __forceinline__ void store(void* rows, int64_t row, const Values& chunk) const {
     uint16_t* const target = static_cast<uint16_t*>(rows) + row * width_ + first_;
-    if (kAligned) {
+    if constexpr (kAligned) {
       *reinterpret_cast<uint4*>(target) = chunk.rounded();
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int i = 0; i < Values::kLength; ++i) {
-      if (has(i)) target[i * kLanes] = ptx::to_bfloat16x2(chunk.values[i], 0.0F);
+      for (int i = 0; i < Values::kLength; ++i) {
+        if (has(i)) target[i * kLanes] = ptx::to_bfloat16x2(chunk.values[i], 0.0F);
+      }
     }
   }
 
