@@ -25,9 +25,7 @@ def passes_over_weights(function, x):
     return [line for line in lines if f" {WIDTH}x{WIDTH} " in line]
 
 
-@pytest.mark.parametrize(
-    ("name", "transform"), [("delayed", jax.jit), ("current", jax.checkpoint)], ids=str
-)
+@pytest.mark.parametrize(("name", "transform"), [("delayed", jax.jit), ("current", jax.checkpoint)])
 def test_micro_batches_share_the_casts_of_stacked_weights(native, name, transform):
     recipe, xs = RECIPES[name], normal(3, 16, WIDTH)
 
