@@ -195,9 +195,8 @@ def test_the_gradient_of_the_state_is_the_next_state(reduction):
     assert state["uses"] == 1
 
 
-@pytest.mark.parametrize("recipe", [None, RECIPES["current"]], ids=["plain", "current"])
-def test_unrolling_the_chunks_as_a_gpu_does_changes_no_bit(recipe, monkeypatch):
-    arrays = head(700)
+def test_unrolling_the_chunks_as_a_gpu_does_changes_no_bit(monkeypatch):
+    recipe, arrays = RECIPES["current"], head(700)
     rolled = step("cpu", recipe)(*arrays)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
     assert_same_bits(step("cpu", recipe)(*arrays), rolled)

@@ -87,9 +87,9 @@ class Chunking:
         return self.rounds * self.per_round
 
 
-def _unrolled(chunk: Callable[..., Any], total: Any, index: jax.Array, count: int) -> Any:
+def _unrolled(chunk: Callable[..., Any], index: jax.Array, count: int) -> Any:
     """Like a `scan` over `count` indices, which would first zero a total and then copy each one."""
-    of_chunks = []
+    total, of_chunks = None, []
     for _ in range(count):
         # Without the barrier, XLA may start on the next chunk and hold the logits of both.
         index, (total, own) = lax.optimization_barrier((index + 1, chunk(total, index)))
@@ -167,8 +167,9 @@ class Loop:
         """Each matmul adds to the kernel's gradient, or in bfloat16 to the round's share of it."""
         chunk, count = functools.partial(self._chunk, wanted), self.chunking.per_round
         is_apart = dw is not None and self.settings.w.dtype != dw.dtype
-        if unrolls:
-            total, of_chunks = _unrolled(chunk, None if is_apart else dw, first, count)
+        # XLA has cuBLAS add in place only in a rolled loop.
+        if unrolls and is_apart:
+            total, of_chunks = _unrolled(chunk, first, count)
         else:
             total = jnp.zeros_like(dw, self.settings.w.dtype) if is_apart else dw
             total, of_chunks = lax.scan(chunk, total, first + jnp.arange(count, dtype=jnp.int32))
