@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "core/scales.h"
+#include "cuda/clear.cuh"
 #include "cuda/overlap.cuh"
 #include "cuda/quantize/encode.cuh"
 #include "cuda/quantize/nv_scales.cuh"
@@ -57,9 +58,8 @@ struct CastParams {
   [[nodiscard]] bool overlaps() const { return is_checked() && peaks != nullptr; }
 
   [[nodiscard]] Status clear_amax(const char* op, int64_t tensors, cudaStream_t stream) const {
-    NARROWBIT_RETURN_IF_ERROR(clear_maxima(op, amax, tensors, stream));
-    return overlaps() ? clear_ahead_of_cast(op, peaks, tensors, stream)
-                      : clear_maxima(op, reinterpret_cast<float*>(peaks), 2 * tensors, stream);
+    NARROWBIT_RETURN_IF_ERROR(clear_by_kernel(op, amax, tensors, stream));
+    return clear_by_kernel(op, peaks, tensors, stream);
   }
 
   /// Each thread block calls this before it touches the peaks.

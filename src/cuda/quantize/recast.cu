@@ -18,17 +18,7 @@ __global__ void __launch_bounds__(kThreads, kRecastBlocksPerProcessor)
   });
 }
 
-__global__ void __launch_bounds__(kThreads) clear_kernel(Peak* peaks, int64_t count) {
-  let_next_kernel_start();
-  for (int64_t index = threadIdx.x; index < count; index += kThreads) peaks[index] = {};
-}
-
 }  // namespace
-
-Status clear_ahead_of_cast(const char* op, Peak* peaks, int64_t count, cudaStream_t stream) {
-  clear_kernel<<<1, kThreads, 0, stream>>>(peaks, count);
-  return checked(op, cudaGetLastError());
-}
 
 Status recast(const QuantizeArgs& args, Stream stream) {
   constexpr const char* kOp = "quantize";
