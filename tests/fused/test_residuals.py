@@ -101,4 +101,5 @@ def test_a_block_of_float32_parameters_leaves_xla_no_pass():
         for eqn in program.eqns
         if any(out.aval.size >= 64 * 64 for out in eqn.outvars)
     }
-    assert on_matrices <= {"narrowbit", "reshape", "name", "copy", "optimization_barrier"}
+    views = {"bitcast_convert_type", "copy", "name", "optimization_barrier", "reshape"}
+    assert on_matrices - views == {"narrowbit"}

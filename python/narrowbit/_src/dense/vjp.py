@@ -30,6 +30,7 @@ from narrowbit._src.recipes.resolved import Role, resolve
 from narrowbit._src.recipes.state import State, amaxes_in_use, next_state
 from narrowbit._src.runtime.ordering import ordered
 from narrowbit._src.runtime.tracing import traced_once
+from narrowbit._src.runtime.words import as_words, from_words
 
 # The checkpoint name of every matmul's result.
 RESULT_NAME = "narrowbit_matmul"
@@ -165,7 +166,9 @@ def forward(
         inputs = (*inputs[:-1], inputs[-1]._replace(weights=(last._replace(residual=x),)))
     for index, (step, own) in enumerate(zip(steps, inputs, strict=True)):
         ys, saved = _step_forward(step, x, own, groups, for_backward)
-        residuals.append(saved)
+        # A hidden layer's residuals are the largest.
+        is_viewed = index > 0 and groups is None and step.matmuls[0].caster.spread_rank is None
+        residuals.append(as_words(saved) if is_viewed else saved)
         if index + 1 < len(steps):
             hidden_name = resolve(step.matmuls[0].recipe).hidden_name
             x = checkpoint_name(checkpoint_name(ys[0], RESULT_NAME), hidden_name)
@@ -178,7 +181,7 @@ def backward(
     dys: tuple[Matrices, ...],
 ) -> tuple[Any, tuple[StepInputs, ...], None]:
     """The gradients of x, of the steps' inputs, and of the groups."""
-    (residuals, groups), gradients = saved, list[StepInputs]()
+    (residuals, groups), gradients = from_words(saved), list[StepInputs]()
     # Either kind of skip leaves its gradient last.
     dys, skipped = dys[: len(steps[-1].matmuls)], dys[-1:]
     for step, own in zip(steps[::-1], residuals[::-1], strict=True):
