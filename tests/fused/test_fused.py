@@ -158,6 +158,24 @@ def test_other_mlps_equal_their_parts(native, recipe, activation, dtype, feature
     assert_equals_its_parts(arguments, **options, norm="rmsnorm", zero_centered=True)
 
 
+@pytest.mark.parametrize("native", ["cuda"], indirect=True)
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_a_norm_of_whole_tiles_equals_its_parts(native, recipe):
+    arguments = mlp_arguments(recipe, (2, 75), 256, (2, 128))
+    assert_equals_its_parts(arguments, recipe=recipe, activation=SWIGLU, implementation=native)
+
+
+@pytest.mark.parametrize("native", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("dtype", "width"), [(BF16, 4096), (F16, 1000), (F32, 12)])
+def test_the_lean_gradient_of_an_rmsnorm_without_a_shift(native, dtype, width):
+    (dy, x), scale = normal(2, 3, 13, width, dtype=dtype), normal(width, dtype=F32)
+    step = with_gradients(functools.partial(nb.layernorm, norm="rmsnorm", epsilon=0.1))
+    exact = exact_norm(x, scale, 0, dy, centred=False, epsilon=0.1)
+    results = zip(jax.jit(step)(dy, x, scale), exact, (dtype, dtype, F32), strict=False)
+    for actual, expected, own in results:
+        assert_rounded_once(actual, expected, own)
+
+
 def test_the_reference_casts_what_it_computes():
     x, scale, kernel = normal(5, 16), normal(16), normal(16, 8)
     options = {"recipe": nb.Recipe(forward=(_E4M3, _E4M3)), "implementation": "reference"}

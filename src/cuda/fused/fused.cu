@@ -7,6 +7,7 @@
 #include "core/dispatch.h"
 #include "core/fused_checks.h"
 #include "core/fused_formats.h"
+#include "cuda/fused/norm_cast.h"
 #include "cuda/fused/results.cuh"
 #include "cuda/fused/streamed.h"
 #include "cuda/quantize/recast.cuh"
@@ -91,6 +92,7 @@ Status cast_and_measure(const FusedParams& params, cudaStream_t stream) {
     return params.reads_tiles() ? cast_gathered(params, stream) : Status{};
   }
   if (is_plain_gate(params)) return cast_swiglu(params, stream);
+  if (is_plain_norm(params)) return cast_norm(params, stream);
   const ConstView& matrix = params.casts.input.view;
   return dispatch(matrix.dtype, [&]<DType kDType>() {
     constexpr int kMaxTiles = TileComputer<kDType>::kMaxTiles;

@@ -138,9 +138,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   });
   if (args.amax == nullptr) return;
   amax = across_block(amax, 0, [](float a, float b) { return fold_amax(a, b); });
-  // Few rows raise it, and atomics from all of them would take as long as the rest of the kernel.
-  auto* const largest = reinterpret_cast<uint32_t*>(args.amax + tensor);
-  if (threadIdx.x == 0 && bits_of(amax) > __ldcg(largest)) atomicMax(largest, bits_of(amax));
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(args.amax + tensor), bits_of(amax));
 }
 
 /// A thread block keeps a slice of the columns in registers, and walks down a band. If a row has
