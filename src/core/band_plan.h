@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/processors.h"
 #include "core/visibility.h"
 #include "narrowbit/attention.h"
 #include "narrowbit/tensor.h"
@@ -56,7 +57,7 @@ struct BandPlan {
         steps(static_cast<int32_t>(ceil_div(group, kStepHeads))),
         stretches(static_cast<int32_t>(ceil_div(queries, kStretchTokens))),
         rows(static_cast<int32_t>(spec.batch * spec.key_heads)) {
-    const int32_t at_once = resident * kProcessors;
+    const int32_t at_once = resident * kPlannedProcessors;
     const auto duration = [&](int64_t count) {
       return ceil_div(rows * count, at_once) *
              (ceil_div(stretches, count) * steps + kStepsToStartAndEnd);
@@ -75,8 +76,6 @@ struct BandPlan {
   [[nodiscard]] int64_t seams() const { return int64_t{rows} * (chunks - 1); }
 
  private:
-  /// Of an H100 SXM or an H200. The result must not depend on the GPU at hand.
-  static constexpr int32_t kProcessors = 132;
   static constexpr int64_t kStepsToStartAndEnd = 5;
 };
 

@@ -1,8 +1,8 @@
 // The forward pass of a few queries over many keys, which reading the keys and values bounds.
 //
 // All the queries of all the heads that read a key head are the rows of one product, so the cache
-// is read once. The keys are dealt out to several thread blocks, tile by tile, and a second kernel
-// merges their results. A key that no query sees is not read.
+// is read once. The keys may be dealt out to several thread blocks, tile by tile; a second kernel
+// then merges their results. A key that no query sees is not read.
 //
 // A block's four warps all compute. Each takes 16 rows, and warps that the rows leave over take a
 // *slice* of each tile: another key head if there is one, which makes the block's reads contiguous,
@@ -15,6 +15,7 @@
 #include <cstdint>
 #include <numeric>
 
+#include "core/processors.h"
 #include "cuda/attention/hopper/merge_splits.cuh"
 #include "cuda/attention/hopper/setup.cuh"
 #include "cuda/attention/hopper/softmax.cuh"
@@ -37,18 +38,18 @@ constexpr int kRunKeys = 16;
 constexpr int kTileRows = kWarps * kRunKeys;
 /// The keys whose tokens a thread loads together.
 constexpr int kAtOnce = 8;
-constexpr int kStages = 2;
 /// A block takes enough tiles to outweigh its start, and no more than it has room to list.
 constexpr int kMinTiles = 4;
 constexpr int kMaxTiles = 64;
-/// Of an H100 SXM or an H200. The result must not depend on the GPU at hand.
-constexpr int kProcessors = 132;
 
 constexpr std::array<Variant, 3> kDecodeVariants{
     {{64, 64, true}, {128, 128, true}, {256, 256, true}}};
 
 /// As many as shared memory or the registers hold. More blocks hide each other's starts and ends.
-constexpr int resident_blocks(int width) { return std::min(384 / width, 4); }
+constexpr int resident_blocks(int width) { return width == 256 ? 2 : std::min(384 / width, 4); }
+
+/// The widest heads do better with a second block than with a second stage.
+constexpr int stages(int width) { return width == 256 ? 1 : 2; }
 
 struct Params {
   CUtensorMap keys;
@@ -63,6 +64,7 @@ struct Params {
   int32_t tile_heads;
   int32_t tiles;
   SplitResults parts;
+  RowOutput output;
 };
 
 /// The keys that a query sees: `sees`, solved for the key in 32 bits.
@@ -86,13 +88,14 @@ struct alignas(16) Reach {
 
 template <int kWidth>
 struct Shared {
+  static constexpr int kStages = hopper::stages(kWidth);
   using Tile = SharedTile<kTileRows, kWidth>;
   struct Stage {
     Tile keys;
     Tile values;
   };
   struct Results {
-    float sums[kBlockRows][kWidth + 8];  // The padding spreads the rows over the banks.
+    alignas(16) float sums[kBlockRows][kWidth + 8];  // The padding spreads rows over the banks.
     PartialRow rows[kBlockRows];
   };
 
@@ -124,24 +127,28 @@ class Decoder {
     uint64_t to_use = find_seen_keys();
     uint64_t to_load = to_use;
 #pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) load_next(to_load, stage);
+    for (int stage = 0; stage < kStages; ++stage) load_next(to_load, stage);
     load_queries();
     sums_.clear();
     for (Cursor<kStages> at; to_use != 0; to_use &= to_use - 1, at.advance()) {
-      ptx::wait_for_copy_batches<kStages - 2>();
-      __syncthreads();
-      load_next(to_load, (at.stage + kStages - 1) % kStages);
+      const int tile = lowest_bit(to_use);
+      if (has_unseen_keys(tile)) {
+        ptx::wait_for_copy_batches<kStages - 1>();
+        __syncthreads();
+      }
       shared_.full[at.stage].wait(at.parity);
 #pragma unroll 1
       for (int run = 0; run < params_.row_warps; ++run)
-        attend(shared_.stages[at.stage], lowest_bit(to_use), slice_row() + run * kRunKeys);
+        attend(shared_.stages[at.stage], tile, slice_row() + run * kRunKeys);
+      __syncthreads();
+      load_next(to_load, at.stage);
     }
-    __syncthreads();
     store();
   }
 
  private:
   using Scores = Fragment<kRunKeys>;
+  static constexpr int kStages = Shared<kWidth>::kStages;
   static constexpr int kPanelBytes = Shared<kWidth>::Tile::kPanelBytes;
 
   static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
@@ -172,6 +179,10 @@ class Decoder {
   /// The queries that see one of a tile's keys, a bit each.
   __device__ __forceinline__ uint32_t seen_by(int tile, int key) const {
     return shared_.seen_by[(tile << params_.key_shift) + key];
+  }
+
+  __device__ __forceinline__ bool has_unseen_keys(int tile) const {
+    return (shared_.any_unseen[tile / 32] >> tile % 32 & 1) != 0;
   }
 
   __device__ __forceinline__ void load_queries() {
@@ -269,7 +280,7 @@ class Decoder {
       tiles &= tiles - 1;
       auto& [keys, values] = shared_.stages[stage];
       Barrier& full = shared_.full[stage];
-      if ((shared_.any_unseen[tile / 32] >> tile % 32 & 1) != 0) {
+      if (has_unseen_keys(tile)) {
         load_seen_keys(keys, tile, params_.inputs.key, spec_.key_width);
         load_seen_keys(values, tile, params_.inputs.value, spec_.value_width);
         if (threadIdx.x == 0) full.arrive();
@@ -386,7 +397,7 @@ class Decoder {
       scores[i] = is_seen[i] ? fmaf(scores[i], params_.logits.factor, biases[i]) : -INFINITY;
   }
 
-  /// Merges the warps' slices of the keys, and writes the block's partial results.
+  /// Merges the warps' slices of the keys, and writes the block's results.
   __device__ __forceinline__ void store() {
     auto& results = shared_.results;
 #pragma unroll
@@ -400,32 +411,23 @@ class Decoder {
     __syncthreads();
     const int slice_rows = params_.row_warps * kWarpRows;
     const int rows = min(kBlockRows, params_.rows - block_row_);
-    for (int index = warp(); index < rows * params_.tile_heads; index += kWarps) {
+    constexpr int kRowThreads = kWidth / 4;
+    const int column = threadIdx.x % kRowThreads * 4;
+    for (int index = threadIdx.x / kRowThreads; index < rows * params_.tile_heads;
+         index += kThreads / kRowThreads) {
       const int row = index % rows;
       const int head = index / rows;
-      const int first = (head << params_.key_shift) + row;
-      const int end = (head + 1) << params_.key_shift;
-      PartialRow merged{-kFloatMax, 0.0F};
-      for (int part = first; part < end; part += slice_rows)
-        merged.maximum = fmaxf(merged.maximum, results.rows[part].maximum);
-      float sums[kWidth / kWarpSize] = {};
-      for (int part = first; part < end; part += slice_rows) {
-        const float decay = ptx::exp2((results.rows[part].maximum - merged.maximum) * kLog2E);
-        merged.sum += decay * results.rows[part].sum;
-#pragma unroll
-        for (int i = 0; i < kWidth / kWarpSize; ++i)
-          sums[i] += decay * results.sums[part][i * kWarpSize + lane()];
+      RowSums merged;
+      for (int part = (head << params_.key_shift) + row; part < (head + 1) << params_.key_shift;
+           part += slice_rows) {
+        merged.add({results.rows[part], *reinterpret_cast<float4*>(results.sums[part] + column)});
       }
-      const int64_t slot =
-          ((batch_index_ * spec_.key_heads + key_head_ + head) * params_.rows + block_row_ + row) *
-              params_.parts.splits +
-          split_;
-      if (lane() == 0) params_.parts.rows[slot] = merged;
-#pragma unroll
-      for (int i = 0; i < kWidth / kWarpSize; ++i) {
-        const int column = i * kWarpSize + lane();
-        if (column < spec_.value_width)
-          params_.parts.sums[slot * spec_.value_width + column] = sums[i];
+      if (column >= spec_.value_width) continue;
+      const int32_t batch_row = (key_head_ + head) * params_.rows + block_row_ + row;
+      if (params_.parts.splits == 1) {
+        params_.output.template store<kDType>(merged, batch_index_, batch_row, column);
+      } else {
+        params_.parts.store(merged, batch_index_, batch_row, split_, column);
       }
     }
   }
@@ -454,7 +456,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kWidth))
 
 /// The fewest splits that leave little of the last wave of blocks idle.
 int32_t choose_splits(int64_t blocks_per_split, int64_t tiles, int resident) {
-  const int64_t at_once = int64_t{resident} * kProcessors;
+  const int64_t at_once = int64_t{resident} * kPlannedProcessors;
   const auto duration = [&](int64_t splits) {
     return ceil_div(blocks_per_split * splits, at_once) * (ceil_div(tiles, splits) + kMinTiles);
   };
@@ -480,7 +482,7 @@ Status decode(const AttentionArgs& args, Launch& launch) {
   const AttentionSpec& spec = args.inputs.spec;
   return dispatch<kDecodeVariants>(spec, [&]<typename Kernel>(Kernel) {
     constexpr int kWidth = Kernel::kKeyWidth;
-    Params params{{}, {}, args.inputs, Logits(spec)};
+    Params params{.inputs = args.inputs, .logits = Logits(spec), .output = RowOutput(args)};
     params.group = static_cast<int32_t>(spec.group());
     params.rows = static_cast<int32_t>(spec.queries * spec.group());
     params.row_blocks = static_cast<int32_t>(ceil_div(params.rows, kBlockRows));
@@ -515,7 +517,7 @@ Status decode(const AttentionArgs& args, Launch& launch) {
         cuda::launch_grid(kOp, blocks, splits, spec.batch, [&](dim3 grid, cuda::GridOrigin origin) {
           kernel<<<grid, kThreads, sizeof(Shared<kWidth>), launch.stream>>>(params, origin);
         }));
-    return merge_splits(params.parts, args, launch.stream);
+    return splits == 1 ? Status{} : merge_splits(params.parts, params.output, spec, launch.stream);
   });
 }
 
