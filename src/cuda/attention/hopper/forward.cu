@@ -17,13 +17,13 @@
 namespace narrowbit::hopper {
 namespace {
 
-/// As many as shared memory holds. 144 keys hold a window of 128 for a tile of up to 16 tokens in a
-/// single step.
+/// As many as shared memory holds. But narrow heads, which the softmax bounds, gain more from steps
+/// that divide the usual lengths.
 constexpr int key_step_rows(Variant variant) {
   if (variant.key_width == 256) return variant.is_pairwise ? 48 : 64;
   if (variant.is_pairwise && variant.key_width == 192) return 64;
   if (variant.is_pairwise) return variant.key_width == 64 ? 128 : 96;
-  return variant.key_width <= 128 ? 144 : 128;
+  return variant.key_width == 128 ? 144 : 128;
 }
 
 template <typename Kernel>

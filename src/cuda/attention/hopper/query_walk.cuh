@@ -8,6 +8,7 @@
 #include "cuda/attention/hopper/pairwise.cuh"
 #include "cuda/attention/hopper/setup.cuh"
 #include "cuda/attention/hopper/steps.cuh"
+#include "cuda/clear.cuh"
 
 namespace narrowbit::hopper {
 
@@ -34,7 +35,7 @@ struct QueryWalk {
     NARROWBIT_RETURN_IF_ERROR(maps.encode(inputs, out_grad, pack_shift, kKeptRows, map.keys.size));
     NARROWBIT_RETURN_IF_ERROR(map.fill(inputs.spec.batch, stream));
     NARROWBIT_RETURN_IF_ERROR(pairs.prepare(inputs, map, stream));
-    return cuda::checked(kOp, cudaMemsetAsync(items_taken, 0, sizeof(uint32_t), stream));
+    return cuda::clear_by_kernel(kOp, items_taken, 1, stream);
   }
 
   [[nodiscard]] uint32_t blocks(int processors) const {

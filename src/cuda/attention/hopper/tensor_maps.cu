@@ -8,10 +8,12 @@ namespace {
 Status encode_heads(CUtensorMap& map, const void* data, const Shape& shape, int rows,
                     int pack_shift) {
   const int64_t head_bytes = 2 * shape.columns;
+  // Wider requests in the L2 cache would fetch parts of the neighbouring heads.
   return encode_tensor_map(kOp, map, data, 2, shape.columns,
                            {{shape.rows, head_bytes, 1 << pack_shift},
                             {shape.batch, head_bytes * shape.rows, rows >> pack_shift},
-                            {shape.tensors, head_bytes * shape.rows * shape.batch, 1}});
+                            {shape.tensors, head_bytes * shape.rows * shape.batch, 1}},
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace
