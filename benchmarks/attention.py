@@ -1,4 +1,4 @@
-"""Attention's forward and backward pass, against cuDNN on a GPU and XLA on the CPU."""
+"""Attention's forward and backward pass, against cuDNN, or in float32 against XLA."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,6 +15,8 @@ from measure import Result, check_close, median_milliseconds, normal
 # for each batch row, which happens to be causal. "dropout" is causal too.
 Kind = Literal["causal", "full", "bias", "mask", "dropout"]
 _DROPOUT_RATE = 0.1
+Precision = Literal["default", "highest"]
+_PRECISIONS: dict[str, Precision] = {"tf32": "default", "float32": "highest"}
 
 
 class Workload(NamedTuple):
@@ -34,6 +36,12 @@ class Workload(NamedTuple):
     kind: Kind = "causal"
     queries: int | None = None
     """If given, only this many queries attend over the keys, and only the forward pass is timed."""
+    precision: Precision | None = None
+    """If given, the arrays are float32 even on a GPU, and this is JAX's matmul precision."""
+
+    @property
+    def is_float32(self) -> bool:
+        return self.precision is not None or jax.default_backend() != "gpu"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,6 +80,13 @@ GPU_WORKLOADS = {
     "decode-attn-one": Workload(
         1, 65536, 32, 8, 128, 128, must=1.0, goal=1.25, kind="full", queries=1
     ),
+    **{
+        f"attn-{name}-{width}": Workload(
+            4, 2048, 16, 16, width, width, must=1.0, kind="full", precision=precision
+        )
+        for name, precision in _PRECISIONS.items()
+        for width in (64, 128, 256)
+    },
 }
 CPU_WORKLOADS = {
     "causal-cpu": Workload(1, 2048, 16, 4, 64, 64, must=1.0),
@@ -81,6 +96,8 @@ CPU_WORKLOADS = {
 _PARTS = ("out", "query gradient", "key gradient", "value gradient", "bias gradient")
 # Between two bfloat16 kernels, or two float32 ones, each with its own rounding errors.
 BOUNDS = {"bfloat16": 1e-2, "float32": 1e-5}
+# TF32 has three more bits than bfloat16.
+_TF32_BOUND = BOUNDS["bfloat16"] / 8
 # A packed round takes half a second, and varies little.
 _PACKED_ROUNDS = 3
 _SAMPLED_ROWS = 48
@@ -96,7 +113,7 @@ def _peer(
     value: jax.Array,
     bias: jax.Array | None = None,
 ) -> Any:
-    if jax.default_backend() != "gpu":
+    if workload.is_float32:
         return jax.nn.dot_product_attention(query, key, value, bias, mask, **workload.masking)
     if workload.key_width == workload.value_width and workload.kind != "dropout":
         return jax.nn.dot_product_attention(
@@ -203,8 +220,8 @@ def checked_passes(
     name: str, workload: Workload, with_backward: bool = True
 ) -> dict[str, functools.partial[Arrays]]:
     """Ours, and then the peer's."""
-    on_gpu, is_packed = jax.default_backend() == "gpu", workload.slots > 1
-    sequences = draw_sequences(workload, jnp.bfloat16 if on_gpu else jnp.float32)
+    is_packed = workload.slots > 1
+    sequences = draw_sequences(workload, jnp.float32 if workload.is_float32 else jnp.bfloat16)
     arrays = tuple(pack(workload, x) for x in sequences) if is_packed else sequences
     ids = jnp.asarray(segment_ids(workload)) if is_packed else None
 
@@ -233,23 +250,26 @@ def checked_passes(
             expected = compiled(workload._replace(implementation="cuda"))(arrays, mask, ids)
         for part, result, right in zip(_PARTS, results, expected, strict=False):
             actual = _unpack(workload, result) if is_packed else result
-            check_close(f"The {part} of {name}", actual, right, BOUNDS[actual.dtype.name])
+            bound = _TF32_BOUND if workload.precision == "default" else BOUNDS[actual.dtype.name]
+            check_close(f"The {part} of {name}", actual, right, bound)
 
     ours = functools.partial(compiled(workload), arrays, mask, ids)
     check(ours())
     return {
         "ours": ours,
-        "cuDNN" if on_gpu else "XLA float32": functools.partial(peer, sequences, mask),
+        "XLA float32" if workload.is_float32 else "cuDNN": functools.partial(peer, sequences, mask),
     }
 
 
 def run(name: str, rounds: int, workload: Workload, with_backward: bool) -> Iterator[Result]:
-    calls = checked_passes(name, workload, with_backward)
-    times = median_milliseconds(
-        calls, min(rounds, _PACKED_ROUNDS) if workload.slots > 1 else rounds
-    )
+    with jax.default_matmul_precision(workload.precision):
+        calls = checked_passes(name, workload, with_backward)
+        times = median_milliseconds(
+            calls, min(rounds, _PACKED_ROUNDS) if workload.slots > 1 else rounds
+        )
+        explained = nb.explain(calls["ours"].func, *calls["ours"].args)
+    back_end = explained.split(" -> ")[1].split()[0].removesuffix(",")
     peer, peer_time = times.popitem()
-    back_end = nb.explain(calls["ours"].func, *calls["ours"].args).split(" -> ")[1].split()[0]
     has_both = with_backward and workload.queries is None
     variant = f"{back_end}, {'both passes' if has_both else 'forward alone'}"
     targets = (workload.must, workload.goal) if with_backward else (None, None)

@@ -25,6 +25,7 @@ _EXPERTS = ("moe-coarse", "moe-fine")
 _LONG_ATTENTION = ("attn-causal", "attn-narrow-v", "attn-mla", "attn-packed")
 _ATTENTION = ("attn-window", *_LONG_ATTENTION)
 _FEATURES = ("attn-72", "attn-96", "attn-bias", "attn-mask", "attn-dropout")
+_FLOAT32 = tuple(f"attn-{kind}-{width}" for kind in ("tf32", "float32") for width in (64, 128, 256))
 _DECODING = ("decode-attn", "decode-attn-one")
 
 
@@ -51,6 +52,7 @@ REGIONS = {
     "startup": Region(tables.against_peers, ["startup"]),
     "attention": Region(tables.against_peers, [*_ATTENTION, "attn-cuda"]),
     "attn-features": Region(tables.against_peers, _FEATURES),
+    "attn-float32": Region(tables.against_peers, _FLOAT32),
     "decode-attn": Region(tables.against_peers, _DECODING),
     "attn-sweep": Region(tables.attention_sweep, ["attn-sweep"]),
     "attn-shapes": Region(tables.neighbours, ["attn-shapes", *_ATTENTION]),

@@ -88,7 +88,8 @@ def check(implementation, call, out_grad=None, lse_grad=None):
     results = run(implementation, call, out_grad, lse_grad)
     factors = attention_oracle.dropout_factors(call)
     problem, dtype = (call, out_grad, lse_grad, factors), call["query"].dtype
-    in_tf32 = (implementation, dtype, jax.default_matmul_precision.value) == ("cuda", F32, None)
+    on_gpu = implementation in ("cuda", "hopper")
+    in_tf32 = on_gpu and dtype == F32 and jax.default_matmul_precision.value is None
     exact = attention_oracle.attention(*problem, np.float64)
     naive = attention_oracle.attention(
         *problem, dtype, attention_oracle.tf32_matmul if in_tf32 else np.matmul

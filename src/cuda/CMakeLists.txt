@@ -28,6 +28,8 @@ target_compile_options(narrowbit_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--thre
 add_library(narrowbit_hopper OBJECT attention/hopper/attention.cu
             attention/hopper/band/backward.cu attention/hopper/band/forward.cu
             attention/hopper/bias.cu attention/hopper/decode.cu attention/hopper/forward.cu
+            attention/hopper/float32/backward.cu attention/hopper/float32/forward.cu
+            attention/hopper/float32/staged.cu
             attention/hopper/key_grads.cu attention/hopper/mask_tiles.cu
             attention/hopper/merge_splits.cu attention/hopper/query_grad.cu
             attention/hopper/tensor_maps.cu gemm/hopper/fold.cu gemm/hopper/fold_in_place.cu

@@ -96,9 +96,9 @@ def test_explain_describes_the_call():
 
 
 def test_explain_says_how_a_gpu_multiplies_float32(gpu):
-    assert "-> cuda, TF32 products" in explain(inputs(5, dtype=F32))
+    assert ", TF32 products" in explain(inputs(5, dtype=F32))
     with jax.default_matmul_precision("highest"):
-        assert "-> cuda, split TF32 products" in explain(inputs(5, dtype=F32))
+        assert ", split TF32 products" in explain(inputs(5, dtype=F32))
 
 
 @pytest.mark.parametrize("any_backend", ["hopper"], indirect=True)
@@ -106,16 +106,14 @@ class TestTheChoiceOnSm90:
     def test_the_fastest_back_end_is_the_default(self, any_backend):
         arrays = inputs(5, dtype=F16)
         assert explain(arrays, is_causal=True, sinks=normal(4)).endswith("-> hopper")
+        assert explain(inputs(5, dtype=F32)).endswith("-> hopper, TF32 products")
         pairwise = {"bias": normal(5, 5), "mask": np.tri(5, dtype=bool)}
         dropout = {"dropout_rate": 0.1, "dropout_key": raw_key(0)}
         assert explain(inputs(5, widths=(20, 72)), **pairwise, **dropout).endswith("-> hopper")
         assert "-> cuda (implementation='cuda' rules out" in explain(arrays, implementation="cuda")
 
-    @pytest.mark.parametrize(
-        ("reason", "dtype", "options"), [("scale", F16, {"scale": -1}), ("float32", F32, {})]
-    )
-    def test_what_it_cannot_serve_goes_to_the_next(self, any_backend, reason, dtype, options):
-        arrays = inputs(5, dtype=dtype)
-        assert re.search(rf"-> cuda.* \(.*{reason}", explain(arrays, **options))
-        with explained_by(ValueError, f"hopper back end cannot serve...{reason}...=None"):
-            nb.dot_product_attention(**arrays, **options, implementation=any_backend)
+    def test_what_it_cannot_serve_goes_to_the_next(self, any_backend):
+        arrays = inputs(5, dtype=F16)
+        assert re.search(r"-> cuda.* \(.*scale", explain(arrays, scale=-1))
+        with explained_by(ValueError, "hopper back end cannot serve...scale...=None"):
+            nb.dot_product_attention(**arrays, scale=-1, implementation=any_backend)

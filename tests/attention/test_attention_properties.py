@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from attention_support import check, inputs, out_grad_for, with_nan_padding
+from attention_support import check, inputs, out_grad_for, run, with_nan_padding
 from narrowbit._src.attention import native
-from support import BF16, F16, F32, normal, raw_key
+from support import BF16, F16, F32, assert_same_bits, normal, raw_key
 
 GROUPS = (1, 2, 3, 4, 16, 32)
 EXAMPLES = settings.default.max_examples
+ON_GPUS = pytest.mark.parametrize("gpu", ["cuda", "hopper"], indirect=True)
 SEEDS = {"reference": EXAMPLES // 4, "cpu": EXAMPLES, "cuda": EXAMPLES + 1, "hopper": EXAMPLES + 2}
 # The widths of common models, then widths that the kernels pad.
 WIDTHS = [(64, 64), (128, 128), (128, 64), (192, 128), (256, 256)]
@@ -77,12 +78,12 @@ def draw_pair_shape(rng, pairs):
     return shape[rng.choice([0, 0, 1, 2]) :]
 
 
-def draw_call(rng, group, implementation):
+def draw_call(rng, group):
     batch, queries, keys, heads = draw_shape(rng, group)
     pairs = batch, heads[0], queries, keys
     widths = WIDTHS + OTHER_WIDTHS
     widths = widths[rng.integers(len(widths))]
-    dtypes = [BF16, BF16, F16] + [F32, F32] * (implementation != "hopper")
+    dtypes = [BF16, BF16, F16, F32, F32]
     dtype = dtypes[rng.integers(len(dtypes))]
     call = inputs(queries, keys, batch=batch, heads=heads, widths=widths, dtype=dtype)
 
@@ -123,7 +124,7 @@ def draw_call(rng, group, implementation):
 def test_a_drawn_call_is_accurate(any_backend, group, seed):
     # Each back end gets calls of its own.
     rng = np.random.default_rng([seed, group, *any_backend.encode()])
-    call = draw_call(rng, group, any_backend)
+    call = draw_call(rng, group)
     out_grad = out_grad_for(call)
     if rng.random() < 0.5:
         call, out_grad = with_nan_padding(call, out_grad)
@@ -138,6 +139,7 @@ def test_causal_attention_is_accurate_at_each_width(any_backend, widths):
     check(any_backend, inputs(300, batch=2, widths=widths) | {"is_causal": True})
 
 
+@ON_GPUS
 @pytest.mark.parametrize("precision", [None, "highest"])
 @pytest.mark.parametrize("widths", [(20, 36), (64, 64), (96, 72), (128, 128), (256, 136)], ids=str)
 @pytest.mark.parametrize("has_features", [False, True])
@@ -157,15 +159,24 @@ def test_float32_on_a_gpu_is_as_accurate_as_its_matmuls(gpu, precision, widths, 
         check(gpu, *with_nan_padding(call, out_grad_for(call)))
 
 
-@pytest.mark.parametrize(
-    ("precision", "widths"), [(None, (88, 72)), (None, (200, 256)), ("highest", (128, 128))]
-)
+@ON_GPUS
+@pytest.mark.parametrize("precision", [None, "highest"])
+@pytest.mark.parametrize("widths", [(88, 72), (128, 128), (200, 256)], ids=str)
 def test_float32_on_a_gpu_sums_the_query_gradient_of_long_rows(gpu, precision, widths):
     """From 384 keys on, the kernel of the key gradients adds it up with atomics."""
     call = inputs(141, 401, batch=2, widths=widths, dtype=F32)
     call["query_seq_lengths"] = np.int32([141, 70])
     with jax.default_matmul_precision(precision):
         check(gpu, *with_nan_padding(call, out_grad_for(call)))
+
+
+@ON_GPUS
+@pytest.mark.parametrize("precision", [None, "highest"])
+@pytest.mark.parametrize("widths", [(128, 96), (136, 256)], ids=str)
+def test_float32_on_a_gpu_repeats_bit_for_bit(gpu, precision, widths):
+    call = inputs(450, batch=2, widths=widths, dtype=F32) | {"deterministic_grad": True}
+    with jax.default_matmul_precision(precision):
+        assert_same_bits(check(gpu, call), run(gpu, call))
 
 
 def test_a_long_row_of_keys_is_accurate(any_backend):

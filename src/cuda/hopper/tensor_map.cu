@@ -37,10 +37,13 @@ Status encode_tensor_map(const char* op, CUtensorMap& map, const void* data, int
   static const auto encode = find_encoder();
   if (encode == nullptr)
     return Status::internal(op, ": the driver has no cuTensorMapEncodeTiled; update it");
-  const CUresult result = encode(
-      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      rank, const_cast<void*>(data), extents, strides, box, kSteps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                                            CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                            CU_TENSOR_MAP_DATA_TYPE_FLOAT32};
+  const CUresult result =
+      encode(&map, kTypes[element_bytes / 2], rank, const_cast<void*>(data), extents, strides, box,
+             kSteps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return Status::internal(op, ": cuTensorMapEncodeTiled failed with error ", result);
 }

@@ -99,7 +99,7 @@ class _Pass(Op[Named]):
         x = _inputs(operands)
         for back_end in ["hopper"] * (device.capability == HOPPER) + [device.platform]:
             refusal, details = native.refusal(back_end, self.settings, x), None
-            if back_end == "cuda" and x.query.dtype == jnp.float32:
+            if back_end != "cpu" and x.query.dtype == jnp.float32:
                 details = "TF32 products" if self.settings.allows_tf32 else "split TF32 products"
                 widest = native.max_float32_width(device)
                 if max(x.key.shape[3], x.value.shape[3]) > widest:

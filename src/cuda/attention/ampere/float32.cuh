@@ -16,6 +16,7 @@ struct Tf32Parts {
   uint32_t high[4];
   uint32_t low[4];
 
+  Tf32Parts() = default;
   __device__ __forceinline__ explicit Tf32Parts(uint4 values) {
     unpack(values, high);
 #pragma unroll

@@ -137,7 +137,7 @@ class Scoring {
         tanh_scale_(spec_.softcap == 0
                         ? 0
                         : std::clamp(spec_.scale / spec_.softcap, -kFloatMax, kFloatMax)),
-        boost_(boost_of(spec_.dropout_rate)),
+        boost_(Dropout::boost_at(spec_.dropout_rate)),
         plain_(bias_ == nullptr && mask_ == nullptr && spec_.softcap == 0 && spec_.scale > 0 &&
                spec_.scale <= kMaxPlainScale) {}
 
@@ -188,11 +188,6 @@ class Scoring {
  private:
   /// The fused exponent errs by a rounding of the largest logit, which must stay far below 1.
   static constexpr float kMaxPlainScale = 16.0F;
-
-  static float boost_of(float rate) {
-    const uint32_t any_seeds[2] = {};
-    return Dropout(any_seeds, 0, 0, rate).boost();
-  }
 
   template <Side kSide>
   [[nodiscard]] __device__ __forceinline__ Block load_bias(const Pairs<kSide>& pairs,

@@ -45,16 +45,17 @@ class Sweep {
         section_(section_heads(inputs.spec)),
         slices_(tiling.slices) {}
 
-  /// Enqueues the map's pre-pass and `kernel(params, origin)`, with blockIdx.y as the slice.
-  template <int kSharedBytes, typename Kernel, typename Params>
-  Status launch(Kernel* kernel, const Params& params, cudaStream_t stream) const {
+  /// Enqueues the map's pre-pass and `kernel(params..., origin)`, with blockIdx.y as the slice. A
+  /// thread block has `kTeams` times four warps, and threadIdx.y is the team.
+  template <int kSharedBytes, int kTeams = 1, typename Kernel, typename... Params>
+  Status launch(Kernel* kernel, cudaStream_t stream, const Params&... params) const {
     NARROWBIT_RETURN_IF_ERROR(map_.fill(batch_, stream));
     NARROWBIT_RETURN_IF_ERROR(allow_shared_memory(kOp, kernel, kSharedBytes));
-    return launch_grid(kOp, int64_t{kept().tiles} * section_, slices_,
-                       ceil_div(int64_t{batch_} * heads_, section_),
-                       [&](dim3 grid, GridOrigin origin) {
-                         kernel<<<grid, kBlockThreads, kSharedBytes, stream>>>(params, origin);
-                       });
+    return launch_grid(
+        kOp, int64_t{kept().tiles} * section_, slices_,
+        ceil_div(int64_t{batch_} * heads_, section_), [&](dim3 grid, GridOrigin origin) {
+          kernel<<<grid, dim3(kBlockThreads, kTeams), kSharedBytes, stream>>>(params..., origin);
+        });
   }
 
   [[nodiscard]] NARROWBIT_INLINE const TileMap& map() const { return map_; }
@@ -82,22 +83,31 @@ class Sweep {
                                  place.tile * kKept, false);
   }
 
+  /// A function that gives a kept tile's next step. Whole warps call it.
+  template <int kMoving>
+  [[nodiscard]] __device__ __forceinline__ auto steps(const Place& place) const {
+    const Range range = map_.range(place.batch_index, place.tile);
+    return [this, &place, step = Step{TileKind::kEmpty, 0, members_ - 1},
+            cursor = Cursor{range.begin / kMoving, (range.end + kMoving - 1) / kMoving}]() mutable {
+      if (!kKeepsQueries && step.member + 1 < members_) {
+        ++step.member;
+      } else {
+        step = next_tile<kMoving>(place, cursor);
+      }
+      return step;
+    };
+  }
+
   /// Calls `fetch(step, rows, stage)`, which starts copies, one step ahead of `use(step, stage)`.
   /// Copies that were started before have landed by the first `use`, and in any case by the end;
   /// then no thread reads shared memory any more.
   template <int kMoving, typename Fetch, typename Use>
   __device__ __forceinline__ void run(const Place& place, const Fetch& fetch,
                                       const Use& use) const {
-    const Range range = map_.range(place.batch_index, place.tile);
-    Cursor cursor{range.begin / kMoving, (range.end + kMoving - 1) / kMoving};
-    Step next{TileKind::kEmpty, 0, members_ - 1};
-    Step step = next;
+    auto next_step = steps<kMoving>(place);
+    Step step{TileKind::kEmpty, 0, 0};
     for (int stage = 0;; stage ^= 1) {
-      if (!kKeepsQueries && next.member + 1 < members_) {
-        ++next.member;
-      } else {
-        next = next_tile<kMoving>(place, cursor);
-      }
+      const Step next = next_step();
       if (next.kind != TileKind::kEmpty) {
         fetch(next,
               TileRows::find<kMoving>(moving().row(place.batch_index), place.batch_index,

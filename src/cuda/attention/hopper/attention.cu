@@ -3,12 +3,16 @@
 
 #include "core/attention_checks.h"
 #include "core/band_plan.h"
+#include "cuda/attention/ampere/passes.h"
 #include "cuda/attention/fusion.h"
 #include "cuda/attention/hopper/backward.cuh"
+#include "cuda/attention/hopper/float32/passes.h"
 #include "cuda/attention/hopper/tiles.cuh"
 
 namespace narrowbit::hopper {
 namespace {
+
+namespace ampere = cuda::ampere;
 
 /// Blocks that walk over more than this, in queries and gradients, drift too far apart to meet in
 /// the L2 cache. Split, a block walks over the smaller figure at most.
@@ -37,13 +41,27 @@ KeyGradsPlan plan_key_grads(const AttentionSpec& spec) {
   return {fuses, splits};
 }
 
+Status float32_forward(const AttentionArgs& args, Launch& launch) {
+  if (ampere::sm90::pays(args.inputs.spec)) return ampere::sm90::forward(args, launch);
+  launch.workspace.take<char>(ampere::forward_workspace_bytes(args.inputs.spec));
+  return launch.measures_only ? Status{} : ampere::forward(args, launch.stream);
+}
+
+Status float32_backward(const AttentionBackwardArgs& args, Launch& launch) {
+  if (ampere::sm90::pays(args.inputs.spec)) return ampere::sm90::backward(args, launch);
+  launch.workspace.take<char>(ampere::backward_workspace_bytes(args.inputs.spec));
+  return launch.measures_only ? Status{} : ampere::backward(args, launch.stream);
+}
+
 Status any_forward(const AttentionArgs& args, Launch& launch) {
+  if (args.inputs.spec.dtype == DType::kFloat32) return float32_forward(args, launch);
   if (is_decoding(args.inputs.spec)) return decode(args, launch);
   return is_narrow_band(args.inputs.spec) ? band_forward(args, launch) : forward(args, launch);
 }
 
 Status backward(const AttentionBackwardArgs& args, Launch& launch) {
   const AttentionSpec& spec = args.inputs.spec;
+  if (spec.dtype == DType::kFloat32) return float32_backward(args, launch);
   // A workspace is sized without the buffers, so it has room for either way.
   if (is_narrow_band(spec) && (args.out != nullptr || launch.measures_only)) {
     NARROWBIT_RETURN_IF_ERROR(band_grads(args, launch));
@@ -85,7 +103,6 @@ Status check_attention(const AttentionSpec& spec) {
   const auto refuse = [](const auto&... what) {
     return Status::invalid_argument(kOp, ": the hopper kernels do not take ", what...);
   };
-  if (spec.dtype == DType::kFloat32) return refuse("float32; use bfloat16 or float16");
   if (spec.key_width % 8 != 0 || spec.value_width % 8 != 0) {
     return refuse("head widths ", spec.key_width, '/', spec.value_width,
                   "; pad them with zeros to multiples of 8");
@@ -101,8 +118,8 @@ Status check_attention(const AttentionSpec& spec) {
   if (spec.scale <= 0)
     return refuse("the scale ", spec.scale, ", which is not positive; the cuda ones do");
   const auto fills_whole_shares = [&] {
-    return plan_key_grads(spec).with_query_grad && spec.key_width % kPanelWidth == 0 &&
-           spec.key_width == variant_of(spec).key_width &&
+    return spec.dtype != DType::kFloat32 && plan_key_grads(spec).with_query_grad &&
+           spec.key_width % kPanelWidth == 0 && spec.key_width == variant_of(spec).key_width &&
            spec.queries % query_step_rows(variant_of(spec)) == 0;
   };
   if (spec.sums_query_grad && !fills_whole_shares())
