@@ -22,6 +22,7 @@ _REGION = re.compile(r"(<!-- generated: ([\w-]+) -->\n\n)(.*?)(?=\n\n<!-- end --
 
 _DENSE = ("dense-large", "dense-mlp", "dense-square")
 _EXPERTS = ("moe-coarse", "moe-fine")
+_SMALL_EXPERTS = ("moe-layer", "moe-layer-long")
 _LONG_ATTENTION = ("attn-causal", "attn-narrow-v", "attn-mla", "attn-packed")
 _ATTENTION = ("attn-window", *_LONG_ATTENTION)
 _FEATURES = ("attn-72", "attn-96", "attn-bias", "attn-mask", "attn-dropout")
@@ -44,7 +45,8 @@ REGIONS = {
     "dense-shapes": Region(tables.neighbours, ["dense-shapes", *_DENSE]),
     "experts": Region(tables.against_peers, _EXPERTS),
     "moe-shapes": Region(tables.neighbours, ["moe-shapes", *_EXPERTS]),
-    "moe-block": Region(tables.against_peers, ["moe-block"]),
+    "moe-layer": Region(tables.against_peers, [*_SMALL_EXPERTS, "moe-layer-coarse"]),
+    "moe-steps": Region(tables.against_peers, ["moe-steps"]),
     "casts": Region(tables.casts, ["casts"]),
     "fused": Region(tables.fused_casts, ["fused"]),
     "block": Region(tables.against_peers, ["block"]),
@@ -67,8 +69,8 @@ HEADLINES = {
     "Dense layers with delayed scaling": (_DENSE, "DelayedScaling"),
     "The experts' matmul, `ragged_dot`, in bf16": (_EXPERTS, "unquantized"),
     "The experts' matmul with delayed scaling": (_EXPERTS, "DelayedScaling"),
-    "A whole `MoE` layer of small experts, delayed scaling": (["moe-block"], "block, Delayed.*"),
-    "A whole `MoE` layer of small experts, block scaling": (["moe-block"], "block, Float8Block.*"),
+    "A whole `MoE` layer of small experts, delayed scaling": (_SMALL_EXPERTS, "DelayedScaling"),
+    "A whole `MoE` layer of small experts, block scaling": (_SMALL_EXPERTS, "Float8BlockScaling"),
     "A Llama block with delayed scaling": (["block"], "DelayedScaling"),
     "Causal attention at key widths 128 and 192": (_LONG_ATTENTION, ".*"),
     "Attention at widths 72 and 96, or with a bias, a mask or dropout": (_FEATURES, ".*"),

@@ -201,6 +201,6 @@ def whole_step(records: Sequence[Record]) -> str:
 
 def headline(title: str, records: Sequence[Record]) -> str:
     ends = (f"{pick(r.ratio for r in records):.2f}" for pick in (min, max))
-    peers = group_by(records, lambda r: r.peer.replace("block, bf16", "The same in bf16"))
+    peers = group_by(records, lambda r: r.peer)
     cards = group_by(records, lambda r: r.device.removeprefix("NVIDIA "))
     return _row([title, ", ".join(peers), " to ".join(dict.fromkeys(ends)), ", ".join(cards)])
