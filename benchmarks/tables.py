@@ -176,7 +176,7 @@ def whole_step(records: Sequence[Record]) -> str:
         ("llama-1b", "fused FP8 loss"): "Our layers and our loss",
         ("llama-1b", "fused loss"): "Our layers, and our loss in bf16",
         ("llama-1b", "Optax's loss"): "Our layers, and Optax's loss",
-        ("llama-1b-scan", "Optax's loss"): "The same under `nn.scan`",
+        ("llama-1b-scan", "Optax's loss"): "Our layers under `nn.scan`, and Optax's loss",
         ("llama-1b", "one line, delayed"): "Plain Flax under `quantize_model`",
     }
     _, _, batch, length, *_ = records[0].shape
