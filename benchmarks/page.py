@@ -50,6 +50,7 @@ REGIONS = {
     "casts": Region(tables.casts, ["casts"]),
     "fused": Region(tables.fused_casts, ["fused"]),
     "block": Region(tables.against_peers, ["block"]),
+    "block-small": Region(tables.against_peers, ["block-small"]),
     "block-shapes": Region(tables.neighbours, ["block-shapes", "block"]),
     "startup": Region(tables.against_peers, ["startup"]),
     "attention": Region(tables.against_peers, [*_ATTENTION, "attn-cuda"]),
