@@ -26,7 +26,7 @@ _SMALL_EXPERTS = ("moe-layer", "moe-layer-long")
 _LONG_ATTENTION = ("attn-causal", "attn-narrow-v", "attn-mla", "attn-packed")
 _ATTENTION = ("attn-window", *_LONG_ATTENTION)
 _FEATURES = ("attn-72", "attn-96", "attn-bias", "attn-mask", "attn-dropout")
-_FLOAT32 = tuple(f"attn-{kind}-{width}" for kind in ("tf32", "float32") for width in (64, 128, 256))
+_FLOAT32 = tuple(f"attn-{kind}-{width}" for kind in ("tf32", "float32") for width in (128, 256))
 _DECODING = ("decode-attn", "decode-attn-one")
 
 
