@@ -49,7 +49,8 @@ NARROWBIT_INLINE bool guess_holds(float guess, const Cast& cast, const Peak& pea
   };
   // Below this a multiplier might overflow.
   constexpr float kLeastGuess = 0x1p-100F;
-  if (!(guess >= kLeastGuess && range >= kLeastGuess && is_finite(range))) return false;
+  const bool is_sound = guess >= kLeastGuess && range >= kLeastGuess && is_finite(range);
+  if (!is_sound) return false;
   if (amax_is_within(range, 127.0F / 128, 129.0F / 128)) return true;
 
   // Three of E4M3's 18 binades may go unused, or eight of E5M2's 32. Up to half a step above the
@@ -64,7 +65,7 @@ NARROWBIT_INLINE bool guess_holds(float guess, const Cast& cast, const Peak& pea
   const bool sinks = range > multiply(peak.plateau, is_e4m3 ? 0x1p13F : 0x1p26F);
   // In so few patches, a low plateau says nothing.
   const bool is_tiny = cast.whole_size < 256;
-  return fits && !is_flat && (is_tiny || !(is_spiky || sinks));
+  return fits && !is_flat && (is_tiny || (!is_spiky && !sinks));
 }
 
 /// What the check makes of one tensor of a copy that has `is_guess`.
