@@ -292,8 +292,8 @@ def _reasons_without_inputs(module: nnx.Module) -> dict[Path, str | None]:
     is_stock = hook_of(module) and call in _STOCK_CALLS
     if isinstance(module, nnx.Linear) and plan and not (is_stock or known):
         # A subclass has a call of its own, but the width of its input is known.
-        one_argument = len(inspect.signature(call).parameters) == 2
-        if one_argument and module.kernel.ndim == 2:
+        arguments = inspect.signature(call).parameters.values()
+        if sum(own.default is own.empty for own in arguments) == 2 and module.kernel.ndim == 2:
             x = jax.ShapeDtypeStruct((1, module.in_features), module.kernel.dtype)
             return _traced_reasons(module, x)
     otherwise = _own_reason(module) or (_NEEDS_INPUTS if plan else NO_RECIPE)

@@ -49,7 +49,8 @@ def _is_the_same_function(query: Any, key: Any, value: Any, options: dict[str, A
 def _with_blind_queries(out: jax.Array, value: jax.Array, mask: Any, is_causal: bool) -> jax.Array:
     """In Flax, a query that sees no key gets the mean of all values. The kernels give it zeros."""
     visible = jnp.asarray(mask, bool)
-    visible = jax.lax.broadcast_to_rank(visible, out.ndim)
+    # NNX takes a mask with a batch of one for inputs without a batch.
+    visible = jax.lax.broadcast_to_rank(visible.reshape(visible.shape[-out.ndim :]), out.ndim)
     if is_causal:
         visible &= jax.lax.broadcast_to_rank(jnp.tri(out.shape[-3], dtype=bool), out.ndim)
     mean = value.mean(-3, keepdims=True, dtype=jnp.float32).astype(out.dtype)
