@@ -1,6 +1,7 @@
 """`quantize_model` beyond the stock layers: bare matmuls, what a call changes, and attention."""
 
 import pickle
+import types
 
 import flax.linen as nn
 import jax
@@ -185,6 +186,54 @@ def test_a_call_that_reads_values_quantizes_its_layers_and_warns():
     assert_same_bits(y, nb.dense(X, W, recipe=CURRENT))
 
 
+def linen_ending_in(end):
+    class Ending(nn.Module):
+        @nn.compact
+        def __call__(self, x, extra):
+            return end(nn.Dense(32, use_bias=False)(x), extra)
+
+    model = nb.linen.quantize_model(Ending(), CURRENT)
+    return lambda extra: model.apply({"params": {"Dense_0": {"kernel": W}}}, X, extra)
+
+
+def nnx_ending_in(end):
+    class Ending(nnx.Module):
+        def __init__(self):
+            self.inner = Projection()
+
+        def __call__(self, x, extra, rngs):
+            return end(self.inner(x), extra)
+
+    model = nb.nnx.quantize_model(Ending(), CURRENT, **NARROW)
+    return lambda extra: model(X, extra, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("ending_in", [linen_ending_in, nnx_ending_in])
+def test_a_call_fills_the_cache_that_it_is_passed_once(ending_in):
+    def store(y, cache):
+        cache["all"].append(y)
+        cache["state"].last = y
+
+    cache = {"all": [], "state": types.SimpleNamespace()}
+    with pytest.warns(UserWarning, match="stores arrays in an argument"):
+        ending_in(store)(cache)
+    assert_same_bits([*cache["all"], cache["state"].last], [nb.dense(X, W, recipe=CURRENT)] * 2)
+
+
+@pytest.mark.parametrize("ending_in", [linen_ending_in, nnx_ending_in])
+def test_a_call_may_return_an_object_that_is_no_pytree(ending_in):
+    with pytest.warns(UserWarning, match="a result that is no pytree"):
+        result = ending_in(lambda y, _: types.SimpleNamespace(logits=y))(None)
+    assert_same_bits(result.logits, nb.dense(X, W, recipe=CURRENT))
+
+
+@pytest.mark.parametrize("ending_in", [linen_ending_in, nnx_ending_in])
+def test_dicts_keep_their_order_into_a_call_and_out_of_it(ending_in):
+    call = ending_in(lambda y, factors: {name: y * factor for name, factor in factors.items()})
+    result, y = call({"z": 1, "a": 2}), nb.dense(X, W, recipe=CURRENT)
+    assert_same_bits(list(result.values()), [y, 2 * y])
+
+
 def test_a_mapped_stack_shares_the_largest_amax():
     axes = {"variable_axes": {"params": 0, STATE: 0}, "split_rngs": {"params": True}}
     model = nb.linen.quantize_model(nn.vmap(nn.Dense, **axes)(4, use_bias=False), DELAYED)
@@ -207,6 +256,12 @@ def test_an_nnx_subclass_with_a_call_of_its_own_is_listed_as_it_runs():
     nb.nnx.quantize_model(model, CURRENT, **NARROW)
     assert nb.nnx.list_layers(model).quantized == ("layers/0", "layers/1")
     assert count_ops(lambda model: model(X), model)["matmul"] == 2
+
+
+def test_the_base_of_a_lora_layer_is_listed_without_inputs():
+    model = nnx.LoRALinear(8, 8, lora_rank=2, kernel_init=fixed, rngs=nnx.Rngs(0))
+    model = nb.nnx.quantize_model(nnx.Sequential(model), CURRENT)
+    assert nb.nnx.list_layers(model).quantized == ("layers/0",)
 
 
 def test_an_nnx_call_changes_its_variables_its_arguments_and_its_attributes():
@@ -331,6 +386,11 @@ def test_stock_attention_gets_the_kernel_and_stays_the_same_function(attention):
 
     assert "dot_product_attention" in nb.explain(fused, TOKENS)
     assert_accurate(*jax.jit(lambda: [both_passes(function) for function in (fused, plain)])())
+
+
+def test_a_mask_with_a_batch_adds_none_to_the_result():
+    fused = nnx_attention(CURRENT, {"mask": MASK})
+    assert jax.eval_shape(fused, TOKENS[0]).shape == TOKENS[0].shape
 
 
 @both_frameworks

@@ -40,13 +40,13 @@ def call(name: str, method: _Method, module: nn.Module, /, *args: Any, **kwargs:
             with _untraced(region, (module.path, name)):
                 return method(module, *args, **kwargs)
 
-        def traced() -> Any:
+        def traced(method: _Method) -> Any:
             is_whole_model = (module.path, name) == (region.root, "__call__")
             flags = {FLAG: Region(region.plan, region.root, region.tap, is_traced=True)}
             transform = functools.partial(_transform, module, region, is_whole_model)
             return compat.lift_linen_call(transform, method, flags, (module, args, kwargs))
 
-        return selection.traced_if_possible(name, (args, kwargs), traced, plain)
+        return selection.traced_if_possible(name, method, (args, kwargs), traced, plain)
 
 
 def _interceptor(following: _Method, args: Any, kwargs: Any, context: InterceptorContext) -> Any:

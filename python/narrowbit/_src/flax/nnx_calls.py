@@ -36,7 +36,7 @@ def call(name: str, method: _Method, module: nnx.Module, /, *args: Any, **kwargs
         return plain()
     arguments = args, kwargs
     return selection.traced_if_possible(
-        name, arguments, lambda: _traced(name, method, module, arguments), plain
+        name, method, arguments, lambda own: _traced(name, own, module, arguments), plain
     )
 
 
@@ -72,7 +72,7 @@ def _as_traced(copy: nnx.Module) -> Iterator[None]:
     yield
     # The call may have replaced some modules by copies.
     for module in filter(nnx_classes.is_traced, modules_in(copy).values()):
-        nnx_classes.set_class(module, type(module).__base__)
+        nnx_classes.set_class(module, type(module).__bases__[0])
 
 
 def _parameters(modules: Mapping[Path, nnx.Module]) -> dict[int, Parameter]:

@@ -9,6 +9,7 @@ import jax
 from jax import errors
 
 from narrowbit._src.base.arguments import check_flag
+from narrowbit._src.flax import python_objects
 from narrowbit._src.recipes.recipe import Recipe, check_recipe
 from narrowbit._src.recipes.state import State
 from narrowbit._src.traced import paths
@@ -73,9 +74,13 @@ class _DifferentiatesError(Exception):
 
 
 def traced_if_possible(
-    name: str, arguments: Any, traced: Callable[[], Any], plain: Callable[[], Any]
+    name: str,
+    method: Callable[..., Any],
+    arguments: Any,
+    traced: Callable[[Callable[..., Any]], Any],
+    plain: Callable[[], Any],
 ) -> Any:
-    """Runs the method `name` through the pass, if that suits it.
+    """Runs a method through the pass, with `traced(method)`, if that suits it.
 
     A helper without matmuls, a sampling loop that reads its arrays and a training step run as they
     are. The calls that they make are traced.
@@ -83,14 +88,18 @@ def traced_if_possible(
     # A helper without activations is not traced in vain, as Flax's check of `setup` would be.
     if name != "__call__" and not any(x.ndim for x in Arrays.of(arguments).values):
         return plain()
+    restore = python_objects.snapshot(arguments)
     try:
-        return traced()
+        return traced(python_objects.watched(method, arguments))
     except _NoMatmulError:
         obstacle = None
     except _NEEDS_VALUES:
         obstacle = "needs the values of its arrays"
     except _DifferentiatesError:
         obstacle = "takes gradients"
+    except python_objects.EscapeError:
+        obstacle = "stores arrays in an argument, or in a result that is no pytree"
+    restore()
     result = plain()
     if obstacle and name == "__call__":
         warnings.warn(

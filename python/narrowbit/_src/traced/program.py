@@ -1,7 +1,7 @@
 """A traced call, with its matmuls: the one entry to the pass."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,8 @@ from narrowbit._src.traced.rewrite import Rewrite, Tap
 from narrowbit._src.traced.sites import Parameter, Site, site_of
 
 _Test = Callable[[object], bool]
+_Builder = Callable[[Iterator[Any]], Any]
+"""Makes a part of a pytree anew, with the next of the given leaves."""
 
 
 def is_array(leaf: object) -> bool:
@@ -33,17 +35,27 @@ class Arrays(NamedTuple):
 
     @staticmethod
     def of(tree: Any, is_wanted: _Test = is_array, is_leaf: _Test | None = None) -> "Arrays":
-        leaves, structure = jax.tree.flatten(tree, is_leaf)
-        others = {index: leaf for index, leaf in enumerate(leaves) if not is_wanted(leaf)}
-        count = len(leaves)
+        values: list[Any] = []
+        build = _builder(tree, is_wanted, is_leaf or (lambda _: False), values)
+        return Arrays(values, lambda others: build(iter(others)))
 
-        def replaced(values: Iterable[Any]) -> Any:
-            new = iter(values)
-            return structure.unflatten(
-                others[i] if i in others else next(new) for i in range(count)
-            )
 
-        return Arrays(list(filter(is_wanted, leaves)), replaced)
+def _builder(tree: Any, is_wanted: _Test, is_leaf: _Test, values: list[Any]) -> _Builder:
+    """Appends the wanted leaves to `values`. Dicts keep their order, which JAX would sort."""
+
+    def of_node(node: Any) -> _Builder:
+        if type(node) is dict and not is_leaf(node):
+            order = dict.fromkeys(node)
+            items = {key: _builder(node[key], is_wanted, is_leaf, values) for key in sorted(node)}
+            return lambda new: order | {key: build(new) for key, build in items.items()}
+        if not is_wanted(node):
+            return lambda _: node
+        values.append(node)
+        return next
+
+    nodes, structure = jax.tree.flatten(tree, lambda node: type(node) is dict or is_leaf(node))
+    builders = list(map(of_node, nodes))
+    return lambda new: jax.tree.unflatten(structure, [build(new) for build in builders])
 
 
 class Program(NamedTuple):
