@@ -17,7 +17,7 @@ WITHOUT_TRITON: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`ratio` is peer / ours, so that more is better. `must` and `goal` are bounds on it."""
+    """`ratio` is peer / ours, so that more is better. The two bounds on it mark regressions."""
 
     workload: str
     variant: str

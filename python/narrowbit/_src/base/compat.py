@@ -116,7 +116,8 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
 def shard_map_axes(eqn: JaxprEqn) -> frozenset[str]:
     """The mesh axes that a `shard_map` makes manual."""
-    return frozenset(eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes")))
+    name = "newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"
+    return frozenset(eqn.params[name])
 
 
 def manual_mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh | None:

@@ -192,11 +192,16 @@ class Quantize(_Cast):
         return self._outputs(operands) | sums
 
     def only(self, results: Collection[str], operands: CastOperands) -> tuple[Self, CastOperands]:
-        op = dataclasses.replace(self, **{name: name in results for name in ("peak", *_SUMS)})
+        op = self._giving(results)
         copies = {name: copy for name, copy in operands.copies.items() if name in results}
         if check := operands.check:
             check = check._replace(copies={name: check.copies[name] for name in copies})
         return op, operands.with_copies(copies)._replace(check=check)
+
+    def _giving(self, results: Collection[str]) -> Self:
+        """The op that gives these results, and no others besides the copies."""
+        flags: dict[str, Any] = {name: name in results for name in ("peak", *_SUMS)}
+        return dataclasses.replace(self, **flags)
 
     def on_shards(
         self,
@@ -210,7 +215,7 @@ class Quantize(_Cast):
         casting = placed(dataclasses.replace(self, peak=True))
         results = casting(operands.with_copies(operands.copies | trusted))
         check = Check(max_across_shards(results.pop("peak")), {n: results[n] for n in guesses})
-        checking = placed(dataclasses.replace(self, peak=False, **dict.fromkeys(_SUMS, False)))
+        checking = placed(self._giving(()))
         results |= checking(operands.with_copies(guesses)._replace(check=check))
         return results | ({"peak": check.peak} if self.peak else {})
 

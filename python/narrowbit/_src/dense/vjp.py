@@ -284,7 +284,7 @@ def _step_backward(
     groups: Groups | None,
     *skipped: Any,
 ) -> tuple[Any, StepInputs, jax.Array | None]:
-    x, terms, gradients = saved.x, [], []
+    x, terms, gradients = saved.x, list[jax.Array](), []
     for settings, own, dy in zip(step.matmuls, saved.matmuls, dys, strict=True):
         request = _request(settings, own, Role.DY, dy, groups)
         casts = settings.product.cast(settings, Role.DY, request)

@@ -97,7 +97,7 @@ def traced_cls(cls: Any) -> type:
     if issubclass(cls, StockLayer):
         name = "einsum_op" if issubclass(cls, nnx.Einsum) else "dot_general"
         namespace[name] = _overriding(name, _marked_matmul)
-    if issubclass(cls, nnx.MultiHeadAttention) and cls._narrowbit_plan.attention:  # type: ignore[attr-defined]
+    if issubclass(cls, nnx.MultiHeadAttention) and cls._narrowbit_plan.attention:
         namespace["attention_fn"] = _overriding("attention_fn", _attention_fn)
     return subclass(cls, namespace)
 

@@ -78,14 +78,14 @@ class QuantizedDotGeneral(QuantizedMatmul):
     """Holds a stock layer's state and keys for the pass. A pickle of version 0.1 calls it."""
 
     def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-        return dot_general(x, *args, **kwargs, **self.arguments(x))
+        return dot_general(x, *args, **(kwargs | self.arguments(x)))
 
 
 class QuantizedEinsum(QuantizedMatmul):
     """`QuantizedDotGeneral`, for `nnx.Einsum`."""
 
     def __call__(self, subscripts: str, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-        return einsum(subscripts, x, *args, **kwargs, **self.arguments(x))
+        return einsum(subscripts, x, *args, **(kwargs | self.arguments(x)))
 
 
 def check_rngs(op: str, recipe: Recipe | None, rngs: object, streams: tuple[str, ...] = ()) -> None:

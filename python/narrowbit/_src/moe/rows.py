@@ -103,7 +103,8 @@ def plan_rows(shards: Shards, recipe: Recipe | None, choice: Choice) -> Plan:
     block = token_block(recipe) if shards.along_data > 1 and not shards.is_manual else 1
     limit = capacity or choices.size * shards.count
     length = min(choices.size, experts * limit)
-    sizes, limits = None, limit
+    limits: int | jax.Array = limit
+    sizes = None
     if shards.token_axes and (capacity is not None or is_anchored or block > 1):
         # Earlier shards have the earlier tokens, and so the first claim on an expert's capacity.
         loads = lax.all_gather(load_of(choices, experts), shards.token_axes)

@@ -8,7 +8,8 @@ from jax.interpreters import batching, mlir
 
 from narrowbit._src.base import compat
 
-First, Then = TypeVar("First"), TypeVar("Then")
+First = TypeVar("First")
+Then = TypeVar("Then")
 
 _barrier = core.Primitive("narrowbit_ordered")
 _barrier.multiple_results = True
@@ -21,7 +22,7 @@ def ordered(first: First, then: Then) -> tuple[First, Then]:
     as under `jax.checkpoint`. There is no derivative.
     """
     leaves, tree = jax.tree.flatten((first, then))
-    first, then = tree.unflatten(_barrier.bind(*leaves))
+    first, then = jax.tree.unflatten(tree, _barrier.bind(*leaves))
     return first, then
 
 

@@ -101,7 +101,7 @@ class _Search(NamedTuple):
 
         def origin(atom: Any) -> Origin:
             if isinstance(atom, core.Literal):
-                return ACTIVATION if atom.aval.shape else CONSTANT
+                return ACTIVATION if atom.aval.shape else CONSTANT  # type: ignore[attr-defined]
             return known[atom]
 
         for index, eqn in enumerate(jaxpr.eqns):
