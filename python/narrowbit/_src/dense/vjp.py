@@ -311,11 +311,12 @@ def _step_backward(
             seen = jax.tree.map(lambda peak: peak[..., 0], (*own.peaks, casts.peak))
             state = next_state(own.state, amaxes_in_use(settings.recipe, own.state), seen)
         gradients.append(Weights(dw, dbias, state, residual=dy if settings.has_residual else None))
-    dx, of_parameters = functools.reduce(jax.lax.add, terms), None
-    if step.stage:
-        dx, of_parameters = step.stage.backward(
-            step.matmuls[0].caster, saved.of_stage, dx, *skipped
-        )
+    total, caster = functools.reduce(jax.lax.add, terms), step.matmuls[0].caster
+    dx, of_parameters = (
+        step.stage.backward(caster, saved.of_stage, total, *skipped)
+        if step.stage
+        else (total, None)
+    )
     return dx, StepInputs(tuple(gradients), of_parameters), casts.weight_grads
 
 
