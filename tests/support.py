@@ -98,6 +98,20 @@ def count_ops(function, *args):
     return counts
 
 
+def for_gpu(kind, shape=None):
+    """A context that names the GPU to lower for, as "sm_90", on an abstract mesh of that shape."""
+    platform = ["cuda"] * (jax.__version_info__ > (0, 10, 0))
+    device = jax.sharding.AbstractDevice(kind, None, *platform)
+    sizes, names = tuple((shape or {}).values()), tuple(shape or {})
+    mesh = jax.sharding.AbstractMesh(sizes, names, abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def gpu_program(function, *args):
+    """The text of a function's program for a GPU, which this machine need not have."""
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
 def in_new_process(function, *args, platform="cpu"):
     """The text of what a test module's function returns in a fresh interpreter."""
     code = f"import {function.__module__} as module; print(module.{function.__name__}(*{args}))"

@@ -192,3 +192,15 @@ def test_a_lifted_linen_call_changes_variables_and_a_failed_one_draws_no_key():
         for f in (lifted, method)
     )
     assert (key == plain_key, seen) == (True, {"seen": {"flag": 7}})
+
+
+def test_the_devices_that_compile_a_program():
+    assert set(compat.compiling_devices(lowering_context())) == set(jax.devices("cpu"))
+
+
+def test_the_default_device():
+    last = jax.devices("cpu")[-1]
+    with jax.default_device(last):
+        assert compat.default_device() == last
+    with jax.set_mesh(jax.sharding.Mesh([last], "a")):
+        assert compat.default_device() == last

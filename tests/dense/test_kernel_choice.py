@@ -16,6 +16,8 @@ from support import (
     assert_accurate,
     assert_same_bits,
     every_recipe,
+    for_gpu,
+    gpu_program,
     normal,
     operands,
     primed_state,
@@ -201,7 +203,7 @@ def test_the_operands_that_blackwell_is_handed(monkeypatch, name):
 
     # JAX 0.10 has no scaled matmul for CPUs.
     monkeypatch.setattr(jax.nn, "scaled_matmul", scaled_matmul)
-    monkeypatch.setattr(device, "local_device", lambda _: device.Device("cuda", 100))
+    monkeypatch.setattr(device, "target", lambda *_: device.Device("cuda", 100))
     assert "narrowbit_dequantize" not in checked_program(RECIPES[name])
 
 
@@ -209,13 +211,11 @@ def test_the_operands_that_blackwell_is_handed(monkeypatch, name):
 @pytest.mark.parametrize(
     ("capability", "target"), [(90, "narrowbit_matmul"), (100, "block_scaled_dot")]
 )
-def test_a_layer_lowers_for_a_gpu(monkeypatch, capability, target):
-    monkeypatch.setattr(device, "local_device", lambda _: device.Device("cuda", capability))
+def test_a_layer_lowers_for_a_gpu(capability, target):
     bias = jax.ShapeDtypeStruct(W.shape[1:], BF16)
 
-    traced = jax.jit(biased_layer(nb.NVFP4BlockScaling(), None)).trace(DY, X, W, bias)
-
-    assert target in traced.lower(lowering_platforms=("cuda",)).as_text()
+    with for_gpu(f"sm_{capability}"):
+        assert target in gpu_program(biased_layer(nb.NVFP4BlockScaling(), None), DY, X, W, bias)
 
 
 @every_recipe

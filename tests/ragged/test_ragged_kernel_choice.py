@@ -39,8 +39,8 @@ def pretend(monkeypatch):
     monkeypatch.setattr(native, "library", lambda _: cpu_library)
 
     def capability(value):
-        for name in ("describe", "local_device"):
-            monkeypatch.setattr(device, name, lambda _: device.Device("cuda", value))
+        for name in ("describe", "target"):
+            monkeypatch.setattr(device, name, lambda *_: device.Device("cuda", value))
 
     return capability
 

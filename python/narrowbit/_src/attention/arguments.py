@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from narrowbit._src.attention.problem import UNBOUNDED
 from narrowbit._src.base import arguments
 from narrowbit._src.base.dtypes import DTYPES
-from narrowbit._src.base.limits import MAX_ATTENTION_LENGTH
+from narrowbit._src.base.limits import MAX_ATTENTION_LENGTH, check_known
 
 OP = "dot_product_attention"
 
@@ -39,6 +39,7 @@ def refuse(problem: str, cure: str, error: type[Exception] = ValueError) -> NoRe
 
 def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> list[jax.Array]:
     """The checked query, key and value, each as [batch, length, heads, width]."""
+    check_known(OP, query.shape, key.shape, value.shape)
     shapes = f"query, key and value have shapes {query.shape}, {key.shape} and {value.shape}"
     if not {query.ndim, key.ndim, value.ndim} <= {3, 4}:
         refuse(shapes, "pass each as [batch, length, heads, width], or without the batch")

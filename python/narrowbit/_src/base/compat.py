@@ -6,7 +6,7 @@ A new release of either may break these functions, and tests/base/test_compat.py
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -15,6 +15,8 @@ import numpy as np
 from flax.core import freeze, lift
 from flax.linen import transforms
 from jax._src import core, source_info_util
+from jax._src.mesh import get_concrete_mesh
+from jax.extend.backend import get_default_device
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, AxisType, Mesh
@@ -53,6 +55,12 @@ def legacy_mesh() -> Mesh:
     from jax._src.mesh import thread_resources
 
     return thread_resources.env.physical_mesh
+
+
+def default_device() -> Any:
+    """A device of the mesh of an enclosing `jax.set_mesh`, or else where new arrays go."""
+    mesh = get_concrete_mesh()
+    return get_default_device() if mesh.empty else mesh.devices.flat[0]
 
 
 def add_extended_dtypes_eagerly() -> None:
@@ -133,6 +141,16 @@ def manual_mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh | None:
 def program_devices(ctx: mlir.LoweringRuleContext) -> int:
     """How many devices the program is lowered for, outside `shard_map`."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def compiling_devices(ctx: mlir.LoweringRuleContext) -> Iterator[Any]:
+    """The devices of the client that will compile the program, this process's first.
+
+    Ahead of time they are a topology's. A program with only an abstract mesh has none.
+    """
+    if client := ctx.module_context.backend:
+        yield from client.local_devices()
+        yield from client.devices()
 
 
 def on_devices(ctx: mlir.LoweringRuleContext, count: int) -> mlir.LoweringRuleContext:

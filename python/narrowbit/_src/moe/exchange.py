@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Literal, cast
 
 import jax
@@ -60,10 +61,17 @@ def best_collective(shards: int) -> Collective:
     """
     devices = jax.devices()
     is_local = jax.process_count() == 1 and devices[0].platform == "gpu"
-    if not is_local or shards > min(len(devices), _MOST_PEERS):
+    if not is_local or shards > min(len(devices), _MOST_PEERS) or _is_for_others(devices):
         return "padded"
     pairs = itertools.permutations((device.local_hardware_id for device in devices), 2)
     return "ragged" if all(itertools.starmap(has_peer_access, pairs)) else "padded"
+
+
+def _is_for_others(devices: Sequence[jax.Device]) -> bool:
+    """Whether the mesh shows that the program is compiled ahead of time for other GPUs."""
+    mesh = jax.sharding.get_abstract_mesh()
+    kind = mesh.abstract_device and mesh.abstract_device.device_kind
+    return bool(kind and (kind != devices[0].device_kind or mesh.size > len(devices)))
 
 
 def has_peer_access(gpu: int, peer: int) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from narrowbit._src.base import arguments
+from narrowbit._src.base import arguments, limits
 from narrowbit._src.base.mesh import is_partitioned, mesh_of, spec_of
 from narrowbit._src.cast.caster import Operand
 from narrowbit._src.cast.matrices import Axes, spread_rank
@@ -117,6 +117,7 @@ def _checked_operands(lhs: ArrayLike, rhs: ArrayLike | ScaledTensor) -> tuple[ja
     lhs = arguments.float_array(_OP, "lhs", lhs)
     if not isinstance(rhs, ScaledTensor):
         rhs = arguments.float_array(_OP, "rhs", rhs)
+    limits.check_known(_OP, lhs.shape, rhs.shape)
     if lhs.ndim != 2 or len(rhs.shape) != 3 or lhs.shape[1] != rhs.shape[1]:
         raise ValueError(
             f"{_OP}: lhs has shape {lhs.shape} and rhs has shape {rhs.shape}; pass [rows, in] and "

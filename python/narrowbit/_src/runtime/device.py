@@ -1,6 +1,8 @@
-"""What a device can run, and which back end serves a call on it."""
+"""Which device a program is for, and what that device can run."""
 
 import dataclasses
+import re
+from collections.abc import Iterable
 
 import jax
 
@@ -21,17 +23,38 @@ class Device:
 
 
 def describe(device: jax.Device) -> Device:
-    if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
-        major, minor = device.compute_capability.split(".")
-        return Device("cuda", 10 * int(major) + int(minor))
-    return Device(device.platform)
+    """Of a device of this machine or of a topology."""
+    # AMD's GPUs give a name such as "gfx942".
+    version = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
+    return Device("cuda", int("".join(version.groups()))) if version else Device(device.platform)
 
 
-def local_device(platform: str) -> Device:
-    """The device that a program for `platform` is compiled for."""
+def _mesh_kind() -> str | None:
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    return abstract and abstract.device_kind
+
+
+def named_gpu() -> Device | None:
+    """The GPU that the abstract mesh names with a device kind such as "sm_90"."""
+    name = re.fullmatch(r"sm_(\d+)[af]?", _mesh_kind() or "")
+    return name and Device("cuda", int(name[1]))
+
+
+def target(op: str, platform: str, devices: Iterable[jax.Device]) -> Device:
+    """What a program for `platform` will run on. `devices` are those of its compiler."""
     if platform != "cuda":
         return Device(platform)
-    return describe(jax.local_devices(backend="cuda")[0])
+    kind = _mesh_kind()
+    matches = (describe(device) for device in devices if kind in (None, device.device_kind))
+    found = named_gpu() or next(matches, None)
+    if found and found.platform == platform:
+        return found
+    clue = f"the mesh's device_kind is {kind!r}" if kind else "none of its arrays lies on one"
+    raise ValueError(
+        f"{op}: the kernels depend on the GPU that the program is for, but {clue}; give "
+        "jax.sharding.use_abstract_mesh a mesh whose AbstractDevice has a device_kind such as "
+        "'sm_90', or shard the arguments over the devices of a topology from get_topology_desc."
+    )
 
 
 def check_device(op: str, implementation: str | None, device: Device) -> None:

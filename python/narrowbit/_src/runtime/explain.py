@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
+from jax.sharding import AbstractMesh
 
 from narrowbit._src.base import compat
 from narrowbit._src.runtime import device
@@ -28,19 +28,24 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
     """Says which kernel each narrowbit op in `fn(*args)` gets, and why not a faster one.
 
     `fn` is traced, not run, so `args` may be `jax.ShapeDtypeStruct`s. Pass `jax.grad(fn)` to see
-    the backward pass too. The device is that of the arrays in `args`, or else JAX's default.
+    the backward pass too. The device is the GPU that the abstract mesh names, or that of the
+    arrays or shardings in `args`, or else JAX's default.
     """
-    placed = [
-        x
-        for x in jax.tree.leaves(args)
-        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    ]
-    example = max(placed or [jnp.zeros(())], key=lambda x: x.committed)
-    target = device.describe(next(iter(example.devices())))
-
+    target = device.named_gpu() or device.describe(_example_device(args))
     counts = collections.Counter(map(str, choices(target, fn, *args)))
     lines = [line if count == 1 else f"{line} [{count} times]" for line, count in counts.items()]
     return "\n".join(lines) or "No narrowbit op runs: nothing in this function is quantized."
+
+
+def _example_device(args: Any) -> jax.Device:
+    """One of the devices that `jit` would compile a call with these arguments for."""
+    leaves = [x for x in jax.tree.leaves(args) if not isinstance(x, jax.core.Tracer)]
+    leaves.sort(key=lambda x: not getattr(x, "committed", True))
+    shardings = [getattr(x, "sharding", None) for x in leaves]
+    placed = [s for s in shardings if s and not isinstance(getattr(s, "mesh", None), AbstractMesh)]
+    if placed:
+        return next(iter(placed[0].device_set))
+    return compat.default_device()
 
 
 def choices(target: Device, fn: Callable[..., Any], *args: Any) -> list[Choice]:

@@ -200,6 +200,7 @@ def _run_eagerly(*leaves: jax.Array, call: Call) -> Any:
 
 
 def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+    limits.check_known(call.op.caller, *(aval.shape for aval in avals))
     lanes = call.lanes(avals)
     results = call.results(avals)[0]
     limits.check_shapes(
@@ -297,7 +298,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
             f"{call.op.caller}: the program is lowered for {(platform, *others)}, but a kernel "
             "belongs to one platform; export it once for each."
         )
-    kernel = call.kernel(device.local_device(platform), ctx.avals_in)
+    target = device.target(call.op.caller, platform, compat.compiling_devices(ctx))
+    kernel = call.kernel(target, ctx.avals_in)
     avals: Sequence[Any] = ctx.avals_in
     if partitioner.device_count(ctx) > 1 and all(aval.size for aval in avals):
         if divisible := call.op.divisible_form():
