@@ -11,11 +11,12 @@ from narrowbit._src.base import arguments
 from narrowbit._src.fused.rotary import HeadNorm, split_heads
 from narrowbit._src.layers.attending import Attending
 from narrowbit._src.layers.definition import Parameter, Scope, bias
+from narrowbit._src.layers.dense import Adaptable
 from narrowbit._src.layers.projection import project, project_branch
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Attention(Attending):
+class Attention(Adaptable, Attending):
     """A norm, one projection to queries, keys and values, self-attention, and a projection back.
 
     A call takes x, [batch, length, width], and `segment_ids` and `positions`, [batch, length].
@@ -43,6 +44,7 @@ class Attention(Attending):
             `epsilon` and `zero_centered`. It adds `query_scale` and `key_scale`, [head_features].
         use_sinks: Whether each query head learns a logit that has no value: `sinks`, [num_heads].
         use_out_bias: Takes the place of `use_bias` for the projection back.
+        lora_rank: Gives each kernel an adapter, as in `Dense`: `qkv_lora_a` and so on.
         softmax_scale: What multiplies query . key; by default 1 / sqrt(head_features).
         dropout_rate: The share of probabilities to drop, with the RNG stream "dropout".
         is_causal: As in `nb.dot_product_attention`, like `local_window_size`, `softcap`,
@@ -75,7 +77,9 @@ class Attention(Attending):
             parameters |= dict.fromkeys(("query_scale", "key_scale"), self._scale(features))
         if self.use_sinks:
             parameters["sinks"] = bias(heads)
-        return parameters
+        merged_heads = "heads", self.num_heads * self.head_features
+        parameters |= self._adapter("qkv", embed, qkv)
+        return parameters | self._adapter("out", merged_heads, (embed,))
 
     def _matmuls(self) -> dict[str, int | None]:
         return {"qkv": None, "out": None}

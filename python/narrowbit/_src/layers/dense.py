@@ -13,7 +13,7 @@ from narrowbit._src.fused.activation import Activation
 from narrowbit._src.fused.layers import layernorm_mlp
 from narrowbit._src.fused.norm import DEFAULT_EPSILON, NORMS, layernorm
 from narrowbit._src.layers.definition import Axis, Definition, Parameter, Quantized, Scope, bias
-from narrowbit._src.layers.projection import project
+from narrowbit._src.layers.projection import is_fusable, project
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -51,6 +51,26 @@ class Projecting(Normalizing, Quantized, abc.ABC):
         return parameters if self.use_bias else {}
 
 
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Adaptable(Projecting, abc.ABC):
+    """A layer whose matmuls may have low-rank adapters (LoRA) beside their kernels."""
+
+    lora_rank: int | None = None
+
+    def _adapter(
+        self, matmul: str, inputs: Axis, outputs: tuple[Axis, ...]
+    ) -> dict[str, Parameter]:
+        if self.lora_rank is None:
+            return {}
+        check_integer(self._title, "lora_rank", self.lora_rank, 1, MAX_COUNT)
+        rank = None, self.lora_rank
+        # With the second factor zero, a new adapter changes no result.
+        return {
+            f"{matmul}_lora_a": Parameter(initializers.lecun_normal(), (inputs, rank)),
+            f"{matmul}_lora_b": Parameter(initializers.zeros, (rank, *outputs)),
+        }
+
+
 @dataclasses.dataclass(eq=False)
 class Norm(Normalizing):
     """RMSNorm or LayerNorm along the last axis, with the options of `nb.layernorm`.
@@ -69,12 +89,13 @@ class Norm(Normalizing):
 
 
 @dataclasses.dataclass(eq=False)
-class Dense(Projecting):
+class Dense(Adaptable):
     """x @ kernel + bias, after a norm if `norm` names one.
 
     Attributes:
         features: The result's width.
         kernel_axes: The logical axis names of `kernel`, [width, features]. `bias` has the second.
+        lora_rank: Adds x @ dense_lora_a @ dense_lora_b, an unquantized adapter of this rank.
     """
 
     features: int
@@ -90,8 +111,12 @@ class Dense(Projecting):
         if not isinstance(self.kernel_axes, tuple | list) or len(self.kernel_axes) != 2:
             raise ValueError(f"{self._title}: kernel_axes is {self.kernel_axes!r}; pass two names.")
         inputs, outputs = zip(self.kernel_axes, (width, self.features), strict=True)
-        kernel = {"kernel": self._kernel((inputs,), (outputs,))}
-        return self._norm_parameters(width) | kernel | self._biases(bias=bias(outputs))
+        return {
+            **self._norm_parameters(width),
+            "kernel": self._kernel((inputs,), (outputs,)),
+            **self._biases(bias=bias(outputs)),
+            **self._adapter("dense", inputs, (outputs,)),
+        }
 
     def _matmuls(self) -> dict[str, int | None]:
         return {"dense": None}
@@ -102,7 +127,7 @@ class Dense(Projecting):
 
 
 @dataclasses.dataclass(eq=False)
-class MLP(Projecting):
+class MLP(Adaptable):
     """A norm, a projection to `hidden_features`, an activation, and a projection back.
 
     A call with `add_input=True` adds x to the result, faster than a sum afterwards would.
@@ -115,6 +140,7 @@ class MLP(Projecting):
     Attributes:
         hidden_features: The hidden layer's width.
         activation: By default SwiGLU.
+        lora_rank: Gives each kernel an adapter, as in `Dense`: `up_lora_a` and so on.
     """
 
     hidden_features: int
@@ -137,6 +163,8 @@ class MLP(Projecting):
             "up_kernel": self._kernel((embed,), up),
             "down_kernel": self._kernel((mlp,), (embed,)),
             **self._biases(up_bias=bias(*up), down_bias=bias(embed)),
+            **self._adapter("up", embed, up),
+            **self._adapter("down", mlp, (embed,)),
         }
 
     def _matmuls(self) -> dict[str, int | None]:
@@ -148,7 +176,7 @@ class MLP(Projecting):
         check_flag(self._title, "add_input", add_input)
         kernels = [scope.params[f"{name}_kernel"] for name in self._matmuls()]
         biases = [scope.params.get(f"{name}_bias") for name in self._matmuls()]
-        if scope.taps:  # The report reads the hidden layer and its gradient, so they are written.
+        if not all(is_fusable(scope, name) for name in self._matmuls()):
             hidden = project(scope, "up", x, kernels[0], biases[0], **self._norm_arguments(scope))
             y = project(scope, "down", self.activation(hidden), kernels[1], biases[1])
             return x + y if add_input else y

@@ -1,4 +1,4 @@
-"""A layer's matmul, which `report_numerics` may be watching."""
+"""A layer's matmul, which may have an adapter, and which `report_numerics` may be watching."""
 
 from typing import Any
 
@@ -12,6 +12,11 @@ from narrowbit._src.layers.definition import Scope
 _NO_NORM: dict[str, Any] = dict.fromkeys(("norm", "scale", "shift"))
 
 
+def is_fusable(scope: Scope, name: str) -> bool:
+    """Whether only the matmul `name` reads its input, which then need not be written."""
+    return name not in scope.taps and f"{name}_lora_a" not in scope.params
+
+
 def project(
     scope: Scope,
     name: str,
@@ -23,9 +28,13 @@ def project(
 ) -> jax.Array:
     """The matmul `name` plus `residual`, after the norm of `layernorm_dense` if one is given."""
     y: jax.Array
+    if not is_fusable(scope, name):
+        x, norm = layernorm(x, **norm) if norm.get("norm") else x, {}
+    if f"{name}_lora_a" in scope.params:
+        narrow = dense(x, scope.params[f"{name}_lora_a"], recipe=None)
+        update = dense(narrow, scope.params[f"{name}_lora_b"], recipe=None)
+        residual = update if residual is None else residual + update
     if tap := scope.taps.get(name):
-        # The report reads the matmul's input, which a fused norm would never write.
-        x = layernorm(x, **norm) if norm.get("norm") else x
 
         def multiply(x: jax.Array, kernel: jax.Array, _: Any, **options: Any) -> jax.Array:
             return dense(x, kernel, bias, **options)
@@ -45,7 +54,7 @@ def project_branch(
     scope: Scope, name: str, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, **norm: Any
 ) -> tuple[jax.Array, jax.Array]:
     """`project` at the start of a residual branch, and the x to add at the branch's end."""
-    if name in scope.taps or not norm:
+    if not (norm and is_fusable(scope, name)):
         return project(scope, name, x, kernel, bias, **norm), x
     options = norm | scope.arguments(name)
     y, x = layernorm_dense(x, kernel=kernel, bias=bias, return_input=True, **options)
