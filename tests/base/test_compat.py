@@ -204,3 +204,16 @@ def test_the_default_device():
         assert compat.default_device() == last
     with jax.set_mesh(jax.sharding.Mesh([last], "a")):
         assert compat.default_device() == last
+
+
+def test_both_passes_of_cudnn_lower():
+    def passes(x):
+        options = {"scale": 0.5, "is_causal": True, "window": 3}
+        out, log_sum_exp = compat.cudnn_attention(x, x, x, **options)
+        assert (log_sum_exp.shape, log_sum_exp.dtype) == ((1, 2, 128), np.float32)
+        return compat.cudnn_attention(x, x, x, log_sum_exp, out, out, **options)
+
+    traced = jax.jit(passes).trace(np.zeros((1, 128, 2, 8), np.float16))
+
+    assert [result.shape for result in traced.out_info] == [(1, 128, 2, 8)] * 3
+    assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 
-from narrowbit._src.attention import native, reference
+from narrowbit._src.attention import cudnn, native, reference
 from narrowbit._src.attention.problem import UNBOUNDED, Inputs, Outputs, Rows, Settings, summed_like
 from narrowbit._src.base.dimensions import Dimensions
 from narrowbit._src.runtime.device import HOPPER, Device
 from narrowbit._src.runtime.kernels import Kernel
-from narrowbit._src.runtime.op import Op
+from narrowbit._src.runtime.op import Op, lane_by_lane
 from narrowbit._src.runtime.operands import Named
 
 _HEADS, _STATISTICS, _ROW_SOFTMAX = "batch - head -", "batch head -", "batch head - -"
@@ -97,6 +97,8 @@ class _Pass(Op[Named]):
 
     def candidates(self, device: Device, operands: Named) -> Iterator[Kernel]:
         x = _inputs(operands)
+        if device.platform == "cuda" and device.capability != HOPPER and not self.implementation:
+            yield Kernel("cuda", self._on_cudnn, "cuDNN", self._cudnn_refusal(device, operands))
         for back_end in ["hopper"] * (device.capability == HOPPER) + [device.platform]:
             refusal, details = native.refusal(back_end, self.settings, x), None
             if back_end != "cpu" and x.query.dtype == jnp.float32:
@@ -105,6 +107,15 @@ class _Pass(Op[Named]):
                 if max(x.key.shape[3], x.value.shape[3]) > widest:
                     refusal = f"on an {device} only 16-bit heads may be wider than {widest}"
             yield Kernel(back_end, functools.partial(self.run, back_end), details, refusal)
+
+    def _cudnn_refusal(self, device: Device, operands: Named) -> str | None:
+        return cudnn.refusal(device, self.settings, _inputs(operands))
+
+    def _on_cudnn(self, operands: Named) -> Named:
+        run = functools.partial(self.run, "cudnn")
+        lanes = max(len(leaf) for leaf in jax.tree.leaves(operands))
+        one_lane = jax.tree.map(lambda leaf: leaf[0], _inputs(operands))
+        return run(operands) if cudnn.fits(one_lane, lanes) else lane_by_lane(run, operands)
 
     def _bias_grad_shape(self, lanes: int, x: Inputs) -> tuple[int, ...]:
         """The bias gradient's shape in the kernel, whose sums are atomic and would mix lanes."""
@@ -153,6 +164,8 @@ class Forward(_Pass):
         lanes, folded = _fold_lanes(operands)
         if back_end == "reference":
             outputs = reference.forward(self.settings, _inputs(folded))
+        elif back_end == "cudnn":
+            outputs = cudnn.forward(self.settings, _inputs(folded))
         else:
             outputs = native.forward(back_end, self.settings, _inputs(folded))
         return dict(jax.tree.map(functools.partial(_unfold_lanes, lanes), outputs._asdict()))
@@ -177,6 +190,11 @@ class Backward(_Pass):
         extra = ", bias gradient" * ("bias" in self.wanted)
         return f"backward {self._describe(_inputs(operands))}{extra}"
 
+    def _cudnn_refusal(self, device: Device, operands: Named) -> str | None:
+        if operands["grads"].log_sum_exp is not None:
+            return "cuDNN takes no gradient of the log-sum-exp"
+        return super()._cudnn_refusal(device, operands)
+
     def run(self, back_end: str, operands: Named) -> Named:
         lanes, folded = _fold_lanes(operands)
         x = _inputs(folded)
@@ -184,6 +202,8 @@ class Backward(_Pass):
         bias_shape = self._bias_grad_shape(lanes, x) if "bias" in self.wanted else None
         if back_end == "reference":
             gradients = reference.backward(self.settings, x, grads, bias_shape)
+        elif back_end == "cudnn":
+            gradients = cudnn.backward(self.settings, x, outputs, grads.out)
         else:
             gradients = native.backward(back_end, self.settings, x, outputs, grads, bias_shape)
         return _unfolded_gradients(lanes, gradients, self.results(operands))
@@ -209,6 +229,9 @@ class BlockBackward(_Pass):
 
     def summary(self, operands: Named) -> str:
         return f"backward {self._describe(_inputs(operands))}"
+
+    def _cudnn_refusal(self, device: Device, operands: Named) -> str | None:
+        return "cuDNN has no backward pass over a part of the keys"
 
     def run(self, back_end: str, operands: Named) -> Named:
         lanes, folded = _fold_lanes(operands)

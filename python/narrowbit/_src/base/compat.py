@@ -6,6 +6,7 @@ A new release of either may break these functions, and tests/base/test_compat.py
 import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -168,6 +169,35 @@ def tiling(sharding: Any, ndim: int) -> Sequence[np.ndarray]:
         return ()
     places = np.argsort(hlo.tile_assignment_devices())
     return np.unravel_index(places, hlo.tile_assignment_dimensions())[:ndim]
+
+
+def cudnn_attention(
+    query: Any, key: Any, value: Any, *saved: Any, scale: float, is_causal: bool, window: int | None
+) -> Sequence[jax.Array]:
+    """One pass of cuDNN's attention on one device, for arrays of [batch, length, heads, width].
+
+    Gives the output and the log-sum-exp; or from `saved`, which is the log-sum-exp, the output and
+    its gradient, the three gradients. JAX's public function has no backward pass of its own, rounds
+    the log-sum-exp to 16 bits, and checks the local GPU in place of the target.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    run: Any = cudnn._dot_product_attention_fwd_impl
+    run = cudnn._dot_product_attention_bwd_impl if saved else run
+    options = {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (False, False),
+        "mask_type": cudnn.MaskType.CAUSAL if is_causal else cudnn.MaskType.NO_MASK,
+        "layout": cudnn.AttentionLayout.BTNH.value,
+        "sliding_window_length": window,
+    } | ({} if saved else {"is_training": True})
+    if "score_mod" in inspect.signature(run).parameters:  # From JAX 0.12.
+        options |= {"score_mod": None, "score_mod_args": ()}
+    # The bias, and two each of lengths, offsets and page tables.
+    absent = [jax.numpy.zeros(0, query.dtype)] * 7
+    return list(run(query, key, value, *absent, *saved, **options))
 
 
 def overwrite_nnx_variable(variable: nnx.Variable[Any], value: Any) -> None:
