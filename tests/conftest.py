@@ -130,3 +130,14 @@ def any_native(request, on_cpu):
 @pytest.fixture(params=["cuda"])
 def gpu(request, on_cpu):
     yield from _on_device_of(request.param)
+
+
+@pytest.fixture
+def no_gpu_library_needed(monkeypatch):
+    """Lets a test choose a GPU's kernels, though not run them, with the CPU library alone."""
+    from narrowbit._src.attention import native as attention
+    from narrowbit._src.runtime import native
+
+    cpu_library = native.library("cpu")
+    monkeypatch.setattr(native, "library", lambda _: cpu_library)
+    monkeypatch.setattr(attention, "refusal", lambda *_: "")

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import topologies
 
 import narrowbit as nb
 import oracle
@@ -103,13 +104,33 @@ def for_gpu(kind, shape=None):
     platform = ["cuda"] * (jax.__version_info__ > (0, 10, 0))
     device = jax.sharding.AbstractDevice(kind, None, *platform)
     sizes, names = tuple((shape or {}).values()), tuple(shape or {})
-    mesh = jax.sharding.AbstractMesh(sizes, names, abstract_device=device)
+    types = (jax.sharding.AxisType.Auto,) * len(names)
+    mesh = jax.sharding.AbstractMesh(sizes, names, types, abstract_device=device)
     return jax.sharding.use_abstract_mesh(mesh)
 
 
 def gpu_program(function, *args):
     """The text of a function's program for a GPU, which this machine need not have."""
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def on_topology(major, spec):
+    """A sharding over two GPUs that exist only for the compiler, or if `spec` is empty, one."""
+    config = f"""
+        platform_name: "CUDA" device_description_str: "Some GPU" runtime_version {{ major: 13 }}
+        dnn_version_info {{ major: 9 minor: 14 }}
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {major} }} core_count: 108 fpus_per_core: 64
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          shared_memory_per_block: 49152 shared_memory_per_block_optin: 166912
+          shared_memory_per_core: 167936 registers_per_block_limit: 65536
+          registers_per_core_limit: 65536 l2_cache_size: 41943040 clock_rate_ghz: 1.41
+          memory_bandwidth: 2039000000000 device_memory_size: 85051572224
+        }}"""
+    shape = "1x1x2" if spec else "1x1x1"
+    gpus = topologies.get_topology_desc("name", "cuda", target_config=config, topology=shape)
+    return jax.NamedSharding(jax.sharding.Mesh(gpus.devices, "a"), spec)
 
 
 def in_new_process(function, *args, platform="cpu"):

@@ -11,8 +11,7 @@ import pytest
 import narrowbit as nb
 from attention_support import assert_close, check, inputs, out_grad_for
 from narrowbit._src.attention import cudnn
-from narrowbit._src.attention import native as attention_native
-from narrowbit._src.runtime import device, native
+from narrowbit._src.runtime import device
 from support import F16, F32, for_gpu, gpu_program, normal, raw_key, with_gradients
 
 HEADS = ("query", "key", "value")
@@ -24,13 +23,6 @@ SERVED = {
     "wide window": inputs(128) | CAUSAL | {"local_window_size": 2**35},
 }
 PLAIN = inputs(128)
-
-
-@pytest.fixture
-def no_gpu_library_needed(monkeypatch):
-    cpu_library = native.library("cpu")
-    monkeypatch.setattr(native, "library", lambda _: cpu_library)
-    monkeypatch.setattr(attention_native, "refusal", lambda *_: "")
 
 
 @pytest.fixture

@@ -217,3 +217,18 @@ def test_both_passes_of_cudnn_lower():
 
     assert [result.shape for result in traced.out_info] == [(1, 128, 2, 8)] * 3
     assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_scaled_matmul_of_cudnn_lowers():
+    codes, scales = (
+        np.zeros((1, 128, 128), jnp.float8_e4m3fn),
+        np.ones((1, 128, 4), jnp.float8_e8m0fnu),
+    )
+    traced = jax.jit(compat.cudnn_scaled_matmul, static_argnums=4).trace(
+        codes, codes, scales, scales, np.dtype(np.float32)
+    )
+    assert "__cudnn$blockScaledDot" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_real_device_is_not_compile_only():
+    assert not compat.is_compile_only(jax.devices()[0])

@@ -1,13 +1,19 @@
 """Which kernel a call gets, what `explain` says of it, and the routes of other GPUs."""
 
 import functools
+import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import narrowbit as nb
 import oracle
+from narrowbit._src.base import compat
+from narrowbit._src.dense import blackwell
+from narrowbit._src.formats.packed import Layout
+from narrowbit._src.formats.table import FORMATS
 from narrowbit._src.runtime import device, native
 from support import (
     BF16,
@@ -19,6 +25,7 @@ from support import (
     for_gpu,
     gpu_program,
     normal,
+    on_topology,
     operands,
     primed_state,
     raw_key,
@@ -52,12 +59,6 @@ def pretend(monkeypatch):
     return capability
 
 
-@pytest.fixture
-def no_gpu_library_needed(monkeypatch):
-    cpu_library = native.library("cpu")
-    monkeypatch.setattr(native, "library", lambda _: cpu_library)
-
-
 def test_explain_lists_each_op_of_both_passes():
     cpu_dot = "cpu, dequantized for XLA's float32 dot (a CPU has no FP8 or FP4 unit)"
     assert explain_layer(nb.MXFP8BlockScaling()) == [
@@ -85,7 +86,7 @@ def test_explain_says_when_nothing_is_quantized():
     assert explain_layer(None) == ["No narrowbit op runs: nothing in this function is quantized."]
 
 
-FP8, WIDENED, SCALED = "cuBLASLt in FP8", "cuBLASLt in bfloat16", "jax.nn.scaled_matmul"
+FP8, WIDENED, SCALED = "cuBLASLt in FP8", "cuBLASLt in bfloat16", "cuda, cuDNN's block-scaled"
 
 
 @pytest.mark.usefixtures("no_gpu_library_needed")
@@ -96,6 +97,7 @@ FP8, WIDENED, SCALED = "cuBLASLt in FP8", "cuBLASLt in bfloat16", "jax.nn.scaled
         (89, [FP8, FP8, WIDENED, WIDENED, WIDENED]),
         (90, [FP8, FP8, FP8, WIDENED, WIDENED]),
         (100, [FP8, FP8, SCALED, SCALED, SCALED]),
+        (120, [FP8, FP8, WIDENED, WIDENED, WIDENED]),
     ],
 )
 def test_the_route_of_each_recipe(pretend, capability, routes):
@@ -183,6 +185,28 @@ def checked_program(recipe):
     return lowered.as_text()
 
 
+@pytest.fixture
+def emulated_tensor_cores(monkeypatch):
+    """Stands in for Blackwell's matmul, with the layout of scales that cuBLAS documents."""
+
+    def values(codes, scales):
+        _, rows, blocks = scales.shape
+        assert (rows % 128, blocks % 4) == (0, 0)
+        block = 16 if codes.dtype == jnp.float4_e2m1fn else 32
+        i, j = np.indices((rows, blocks))
+        tile = i // 128 * (blocks // 4) + j // 4
+        byte = 512 * tile + 16 * (i % 32) + 4 * (i % 128 // 32) + j % 4
+        by_row = scales.astype(F32).reshape(len(scales), -1)[:, byte]
+        return codes.astype(F32) * by_row.repeat(block, axis=-1)
+
+    def matmul(lhs, rhs, lhs_scales, rhs_scales, dtype):
+        left, right = values(lhs, lhs_scales), values(rhs, rhs_scales)
+        return jnp.matmul(left, right.mT, precision="highest").astype(dtype)
+
+    monkeypatch.setattr(compat, "cudnn_scaled_matmul", matmul)
+
+
+@pytest.mark.usefixtures("emulated_tensor_cores")
 @pytest.mark.parametrize("capability", [80, 89, 100])
 @pytest.mark.parametrize("name", ["current", "block", "mxfp8", "nvfp4"])
 def test_the_routes_of_other_gpus(gpu, pretend, name, capability):
@@ -191,25 +215,57 @@ def test_the_routes_of_other_gpus(gpu, pretend, name, capability):
     assert uses_cublaslt == (capability < 100 or name == "current")
 
 
-@pytest.mark.usefixtures("no_gpu_library_needed")
+@pytest.mark.usefixtures("no_gpu_library_needed", "emulated_tensor_cores")
 @pytest.mark.parametrize("name", ["block", "mxfp8", "nvfp4"])
 def test_the_operands_that_blackwell_is_handed(monkeypatch, name):
-    def scaled_matmul(lhs, rhs, lhs_scales, rhs_scales, dtype):
-        left, right = (
-            codes.astype(F32) * scales.astype(F32).repeat(16 if name == "nvfp4" else 32, axis=-1)
-            for codes, scales in [(lhs, lhs_scales), (rhs, rhs_scales)]
-        )
-        return (left @ right.mT).astype(dtype)
-
-    # JAX 0.10 has no scaled matmul for CPUs.
-    monkeypatch.setattr(jax.nn, "scaled_matmul", scaled_matmul)
     monkeypatch.setattr(device, "target", lambda *_: device.Device("cuda", 100))
     assert "narrowbit_dequantize" not in checked_program(RECIPES[name])
 
 
 @pytest.mark.usefixtures("no_gpu_library_needed")
 @pytest.mark.parametrize(
-    ("capability", "target"), [(90, "narrowbit_matmul"), (100, "block_scaled_dot")]
+    "formats", [("mxfp8_e5m2", "block_1x128_e5m2"), ("mxfp8_e4m3", "nvfp4"), ("nvfp4", "fp8_e4m3")]
+)
+def test_blackwell_widens_the_pairs_that_cudnn_lacks(pretend, formats):
+    pretend(100)
+    [kernel] = matmul_kernels(nb.Recipe(forward=tuple(map(nb.Quantizer, formats))))
+    assert WIDENED in kernel
+
+
+@pytest.mark.parametrize(
+    ("format", "scale_dtype", "block"),
+    [("mxfp8_e4m3", jnp.float8_e8m0fnu, 32), ("nvfp4", jnp.float8_e4m3fn, 16)],
+)
+def test_blackwell_gets_the_call_that_xla_would_make(gpu, format, scale_dtype, block):
+    """The compiler needs no such GPU. Each operand's scales take one pass, and its codes none."""
+    on_target = on_topology(10, jax.P())
+
+    def compiled(function, *args):
+        args = jax.tree.map(lambda x: x.update(sharding=on_target), args)
+        try:
+            text = jax.jit(function).lower(*args).compile().as_text()
+        except jax.errors.JaxRuntimeError as error:
+            if "deviceless cuDNN" not in str(error):
+                raise
+            pytest.skip("this XLA compiles a call of cuDNN only on its GPU")
+        [(results, names)] = re.findall(r'= (.*) custom-call\((.*?)\), \w+="__cudnn.blockS', text)
+        types = [re.search(rf"{name} = (\S+)", text)[1] for name in names.split(", ")]
+        return [results, *types], re.findall(r"= (\w+)\S* fusion\(", text)
+
+    layout = Layout(FORMATS[format], False, 256, 512)
+    packed = jax.eval_shape(lambda x: jax.tree.map(lambda a: a[None], x), layout.abstract(1))
+    codes = jax.ShapeDtypeStruct((1, 256, 512), layout.format.element.dtype)
+    scales = jax.ShapeDtypeStruct((1, 256, 512 // block), scale_dtype)
+
+    ours, passes = compiled(functools.partial(blackwell.matmul, dtype=F32), packed, packed)
+
+    assert ours == compiled(jax.nn.scaled_matmul, codes, codes, scales, scales)[0]
+    assert len([dtype for dtype in passes if dtype != "f32"]) <= 2
+
+
+@pytest.mark.usefixtures("no_gpu_library_needed")
+@pytest.mark.parametrize(
+    ("capability", "target"), [(90, "narrowbit_matmul"), (100, "blockScaledDot")]
 )
 def test_a_layer_lowers_for_a_gpu(capability, target):
     bias = jax.ShapeDtypeStruct(W.shape[1:], BF16)

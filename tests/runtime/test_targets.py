@@ -1,28 +1,22 @@
 """Programs for a GPU that this machine need not have."""
 
 import functools
+import re
 import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
 
 import narrowbit as nb
 from narrowbit._src.moe import exchange
-from narrowbit._src.runtime import device, native
-from support import BF16, for_gpu, gpu_program, with_gradients
+from narrowbit._src.runtime import device
+from support import BF16, for_gpu, gpu_program, on_topology, with_gradients
 
 RECIPE = nb.MXFP8BlockScaling()
 X = jax.ShapeDtypeStruct((4096, 4096), BF16)
 layer = functools.partial(nb.dense, recipe=RECIPE)
-
-
-@pytest.fixture
-def no_gpu_library_needed(monkeypatch):
-    cpu_library = native.library("cpu")
-    monkeypatch.setattr(native, "library", lambda _: cpu_library)
 
 
 @pytest.mark.usefixtures("no_gpu_library_needed")
@@ -31,7 +25,7 @@ def test_one_function_gets_the_kernels_of_each_named_gpu():
     for kind, call, route in [
         ("sm_90a", "@narrowbit_hopper_matmul(", "hopper, in FP8"),
         ("sm_80", "@narrowbit_matmul(", "cuBLASLt in bfloat16"),
-        ("sm_100", "block_scaled_dot", "jax.nn.scaled_matmul"),
+        ("sm_100", "blockScaledDot", "block-scaled matmul"),
     ]:
         with for_gpu(kind):
             assert call in gpu_program(step, X, X, X)
@@ -46,7 +40,7 @@ def test_the_name_reaches_the_inside_of_shard_map():
 
 
 def test_an_unknown_gpu_is_refused():
-    on_cpu = X.update(sharding=jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0]))
+    on_cpu = X.update(sharding=jax.device_put(0, jax.devices("cpu")[0]).sharding)
     with pytest.raises(ValueError, match=r"dense: .* none of its arrays lies on one; .* 'sm_90'"):
         gpu_program(layer, on_cpu, on_cpu)
     with for_gpu("Z100"), pytest.raises(ValueError, match=r"device_kind is 'Z100'; .* 'sm_90'"):
@@ -55,7 +49,7 @@ def test_an_unknown_gpu_is_refused():
 
 def test_the_mesh_picks_among_unequal_gpus():
     gpus = [
-        types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=version)
+        types.SimpleNamespace(client=None, device_kind=kind, compute_capability=version)
         for kind, version in [("NVIDIA H100", "9.0"), ("NVIDIA B300", "10.3")]
     ]
     assert device.target("dense", "cuda", gpus).capability == 90
@@ -74,36 +68,21 @@ def test_this_machines_links_say_nothing_of_anothers(monkeypatch, kind, size):
         assert exchange.best_collective(2) == "padded"
 
 
-def topology(major):
-    """Two GPUs that exist only for the compiler."""
-    config = f"""
-        platform_name: "CUDA" device_description_str: "Some GPU" runtime_version {{ major: 13 }}
-        dnn_version_info {{ major: 9 minor: 14 }}
-        gpu_device_info {{
-          cuda_compute_capability {{ major: {major} }} core_count: 108 fpus_per_core: 64
-          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-          shared_memory_per_block: 49152 shared_memory_per_block_optin: 166912
-          shared_memory_per_core: 167936 registers_per_block_limit: 65536
-          registers_per_core_limit: 65536 l2_cache_size: 41943040 clock_rate_ghz: 1.41
-          memory_bandwidth: 2039000000000 device_memory_size: 85051572224
-        }}"""
-    return topologies.get_topology_desc("two", "cuda", target_config=config, topology="1x1x2")
-
-
 @pytest.mark.parametrize(
-    ("major", "call", "route"),
-    [(8, '"narrowbit_matmul"', "cuBLASLt in bfloat16"), (9, "hopper_matmul", "hopper, in FP8")],
+    ("major", "calls"),
+    [(9, {"hopper_matmul", "hopper_attention"}), (10, {"matmul", "cuda_attention"})],
 )
-def test_a_topology_gets_its_own_kernels(gpu, major, call, route):
-    rows = jax.NamedSharding(jax.sharding.Mesh(topology(major).devices, "a"), jax.P("a"))
-    x = X.update(sharding=rows)
+def test_a_topology_gets_its_own_kernels_and_none_of_cudnn(gpu, major, calls):
+    def model(x):
+        return nb.dot_product_attention(*[layer(x, x).reshape(32, 128, 32, 128)] * 3)
 
-    compiled = jax.jit(layer).lower(x, x).compile()
+    x = X.update(sharding=on_topology(major, jax.P("a")))
 
-    assert call in compiled.as_text()
+    compiled = jax.jit(model).lower(x).compile()
+
+    assert set(re.findall(r'target="narrowbit_(\w+)"', compiled.as_text())) == calls | {"quantize"}
     assert compiled.memory_analysis().temp_size_in_bytes > 0
-    assert route in nb.explain(layer, x, x)
+    assert nb.explain(model, x).count("cuDNN needs the GPU itself") == (2 if major == 10 else 0)
 
 
 SYMBOLIC_CALLS = {

@@ -36,6 +36,7 @@ def refusal(device: Device, settings: Settings, x: Inputs) -> str | None:
     is_masked = (left, right) != (UNBOUNDED, UNBOUNDED)
     obstacles = {
         f"is not known to serve an {device}": device.capability not in _CAPABILITIES,
+        "needs the GPU itself to compile": device.is_compile_only,
         "takes only 16-bit types": x.query.dtype == jnp.float32,
         # Each can hide a whole row, which must give zeros. Padding may even hold NaN.
         "gets no bias or mask": x.bias is not None or x.mask is not None,

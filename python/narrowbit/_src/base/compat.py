@@ -16,6 +16,7 @@ import numpy as np
 from flax.core import freeze, lift
 from flax.linen import transforms
 from jax._src import core, source_info_util
+from jax._src.lib import _jax
 from jax._src.mesh import get_concrete_mesh
 from jax.extend.backend import get_default_device
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
@@ -62,6 +63,11 @@ def default_device() -> Any:
     """A device of the mesh of an enclosing `jax.set_mesh`, or else where new arrays go."""
     mesh = get_concrete_mesh()
     return get_default_device() if mesh.empty else mesh.devices.flat[0]
+
+
+def is_compile_only(device: Any) -> bool:
+    """Whether a device is a topology's, and so only described."""
+    return isinstance(device.client, _jax.CompileOnlyPyClient)
 
 
 def add_extended_dtypes_eagerly() -> None:
@@ -198,6 +204,21 @@ def cudnn_attention(
     # The bias, and two each of lengths, offsets and page tables.
     absent = [jax.numpy.zeros(0, query.dtype)] * 7
     return list(run(query, key, value, *absent, *saved, **options))
+
+
+def cudnn_scaled_matmul(
+    lhs: Any, rhs: Any, lhs_scales: Any, rhs_scales: Any, dtype: np.dtype
+) -> jax.Array:
+    """The call that XLA makes of `jax.nn.scaled_matmul` on Blackwell, after tiling the scales."""
+    product = jax.ShapeDtypeStruct((*lhs.shape[:2], rhs.shape[1]), dtype)
+    workspace = jax.ShapeDtypeStruct((0,), np.uint8)  # XLA finds its size.
+    call = jax.ffi.ffi_call(
+        "__cudnn$blockScaledDot",
+        [product, workspace],
+        custom_call_api_version=1,
+        legacy_backend_config="",
+    )
+    return call(lhs, rhs, lhs_scales, rhs_scales)[0]
 
 
 def overwrite_nnx_variable(variable: nnx.Variable[Any], value: Any) -> None:

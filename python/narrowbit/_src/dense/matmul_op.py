@@ -79,11 +79,13 @@ class Matmul(MatrixOp[MatmulOperands]):
             run = functools.partial(self._xla, native_decoder, jnp.float32)
             details = "dequantized for XLA's float32 dot"
             yield Kernel("cpu", run, details, why_not_faster="a CPU has no FP8 or FP4 unit")
-        elif blackwell.serves(device, lhs.layout, rhs.layout):
-            details = "jax.nn.scaled_matmul"
-            yield Kernel("cuda", self._scaled_matmul, details, has_partitioning_rule=True)
-        else:
-            yield from self._gpu_candidates(device, lhs, rhs)
+            return
+        if device.capability >= blackwell.FIRST_CAPABILITY and all(
+            x.layout.format.block for x in (lhs, rhs)
+        ):
+            refusal = blackwell.refusal(device, lhs.layout, rhs.layout)
+            yield Kernel("cuda", self._scaled_matmul, "cuDNN's block-scaled matmul", refusal)
+        yield from self._gpu_candidates(device, lhs, rhs)
 
     def _gpu_candidates(self, device: Device, lhs: Packed, rhs: Packed) -> Iterator[Kernel]:
         matmul = GpuMatmul(

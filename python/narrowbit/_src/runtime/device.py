@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import jax
 
+from narrowbit._src.base import compat
 from narrowbit._src.runtime import native
 
 _OLDEST_GPU = 80
@@ -17,6 +18,8 @@ class Device:
     platform: str
     capability: int = 0
     """90 for a GPU of compute capability 9.0."""
+    is_compile_only: bool = False
+    """Whether it is a topology's. XLA builds no kernel of cuDNN for such a GPU."""
 
     def __str__(self) -> str:
         return f"sm_{self.capability} GPU" if self.platform == "cuda" else self.platform.upper()
@@ -26,7 +29,9 @@ def describe(device: jax.Device) -> Device:
     """Of a device of this machine or of a topology."""
     # AMD's GPUs give a name such as "gfx942".
     version = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
-    return Device("cuda", int("".join(version.groups()))) if version else Device(device.platform)
+    if not version:
+        return Device(device.platform)
+    return Device("cuda", int("".join(version.groups())), compat.is_compile_only(device))
 
 
 def _mesh_kind() -> str | None:

@@ -20,8 +20,6 @@ class Kernel:
     refusal: str | None = None
     """Why the kernel cannot serve this call, if it cannot."""
     why_not_faster: str | None = None
-    has_partitioning_rule: bool = False
-    """Whether `run` calls a JAX function that would partition itself. A kernel has one device."""
 
     def __str__(self) -> str:
         details = f", {self.details}" if self.details else ""

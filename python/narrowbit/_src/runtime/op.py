@@ -306,8 +306,6 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
             return mlir.lower_fun(functools.partial(_on_each_lane, divisible, call))(ctx, *values)
         run_shard = functools.partial(_run_shard, call)
         return partitioner.lower(ctx, values, call.signature(avals), run_shard, _identity(call))
-    if kernel.has_partitioning_rule:
-        ctx = compat.on_devices(ctx, 1)
     # Kernels are traced under the same flags whatever the user's. The reference needs float64.
     is_reference = call.op.implementation == "reference"
     with jax.enable_x64(is_reference), jax.numpy_dtype_promotion("standard"):
