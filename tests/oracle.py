@@ -5,6 +5,8 @@ import numpy as np
 
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
 
+WHOLE_ROW = 2**31
+
 # The type of a code, and the rows and columns that share a block scale.
 FORMATS = {
     "fp8_e4m3": (E4M3, None),
@@ -16,6 +18,8 @@ FORMATS = {
     "mxfp8_e5m2": (E5M2, (1, 32)),
     "nvfp4": (E2M1, (1, 16)),
     "nvfp4_2d": (E2M1, (16, 16)),
+    "row_e4m3": (E4M3, (1, WHOLE_ROW)),
+    "mxfp4": (E2M1, (1, 32)),
 }
 
 _SIGNS = np.array([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
@@ -38,6 +42,7 @@ def rotated(x, rotation=ROTATION):
 
 def _block_amaxes(x, height, width):
     """That of each element's block."""
+    width = max(min(width, x.shape[-1]), 1)
     padded = np.abs(_padded(x, height, width))
     *batch, rows, columns = padded.shape
     blocks = padded.reshape(*batch, rows // height, height, columns // width, width).max((-3, -1))
@@ -60,8 +65,8 @@ def stored(x, format, hadamard=False):
     element, block = FORMATS[format]
     limit, amax = float(ml_dtypes.finfo(element).max), np.abs(x).max(initial=0)
     blocks = amax if block is None else _block_amaxes(x, *block)
-    if block is None:
-        multiplier = _ratio(limit, amax)
+    if block is None or block[1] == WHOLE_ROW:
+        multiplier = _ratio(limit, blocks)
         scale = 1 / multiplier
     elif format.startswith("block"):
         multiplier = np.ldexp(0.5, np.frexp(_ratio(limit, blocks))[1])

@@ -24,6 +24,7 @@ enum class Scaling : int32_t {
   kMx,            ///< An E8M0 byte per 32 elements of a row.
   kNv,            ///< An E4M3 byte per 16 elements of a row, and a float32 per tensor.
   kNv2d,          ///< As kNv, with one value per 16x16 tile, repeated for each of its rows.
+  kRow,           ///< Any float32 per row, stored as kBlock1x128: repeated for each 128 elements.
 };
 
 /// A quantization format. The valid ones are those of `kAllFormats`.
@@ -40,6 +41,7 @@ inline constexpr Format kAllFormats[] = {
     {Element::kE4M3, Scaling::kBlock128x128}, {Element::kE5M2, Scaling::kBlock128x128},
     {Element::kE4M3, Scaling::kMx},           {Element::kE5M2, Scaling::kMx},
     {Element::kE2M1, Scaling::kNv},           {Element::kE2M1, Scaling::kNv2d},
+    {Element::kE4M3, Scaling::kRow},          {Element::kE2M1, Scaling::kMx},
 };
 
 /// How the scale of a block is stored.
@@ -60,6 +62,7 @@ struct ScalingTraits {
 NARROWBIT_INLINE constexpr ScalingTraits traits_of(Scaling scaling) {
   switch (scaling) {
     case Scaling::kTensor: return {1, 128, BlockScale::kNone, true};
+    case Scaling::kRow:
     case Scaling::kBlock1x128: return {1, 128, BlockScale::kFloat32, false};
     case Scaling::kBlock128x128: return {128, 128, BlockScale::kFloat32, false};
     case Scaling::kMx: return {1, 32, BlockScale::kE8M0, false};

@@ -32,7 +32,8 @@ struct Peak {
 struct Cast {
   ScaledView out;
   /// What the tensor scale is derived from, one per tensor, if the format has one: the result of
-  /// `amax` for current scaling, or an earlier step's for delayed scaling.
+  /// `amax` for current scaling, or an earlier step's for delayed scaling. For Scaling::kRow, the
+  /// copy's `RowAmax`.
   const float* amax = nullptr;
   /// Powers of two of headroom above `amax`, for Scaling::kTensor.
   int32_t margin = 0;

@@ -105,8 +105,16 @@ struct ScaledView {
   uint8_t* codes = nullptr;        ///< `layout().code_bytes()` per matrix.
   void* scales = nullptr;          ///< `layout().scale_bytes()` per matrix.
   float* tensor_scales = nullptr;  ///< One per tensor, if the format has them.
+  /// Set this if float32 block scales may not be powers of two, as in most checkpoints.
+  bool arbitrary_scales = false;
 
   [[nodiscard]] constexpr ScaledLayout layout() const { return {format, shape}; }
+
+  /// Whether a block scale may change more of a code than its exponent. Such scales cannot be
+  /// folded into the codes, and the values do not fit bfloat16 exactly.
+  [[nodiscard]] constexpr bool has_arbitrary_scales() const {
+    return format.scaling == Scaling::kRow || (arbitrary_scales && is_block128(format.scaling));
+  }
 };
 
 }  // namespace narrowbit

@@ -89,7 +89,7 @@ Status check(const char* name, Format format) {
   if (std::ranges::find(kAllFormats, format) != std::end(kAllFormats)) return {};
   return Status::invalid_argument(name, " has element ", static_cast<int>(format.element),
                                   " with scaling ", static_cast<int>(format.scaling),
-                                  "; pair kE2M1 with kNv or kNv2d, and FP8 with the others");
+                                  "; pair kE2M1 with kMx, kNv or kNv2d, or see kAllFormats");
 }
 
 Status check(const char* name, const Groups& groups) {
@@ -111,18 +111,21 @@ Status check_cast(const char* name, const Cast& cast, const Shape& expected, int
   if (cast.out.shape != expected) {
     return Status::invalid_argument(name, " has shape ", cast.out.shape, "; it must be ", expected);
   }
-  if (has_tensor_scale(cast.out.format.scaling) && tensors > 0 && cast.amax == nullptr) {
+  const Scaling scaling = cast.out.format.scaling;
+  const bool reads_amax =
+      scaling == Scaling::kRow ? expected.size() > 0 : has_tensor_scale(scaling) && tensors > 0;
+  if (reads_amax && cast.amax == nullptr) {
     return Status::invalid_argument(name, " has a null amax; pass the result of amax()");
   }
   if (cast.sharing < Sharing::kNone || cast.sharing > Sharing::kTiles) {
     return Status::invalid_argument(name, " has sharing ", static_cast<int>(cast.sharing),
                                     "; use a member of Sharing");
   }
-  if (cast.is_guess && (cast.out.format.scaling != Scaling::kTensor || cast.out.hadamard)) {
+  if (cast.is_guess && (scaling != Scaling::kTensor || cast.out.hadamard)) {
     return Status::invalid_argument(name, " has is_guess set; only Scaling::kTensor without the ",
                                     "Hadamard transform can check its amax");
   }
-  const int limit = cast.out.format.scaling == Scaling::kTensor ? kMaxMargin : 0;
+  const int limit = scaling == Scaling::kTensor ? kMaxMargin : 0;
   if (cast.margin < -limit || cast.margin > limit) {
     return Status::invalid_argument(name, " has margin ", cast.margin,
                                     "; its format takes at most ", limit, " either way");

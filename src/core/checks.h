@@ -15,6 +15,15 @@
 
 namespace narrowbit {
 
+/// How many floats the `RowAmax` of an input's rowwise copy holds.
+inline int64_t rowwise_amax_count(const Shape& input, const std::optional<Groups>& groups) {
+  return groups ? groups->banded_rows() : input.matrices() * input.rows;
+}
+
+inline int64_t columnwise_amax_count(const Shape& input, const std::optional<Groups>& groups) {
+  return (groups ? groups->count : input.matrices()) * input.columns;
+}
+
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 bool is_within_limits(const Shape& shape);

@@ -31,6 +31,7 @@ int64_t pairs_of_rows(Groups groups, int64_t columns) {
 /// there, and threefold in MXFP8. Folding them away costs a pass over the operands.
 bool is_worth_folding(const ScaledOperands& operands, const Shape& out) {
   const Scaling rhs = operands.rhs.format.scaling;
+  if (operands.lhs.has_arbitrary_scales() || operands.rhs.has_arbitrary_scales()) return false;
   if (!is_block128(rhs)) return rhs == Scaling::kMx;
   const int64_t break_even = rhs == Scaling::kBlock1x128 ? 1400 : 3600;
   return out.rows * out.columns > break_even * (out.rows + out.columns);

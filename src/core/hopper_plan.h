@@ -10,7 +10,8 @@ namespace narrowbit::hopper {
 
 constexpr bool multiplies_codes(Format lhs, Format rhs) {
   if (is_block128(lhs.scaling)) return is_block128(rhs.scaling);
-  return lhs.scaling == rhs.scaling && !is_nv(lhs.scaling);
+  return lhs.scaling == rhs.scaling && lhs.element != Element::kE2M1 &&
+         rhs.element != Element::kE2M1;
 }
 
 /// Those of an H100 SXM or an H200, which the heuristics assume. The kernel runs on any number.

@@ -14,7 +14,7 @@ struct Scale {
   Stored stored;     ///< Decodes to about the reciprocal.
 };
 
-/// Scaling::kTensor. `margin` is at most 126 either way.
+/// Scaling::kTensor, and each row of kRow. `margin` is at most 126 either way.
 NARROWBIT_INLINE Scale<float> per_tensor_scale(float amax, Element element, int margin) {
   if (amax <= 0.0F || !is_finite(amax)) return {1.0F, 1.0F};
   const float headroom = float_of(static_cast<uint32_t>(127 - margin) << 23);
@@ -32,7 +32,8 @@ NARROWBIT_INLINE Scale<float> block128_scale(float amax, Element element) {
 /// Scaling::kMx: the least power of two that keeps the block from saturating.
 template <Element kElement>
 NARROWBIT_INLINE Scale<uint8_t> mx_scale(float amax) {
-  if (!is_finite(amax)) return {quiet_nan(), 255};
+  // E2M1 has no NaN for its codes.
+  if (!is_finite(amax)) return {kElement == Element::kE2M1 ? kFloatMax : quiet_nan(), 255};
   const uint32_t ratio = bits_of(multiply(amax, 1.0F / max_value(kElement)));
   const uint32_t exponent = ratio <= 1U << 22 ? 0 : (ratio + 0x7FFFFF) >> 23;
   return {float_of((254 - exponent) << 23), static_cast<uint8_t>(exponent)};

@@ -31,6 +31,42 @@ void merge_transformed_amax(float& amax, Tile& tile) {
   merge_amax(amax, tile.amax());
 }
 
+/// Merges the first `count` columns of a tile, which are rows of a copy. It uses the tile up.
+void merge_row_amaxes(const RowAmax& result, int64_t first, int count, Tile& tile) {
+  if (result.hadamard) tile.apply_hadamard();
+  float largest[Tile::kSize] = {};
+  vectorised([&] {
+    for (int row = 0; row < tile.rows; ++row) {
+      for_lanes_below(tile.columns, [&](int column) {
+        largest[column] = fold_amax(largest[column], finite_magnitude(tile.values[row][column]));
+      });
+    }
+  });
+  for (int i = 0; i < count; ++i) merge_amax(result.amax[first + i], largest[i]);
+}
+
+void find_row_amaxes(const AmaxArgs& args, const ParallelFor& parallel_for) {
+  const Shape& shape = args.input.shape;
+  const RowAmax& rowwise = args.rowwise;
+  const RowAmax& columnwise = args.columnwise;
+  if (rowwise.amax != nullptr) {
+    std::fill_n(rowwise.amax, rowwise_amax_count(shape, args.groups), 0.0F);
+  }
+  if (columnwise.amax != nullptr) {
+    std::fill_n(columnwise.amax, columnwise_amax_count(shape, args.groups), 0.0F);
+  }
+  for_each_tile(args.input, args.groups, parallel_for, [&](const Region& region, Tile& tile) {
+    if (rowwise.amax != nullptr) {
+      Tile transposed = tile.transposed();
+      merge_row_amaxes(rowwise, region.matrix * shape.rows + region.row, region.rows, transposed);
+    }
+    if (columnwise.amax != nullptr) {
+      const int64_t set = args.groups ? region.tensor : region.matrix;
+      merge_row_amaxes(columnwise, set * shape.columns + region.column, region.columns, tile);
+    }
+  });
+}
+
 }  // namespace
 
 void prepare_results(const AmaxArgs& args) {
@@ -53,7 +89,11 @@ void merge_tile(const AmaxArgs& args, const Region& region, Tile& tile) {
 Status amax(const AmaxArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   prepare_results(args);
-  if (args.groups || args.hadamard_rowwise != nullptr || args.hadamard_columnwise != nullptr) {
+  if (args.rowwise.amax != nullptr || args.columnwise.amax != nullptr) {
+    find_row_amaxes(args, parallel_for);
+  }
+  if ((args.groups && args.plain != nullptr) || args.hadamard_rowwise != nullptr ||
+      args.hadamard_columnwise != nullptr) {
     for_each_tile(args.input, args.groups, parallel_for,
                   [&](const Region& region, Tile& tile) { merge_tile(args, region, tile); });
   } else if (args.plain != nullptr) {

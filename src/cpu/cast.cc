@@ -64,12 +64,22 @@ NARROWBIT_INLINE void find_block_amax(const Tile& tile, PerBlock<float>& amax) {
   }
 }
 
+/// For Scaling::kRow. The rows of the padding count as zeros.
+NARROWBIT_INLINE void read_row_amax(const Cast& cast, const Region& region, PerBlock<float>& amax) {
+  const int64_t rows = cast.out.shape.rows;
+  std::fill_n(amax.at[0], Tile::kSize, 0.0F);
+  std::copy_n(cast.amax + region.tensor * rows + region.row,
+              std::min<int64_t>(Tile::kSize, rows - region.row), amax.at[0]);
+}
+
 template <Element kElement, Scaling kScaling>
 auto block_scale(float amax, const NvTensorScale& tensor_scale) {
   if constexpr (is_nv(kScaling)) {
     return tensor_scale.block(amax);
   } else if constexpr (kScaling == Scaling::kMx) {
     return mx_scale<kElement>(amax);
+  } else if constexpr (kScaling == Scaling::kRow) {
+    return narrowbit::per_tensor_scale(amax, kElement, 0);
   } else {
     return block128_scale(amax, kElement);
   }
@@ -82,7 +92,11 @@ void scale_blocks(const Cast& cast, const Region& region, const Tile& tile,
   using Stored = std::conditional_t<is_block128(kScaling), float, uint8_t>;
   constexpr int kBlocks = Tile::kSize / block_length(kScaling);
   PerBlock<float> amax;
-  find_block_amax<kScaling>(tile, amax);
+  if constexpr (kScaling == Scaling::kRow) {
+    read_row_amax(cast, region, amax);
+  } else {
+    find_block_amax<kScaling>(tile, amax);
+  }
 
   const NvTensorScale tensor_scale =
       is_nv(kScaling) ? nv_tensor_scale(cast.amax[region.tensor]) : NvTensorScale{};

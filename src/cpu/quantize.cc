@@ -14,6 +14,18 @@
 #include "cpu/tile_results.h"
 
 namespace narrowbit::cpu {
+namespace {
+
+/// A region's `tensor` chooses its amax. Under Scaling::kRow each matrix has amaxes of its own,
+/// unless groups divide the copy's columns.
+Region with_amax_index(const Cast& cast, Region region, bool has_grouped_columns) {
+  if (cast.out.format.scaling == Scaling::kRow && !has_grouped_columns) {
+    region.tensor = region.matrix;
+  }
+  return region;
+}
+
+}  // namespace
 
 void quantize_tile(const QuantizeArgs& args, const Region& region, Tile& tile) {
   if (args.amax != nullptr) merge_amax(args.amax[region.tensor], tile.amax());
@@ -28,9 +40,11 @@ void quantize_tile(const QuantizeArgs& args, const Region& region, Tile& tile) {
   }
   if (args.rowwise) {
     Tile transposed = tile.transposed();
-    cast_tile(*args.rowwise, region, transposed);
+    cast_tile(*args.rowwise, with_amax_index(*args.rowwise, region, false), transposed);
   }
-  if (args.columnwise) cast_tile(*args.columnwise, region.transposed(), tile);
+  if (const auto& cast = args.columnwise) {
+    cast_tile(*cast, with_amax_index(*cast, region.transposed(), args.groups.has_value()), tile);
+  }
 }
 
 void prepare_results(const QuantizeArgs& args) {

@@ -59,7 +59,8 @@ ScaledView Call::scaled(Side side, const std::string& name, const Shape& shape,
   ScaledView view{.format = {static_cast<Element>(integer(name + "_element")),
                              static_cast<Scaling>(integer(name + "_scaling"))},
                   .hadamard = flag(name + "_hadamard"),
-                  .shape = shape};
+                  .shape = shape,
+                  .arbitrary_scales = optional_flag(name + "_arbitrary_scales")};
   if (!accept(check(op_, view.format))) return {};
   const Scaling scaling = view.format.scaling;
   view.codes = static_cast<uint8_t*>(

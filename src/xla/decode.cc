@@ -32,12 +32,21 @@ int64_t band_sums(const Shape& shape, int band_rows) {
   return shape.matrices() * ceil_div(shape.rows, band_rows) * shape.columns;
 }
 
+RowAmax optional_row_amax(Call& call, const std::string& name, int64_t count) {
+  if (!call.optional_flag(name)) return {};
+  return {call.floats(kResult, name, count), call.flag(name + "_hadamard")};
+}
+
 AmaxArgs decode_amax(Call& call) {
   AmaxArgs args{.input = values(call, "input"), .groups = optional_groups(call)};
   const int64_t tensors = tensor_count(args.input.shape, args.groups);
   args.plain = optional_floats(call, "plain", tensors);
   args.hadamard_rowwise = optional_floats(call, "hadamard_rowwise", tensors);
   args.hadamard_columnwise = optional_floats(call, "hadamard_columnwise", tensors);
+  const Shape& shape = args.input.shape;
+  args.rowwise = optional_row_amax(call, "rowwise", rowwise_amax_count(shape, args.groups));
+  args.columnwise =
+      optional_row_amax(call, "columnwise", columnwise_amax_count(shape, args.groups));
   return args;
 }
 
@@ -52,6 +61,9 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
     cast.sharing = static_cast<Sharing>(call.integer(name + "_sharing"));
   if (has_tensor_scale(cast.out.format.scaling)) {
     cast.amax = call.floats(kOperand, name + " amax", tensor_count(shape, groups));
+  } else if (cast.out.format.scaling == Scaling::kRow) {
+    const int64_t sets = groups && name == "columnwise" ? groups->count : shape.matrices();
+    cast.amax = call.floats(kOperand, name + " amax", sets * shape.rows);
   }
   if (call.has(name + "_stream")) {
     cast.stream = call.integer(name + "_stream");

@@ -20,6 +20,7 @@ struct ArraySpec {
   DType dtype;    ///< If it is not.
   bool is_quantized;
   bool hadamard;
+  bool arbitrary_scales;
 
   template <typename Void>
   [[nodiscard]] BasicView<Void> values() const {
@@ -27,7 +28,10 @@ struct ArraySpec {
   }
 
   [[nodiscard]] ScaledView scaled() const {
-    return {.format = format, .hadamard = hadamard, .shape = shape};
+    return {.format = format,
+            .hadamard = hadamard,
+            .shape = shape,
+            .arbitrary_scales = arbitrary_scales};
   }
 };
 

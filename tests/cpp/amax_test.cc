@@ -35,6 +35,26 @@ TEST_P(AmaxTest, MatchesTheOracleOnAwkwardShapes) {
   }
 }
 
+TEST_P(AmaxTest, FindsThatOfEachRowOfEitherCopy) {
+  for (size_t i = 0; i < kAwkwardShapes.size(); ++i) {
+    const Array input = Array::varied(kDTypes[i % kDTypes.size()], kAwkwardShapes[i]);
+    for (const bool hadamard : {false, true}) {
+      SCOPED_TRACE(testing::Message() << input.shape << ", hadamard " << hadamard);
+      const std::vector<float> of_rows = oracle::row_amax(input, hadamard);
+      const std::vector<float> of_columns = oracle::row_amax(input.transposed(), !hadamard);
+      const AmaxArgs args{
+          .input = backend().upload(input),
+          .rowwise = {backend().poisoned<float>(std::ssize(of_rows)), hadamard},
+          .columnwise = {backend().poisoned<float>(std::ssize(of_columns)), !hadamard}};
+      ASSERT_TRUE(succeeded(backend().amax(args)));
+      EXPECT_TRUE(
+          identical(backend().download<float>(args.rowwise.amax, std::ssize(of_rows)), of_rows));
+      EXPECT_TRUE(identical(backend().download<float>(args.columnwise.amax, std::ssize(of_columns)),
+                            of_columns));
+    }
+  }
+}
+
 TEST_P(AmaxTest, SeesEitherEndOfATensorAndNothingOfTheNext) {
   Array input = Array::normal(DType::kBfloat16, {3, 1, 301, 257});
   const int64_t size = input.shape.size() / 3;

@@ -42,6 +42,18 @@ class GroupedCastTest : public BackendTest {
     }
     EXPECT_TRUE(holds(args.hadamard_rowwise, oracle::group_amax(input, division, false, true)));
     EXPECT_TRUE(holds(args.hadamard_columnwise, oracle::group_amax(input, division, true, true)));
+    for (const bool hadamard : {false, true}) {
+      const auto of_rows = oracle::group_row_amax(input, division, false, hadamard);
+      const auto of_columns = oracle::group_row_amax(input, division, true, !hadamard);
+      const AmaxArgs rows{
+          .input = args.input,
+          .groups = args.groups,
+          .rowwise = {backend().poisoned<float>(std::ssize(of_rows)), hadamard},
+          .columnwise = {backend().poisoned<float>(std::ssize(of_columns)), !hadamard}};
+      ASSERT_TRUE(succeeded(backend().amax(rows)));
+      EXPECT_TRUE(holds(rows.rowwise.amax, of_rows));
+      EXPECT_TRUE(holds(rows.columnwise.amax, of_columns));
+    }
   }
 
   /// Asks for everything in one call, and compares every byte, the unwritten ones too.
@@ -54,12 +66,14 @@ class GroupedCastTest : public BackendTest {
     const Quantized by_columns =
         oracle::quantize_groups(input, division, true, columnwise, kPoison);
     const int64_t sums = division.banded_rows() / kBandRows * input.shape.columns;
+    const auto amaxes = [&](const CastOptions& cast, bool is_columnwise) {
+      const auto find = cast.format == kRows ? oracle::group_row_amax : oracle::group_amax;
+      return find(input, division, is_columnwise, cast.hadamard);
+    };
     const QuantizeArgs args{
         .input = backend().upload(input),
-        .rowwise = prepare(by_rows, input, rowwise,
-                           oracle::group_amax(input, division, false, rowwise.hadamard)),
-        .columnwise = prepare(by_columns, input, columnwise,
-                              oracle::group_amax(input, division, true, columnwise.hadamard)),
+        .rowwise = prepare(by_rows, input, rowwise, amaxes(rowwise, false)),
+        .columnwise = prepare(by_columns, input, columnwise, amaxes(columnwise, true)),
         .amax = backend().poisoned<float>(std::ssize(division.sizes)),
         .column_sums = backend().poisoned<float>(sums),
         .groups = backend().upload(division)};

@@ -55,11 +55,12 @@ def compiled_cast(caster, cells, options=None):
 
 
 def specified(packed):
-    """Under a block scale of NaN every value is NaN, whatever NVFP4's codes are."""
-    layout = packed.layout
-    if not layout.format.name.startswith("nvfp4"):
+    """Under a block scale of NaN every value is NaN, whatever the FP4 codes are."""
+    layout, format = packed.layout, packed.layout.format
+    if format.codes_per_byte == 1:
         return packed
-    is_nan = layout.unpack_scales(packed.scales).repeat(8, axis=-1) == 0x7F
+    scales = layout.unpack_scales(packed.scales).view(format.scale_dtype).astype(F32)
+    is_nan = np.isnan(scales).repeat(format.block[1] // 2, axis=-1)
     return dataclasses.replace(packed, codes=np.where(is_nan, 0, packed.codes).astype(np.uint8))
 
 

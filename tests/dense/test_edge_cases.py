@@ -48,7 +48,7 @@ def compiled_cast(format, implementation):
 class TestCasts:
     def test_zeros(self, backend, format):
         cast, x = compiled_cast(format, backend), normal(*SHAPE[:2], dtype=F32)
-        x[-1, -1] = 8
+        x[:, -1] = 8
         holed = x.copy()
         holed[:128, :128] = 0
         zero_row = x.copy()
@@ -80,7 +80,7 @@ class TestCasts:
         codes, _, _, values = compiled_cast(format, backend)(x)
 
         assert np.isnan(values[3, 135])
-        if not format.startswith("nvfp4"):
+        if oracle.FORMATS[format][0] != oracle.E2M1:
             assert np.isnan(codes.view(oracle.FORMATS[format][0])[3, 135])
         spared = np.ones(x.shape, bool)
         spared[3, 128:] = False

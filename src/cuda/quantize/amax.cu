@@ -1,4 +1,4 @@
-// Both kernels walk the input backwards: its end is what its producer left in the L2 cache, and
+// The kernels walk the input backwards: its end is what its producer left in the L2 cache, and
 // its start is then there for the cast that follows.
 #include <cstdint>
 
@@ -93,6 +93,61 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 5))
   }
 }
 
+/// Merges the first `lines` lines of a tile into `amaxes`, as bits, which order as magnitudes do.
+template <Direction kDirection, DType kDType>
+__device__ __forceinline__ void merge_lines(const Tile<kDType>& tile, bool hadamard, int lines,
+                                            float* amaxes) {
+  tile.template for_each_run<kDirection>([&](int line, Run& run, float amax) {
+    if (hadamard) amax = transform_and_round(run);
+    amax = lanes_amax<kRunLanes>(finite_amax(run, amax));
+    if (tile.run_start() == 0 && line < lines) {
+      atomicMax(reinterpret_cast<uint32_t*>(amaxes) + line, bits_of(amax));
+    }
+  });
+}
+
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 5))
+    row_amax_kernel(const __grid_constant__ TiledInput input, RowAmax rowwise, RowAmax columnwise,
+                    GridOrigin origin) {
+  const Shape& shape = input.view.shape;
+  const TilePlace place(shape, origin.z + gridDim.z - 1 - blockIdx.z,
+                        origin.y + gridDim.y - 1 - blockIdx.y, blockIdx.x);
+  const TileSource source(input, place);
+  if (source.rows == 0) return;
+  const Tile<kDType> tile;
+  tile.fetch(input.view, place, source);
+  tile.wait();
+  if (rowwise.amax != nullptr) {
+    merge_lines<Direction::kRowwise>(tile, rowwise.hadamard, source.rows,
+                                     rowwise.amax + place.matrix * shape.rows + place.row);
+  }
+  if (columnwise.amax != nullptr) {
+    const int64_t set = input.grouped ? source.tensor : place.matrix;
+    merge_lines<Direction::kColumnwise>(tile, columnwise.hadamard,
+                                        static_cast<int>(shape.columns - place.column),
+                                        columnwise.amax + set * shape.columns + place.column);
+  }
+}
+
+template <DType kDType>
+Status launch_rows(const TiledInput& input, const AmaxArgs& args, cudaStream_t stream) {
+  const Shape& shape = args.input.shape;
+  // These may be too many for `clear_by_kernel`.
+  const auto clear = [&](float* amaxes, int64_t count) {
+    if (amaxes == nullptr || count == 0) return Status{};
+    return checked(kOp, cudaMemsetAsync(amaxes, 0, count * sizeof(float), stream));
+  };
+  NARROWBIT_RETURN_IF_ERROR(clear(args.rowwise.amax, rowwise_amax_count(shape, args.groups)));
+  NARROWBIT_RETURN_IF_ERROR(clear(args.columnwise.amax, columnwise_amax_count(shape, args.groups)));
+  auto* const kernel = row_amax_kernel<kDType>;
+  NARROWBIT_RETURN_IF_ERROR(allow_shared_memory(kOp, kernel, Tile<kDType>::kBytes));
+  return launch_tiles(kOp, input.tiled_shape, [&](dim3 grid, GridOrigin origin) {
+    kernel<<<grid, kThreads, Tile<kDType>::kBytes, stream>>>(input, args.rowwise, args.columnwise,
+                                                             origin);
+  });
+}
+
 template <DType kDType>
 Status launch_flat(const TiledInput& input, float* amaxes, cudaStream_t stream) {
   const Shape& shape = input.tiled_shape;
@@ -124,6 +179,9 @@ Status amax(const AmaxArgs& args, Stream stream) {
     NARROWBIT_RETURN_IF_ERROR(clear_by_kernel(kOp, result, tensors, stream));
   }
   return dispatch(args.input.dtype, [&]<DType kDType>() {
+    if (args.rowwise.amax != nullptr || args.columnwise.amax != nullptr) {
+      NARROWBIT_RETURN_IF_ERROR(launch_rows<kDType>(input, args, stream));
+    }
     if (args.hadamard_rowwise != nullptr || args.hadamard_columnwise != nullptr) {
       return launch_hadamard<kDType>(
           input, {args.plain, args.hadamard_rowwise, args.hadamard_columnwise}, stream);

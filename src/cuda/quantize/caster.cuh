@@ -112,6 +112,7 @@ class Caster {
       scale_by(copy.cast.amax[source.tensor], copy.cast.margin);
     }
     if constexpr (is_nv(kScaling)) nv_.tabulate(copy.cast.amax + source.tensor);
+    if constexpr (kScaling == Scaling::kRow) read_row_amax(source);
   }
 
   /// Sets what Scaling::kTensor derives its scale from.
@@ -161,7 +162,7 @@ class Caster {
     }
 
     const auto cast_run = [&](int line, Run& run, float amax, int length = kRunLength) {
-      const Scale<Stored> scale = scale_of(run, amax, length);
+      const Scale<Stored> scale = scale_of(line, run, amax, length);
       const auto packed =
           is_stochastic ? encode_run<kElement, kScaling>(
                               run, scale.multiplier, noise_.run(noise_row_ + line, noise_column_))
@@ -222,12 +223,24 @@ class Caster {
     noise_.batch_index = origins.batch_index(noise_.batch_index);
   }
 
+  /// Each lane reads the amax of one of its warp's 16 lines. The padding counts as zeros.
+  __device__ __forceinline__ void read_row_amax(const TileSource& source) {
+    const Shape& shape = copy_.cast.out.shape;
+    // With groups, the matrix is 0 and the tensor is the group, whose columns have own amaxes.
+    const int64_t set =
+        kDirection == Direction::kRowwise ? place_.matrix : max(place_.matrix, source.tensor);
+    const uint32_t row = first_row_ + first_line() + threadIdx.x % kRunLength;
+    if (row < shape.rows) amax_ = copy_.cast.amax[set * shape.rows + row];
+  }
+
   /// Derives the scales that all of this thread's runs have in common.
   template <DType kDType>
   __device__ __forceinline__ void derive_shared_scales(const Tile<kDType>& tile,
                                                        TileAmax& tile_amax) {
     if constexpr (kScaling == Scaling::kTensor) {
       shared_.multiplier = per_tensor_scale(amax_, kElement, margin_).multiplier;
+    } else if constexpr (kScaling == Scaling::kRow) {
+      shared_ = per_tensor_scale(amax_, kElement, 0);
     } else if constexpr (kScaling == Scaling::kBlock128x128) {
       const float amax =
           hadamard() ? block_amax(thread_amax<kDirection>(tile, true)) : tile_amax.of(tile);
@@ -244,9 +257,13 @@ class Caster {
   }
 
   /// The scale of the block that holds a run with this amax. The padding follows its `length`.
-  __device__ __forceinline__ Scale<Stored> scale_of(const Run& run, float amax, int length) const {
+  __device__ __forceinline__ Scale<Stored> scale_of(int line, const Run& run, float amax,
+                                                    int length) const {
     if constexpr (kScaling == Scaling::kBlock1x128) {
       return block128_scale(lanes_amax<kRunLanes>(finite_amax(run, amax)), kElement);
+    } else if constexpr (kScaling == Scaling::kRow) {
+      return {__shfl_sync(kAllLanes, shared_.multiplier, line % kRunLength),
+              __shfl_sync(kAllLanes, shared_.stored, line % kRunLength)};
     } else if constexpr (kScaling == Scaling::kMx) {
       amax = lanes_amax<1>(amax);
       if (sharing() != Sharing::kNone) {
@@ -289,7 +306,7 @@ class Caster {
   const TilePlace& place_;
   uint32_t first_row_;  ///< Of the tile, in the copy's orientation.
   uint32_t first_column_;
-  float amax_ = 0.0F;  ///< Of the tensor, or of a tile that shares its scale.
+  float amax_ = 0.0F;  ///< Of the tensor, of a row, or of a tile that shares its scale.
   int margin_ = 0;
   RoundingNoise noise_{};
   uint32_t noise_row_ = 0;  ///< Of line 0, as this thread's random bits count it.

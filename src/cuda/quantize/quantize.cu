@@ -63,7 +63,9 @@ Status launch(const QuantizeArgs& args, cudaStream_t stream) {
   const bool plain = params.rowwise.is_plain() && params.columnwise.is_plain();
   return dispatch(args.input.dtype, [&]<DType kDType>() {
     return dispatch(format, [&]<Element kElement, Scaling kScaling>() {
-      auto* const kernel = plain ? quantize_kernel<kDType, kElement, kScaling, true>
+      // No preset trains in MXFP4, so its plain casts are not worth their compile time.
+      constexpr bool kHasPlain = Format{kElement, kScaling} != Format{Element::kE2M1, Scaling::kMx};
+      auto* const kernel = plain ? quantize_kernel<kDType, kElement, kScaling, kHasPlain>
                                  : quantize_kernel<kDType, kElement, kScaling, false>;
       NARROWBIT_RETURN_IF_ERROR(allow_shared_memory(kOp, kernel, Tile<kDType>::kBytes));
       return launch_tiles(kOp, params.input.tiled_shape, [&](dim3 grid, GridOrigin origin) {

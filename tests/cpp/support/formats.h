@@ -14,7 +14,7 @@ inline std::ostream& operator<<(std::ostream& out, DType dtype) {
 
 inline std::ostream& operator<<(std::ostream& out, Format format) {
   constexpr std::array kElements{"E4M3", "E5M2", "E2M1"};
-  constexpr std::array kScalings{"tensor", "1x128", "128x128", "MX", "NV", "NV 2D"};
+  constexpr std::array kScalings{"tensor", "1x128", "128x128", "MX", "NV", "NV 2D", "row"};
   return out << kElements.at(static_cast<int>(format.element)) << ' '
              << kScalings.at(static_cast<int>(format.scaling));
 }
@@ -31,6 +31,8 @@ inline constexpr Format kMxfp8{Element::kE4M3, Scaling::kMx};
 inline constexpr Format kMxfp8Wide{Element::kE5M2, Scaling::kMx};
 inline constexpr Format kNvfp4{Element::kE2M1, Scaling::kNv};
 inline constexpr Format kNvfp4Tiles{Element::kE2M1, Scaling::kNv2d};
+inline constexpr Format kRows{Element::kE4M3, Scaling::kRow};
+inline constexpr Format kMxfp4{Element::kE2M1, Scaling::kMx};
 
 inline constexpr auto kFormats = std::to_array(kAllFormats);
 

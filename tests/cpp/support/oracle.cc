@@ -46,7 +46,7 @@ int64_t scale_offset(const ScaledLayout& layout, int64_t matrix, int64_t row, in
   const Scaling scaling = layout.format.scaling;
   int64_t index = layout.scale_index<Scaling::kNv>(row, column);
   if (scaling == Scaling::kMx) index = layout.scale_index<Scaling::kMx>(row, column);
-  if (scaling == Scaling::kBlock1x128)
+  if (scaling == Scaling::kBlock1x128 || scaling == Scaling::kRow)
     index = layout.scale_index<Scaling::kBlock1x128>(row, column);
   if (scaling == Scaling::kBlock128x128) {
     index = layout.scale_index<Scaling::kBlock128x128>(row, column);
@@ -86,7 +86,7 @@ class Caster {
         out_(blank(input.shape, options)) {}
 
   Quantized run() {
-    for (const float amax : amax_) {
+    for (const float amax : scaling_ == Scaling::kRow ? std::vector<float>{} : amax_) {
       out_.tensor_scales.push_back(is_nv(scaling_) ? nv_tensor_scale(amax).stored
                                                    : tensor_scale(amax).stored);
     }
@@ -139,12 +139,17 @@ class Caster {
     };
     if (is_nv(scaling_)) return store(nv_tensor_scale(amax_[tensor]).block(amax));
     if (scaling_ == Scaling::kMx) return store(mx_scale<kElement>(amax));
+    if (scaling_ == Scaling::kRow) {
+      const int64_t rows = out_.shape.rows;
+      return store(tensor_scale(row < rows ? amax_[matrix * rows + row] : 0.0F));
+    }
     return store(block128_scale(amax, kElement));
   }
 
   void store_code(int64_t matrix, int64_t row, int64_t column, float multiplier) {
     const float value = values_.at(matrix, row, column);
-    const float scaled = is_nv(scaling_) ? value * multiplier : scale_for_fp8(value, multiplier);
+    const float scaled =
+        kElement == Element::kE2M1 ? value * multiplier : scale_for_fp8(value, multiplier);
     const uint32_t code = options_.stochastic
                               ? encode_stochastic<kElement>(scaled, noise(matrix, row, column))
                               : encode<kElement>(scaled);
@@ -221,7 +226,14 @@ std::vector<float> amax(const Array& input, bool hadamard) {
   return result;
 }
 
+std::vector<float> row_amax(const Array& input, bool hadamard) {
+  Array rows = input;
+  rows.shape = {input.shape.matrices() * input.shape.rows, 1, 1, input.shape.columns};
+  return amax(rows, hadamard);
+}
+
 std::vector<float> cast_amax(const Array& input, const CastOptions& options) {
+  if (options.format.scaling == Scaling::kRow) return row_amax(input, options.hadamard);
   if (!has_tensor_scale(options.format.scaling)) return {};
   std::vector<float> result = amax(input, options.hadamard);
   for (float& value : result) value *= options.amax_factor;
@@ -245,6 +257,18 @@ std::vector<float> group_amax(const Array& input, const Division& division, bool
     const Array alone = group.bands_of(input);
     result.push_back(amax(columnwise ? alone.transposed() : alone, hadamard).front());
   }
+  return result;
+}
+
+std::vector<float> group_row_amax(const Array& input, const Division& division, bool columnwise,
+                                  bool hadamard) {
+  std::vector<float> result;
+  for (const Division::Group& group : division.groups()) {
+    const Array alone = group.bands_of(input);
+    std::ranges::copy(row_amax(columnwise ? alone.transposed() : alone, hadamard),
+                      std::back_inserter(result));
+  }
+  if (!columnwise) result.resize(division.banded_rows());
   return result;
 }
 

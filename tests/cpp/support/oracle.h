@@ -37,6 +37,9 @@ namespace oracle {
 /// One per tensor, after the Hadamard transform along rows if `hadamard`.
 std::vector<float> amax(const Array& input, bool hadamard);
 
+/// One for each row of each matrix, likewise.
+std::vector<float> row_amax(const Array& input, bool hadamard);
+
 /// What `Cast::amax` and `Cast::seed` hold in `quantize`. They are empty if the cast needs none.
 std::vector<float> cast_amax(const Array& input, const CastOptions& options);
 std::vector<uint32_t> cast_seed(const Array& input, const CastOptions& options);
@@ -47,6 +50,10 @@ Quantized quantize(const Array& input, const CastOptions& options);
 /// One per group, as `amax` gives it for the group alone or for its transpose.
 std::vector<float> group_amax(const Array& input, const Division& division, bool columnwise,
                               bool hadamard);
+
+/// The `RowAmax` of a banded copy.
+std::vector<float> group_row_amax(const Array& input, const Division& division, bool columnwise,
+                                  bool hadamard);
 
 /// The banded copy, put together from the cast of each group alone. Every byte that belongs to no
 /// group is `filler`.

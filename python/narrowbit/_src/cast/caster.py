@@ -155,6 +155,10 @@ class Caster:
 
     def write(self, request: CastRequest, copies: dict[str, Copy]) -> Named:
         """Makes the measured copies in one pass. The results are named as in `Casts`."""
+        if isinstance(request.x, Source) and any(c.lacks_row_amax for c in copies.values()):
+            # Row scales take two passes, and the source would be computed in each.
+            x, weight_grads = self.written_with_weight_grads(request.x)
+            return self.write(request._replace(x=x), copies) | {"weight_grads": weight_grads}
         operands = CastOperands(request.x, request.groups).with_copies(copies)
         op = Quantize(
             caller=self.caller,

@@ -49,7 +49,7 @@ class Copy:
     whole_size: int = dataclasses.field(default=0, metadata=_STATIC)
     """For that check, the elements on all shards; with groups, those of a usual group."""
     amax: jax.Array | None = None
-    """What the tensor scale is derived from."""
+    """What the tensor scale is derived from; or the row scales, once `RowAmax` has run."""
     seed: jax.Array | None = None
     origins: jax.Array | None = None
     """The index in the whole array of each matrix, each run of rows and each run of columns."""
@@ -60,6 +60,10 @@ class Copy:
     @property
     def is_stochastic(self) -> bool:
         return self.stream is not None
+
+    @property
+    def lacks_row_amax(self) -> bool:
+        return self.format.has_row_scales and self.amax is None
 
     @property
     def block(self) -> tuple[int, int]:

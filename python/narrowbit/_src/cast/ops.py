@@ -30,6 +30,7 @@ from narrowbit._src.runtime.partitioner import max_across
 
 # The results that a handler leaves as terms, and the axes to sum, counting that of the lanes.
 _SUMS = {"column_sums": (1, 2), "weight_grads": (3,)}
+_AMAX_KINDS = ("plain", "hadamard_rowwise", "hadamard_columnwise")
 
 
 class Check(NamedTuple):
@@ -57,6 +58,10 @@ class CastOperands(NamedTuple):
     def with_copies(self, copies: Mapping[str, Copy]) -> "CastOperands":
         """With these copies, by direction, and no others."""
         return self._replace(rowwise=copies.get("rowwise"), columnwise=copies.get("columnwise"))
+
+    def with_amaxes(self, amaxes: Mapping[str, jax.Array]) -> "CastOperands":
+        measured = {n: dataclasses.replace(self.copies[n], amax=x) for n, x in amaxes.items()}
+        return self.with_copies(self.copies | measured)
 
     @property
     def guesses(self) -> dict[str, Copy]:
@@ -167,13 +172,61 @@ class Amax(_Cast):
         return operands.summary("amax")
 
     def _native(self, operands: CastOperands) -> Named:
-        flags = {k: k in self.kinds for k in ("plain", "hadamard_rowwise", "hadamard_columnwise")}
+        flags = {k: k in self.kinds for k in _AMAX_KINDS}
         results = dict.fromkeys(filter(flags.get, flags), operands.amax_type)
         return operands.call("amax", results, [], flags)
 
     def _reference(self, operands: CastOperands) -> Named:
         x = operands.reference_matrices()
         return {kind: reference.amax(x, kind, operands.groups) for kind in sorted(self.kinds)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowAmax(_Cast):
+    """The largest magnitude in each row of each copy that has row scales, by direction.
+
+    Only a `Quantize` runs this, on its own matrices. So XLA never splits the two differently.
+    """
+
+    def results(self, operands: CastOperands) -> Named:
+        *_, batch, rows, columns = operands.x.shape
+        shapes = {"rowwise": (batch, rows), "columnwise": (batch, columns)}
+        if groups := operands.groups:
+            shapes = {"rowwise": (1, groups.bands * BAND), "columnwise": (groups.count, columns)}
+        return {
+            name: jax.ShapeDtypeStruct(shapes[name], jnp.float32)
+            for name, copy in operands.copies.items()
+            if copy.lacks_row_amax
+        }
+
+    def roles(self, operands: CastOperands) -> Roles:
+        return Roles({"x": "- - -"}, {})
+
+    def summary(self, operands: CastOperands) -> str:
+        return operands.summary("row amax")
+
+    def across_shards(
+        self, operands: CastOperands, axes: Mapping[str, tuple[str, ...]]
+    ) -> CastOperands:
+        """Gives the copies their amaxes. `axes` has the mesh axes that cut each copy's rows."""
+        amaxes = self(operands) if self.results(operands) else {}
+        return operands.with_amaxes(
+            {name: max_across(x, axes[name]) if axes[name] else x for name, x in amaxes.items()}
+        )
+
+    def _native(self, operands: CastOperands) -> Named:
+        results, flags = self.results(operands), dict.fromkeys(_AMAX_KINDS, False)
+        for name in results:
+            flags |= {name: True, f"{name}_hadamard": operands.copies[name].hadamard}
+        return operands.call("amax", results, [], flags) if results else {}
+
+    def _reference(self, operands: CastOperands) -> Named:
+        x = operands.reference_matrices()
+        copies = {"rowwise": (x, None), "columnwise": (x.mT, operands.groups)}
+        return {
+            name: reference.row_amax(*copies[name], operands.copies[name].hadamard)
+            for name in self.results(operands)
+        }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -240,7 +293,8 @@ class Quantize(_Cast):
                 rows = jnp.arange(groups.bands * BAND) if groups else part.indices("rows")
                 indices = part.indices("batch"), rows[::RUN_LENGTH], part.indices("columns")
                 copies[name] = copy.placed(name, *indices)
-        operands = operands.with_copies(copies)
+        axes = {"rowwise": part.axes("columns"), "columnwise": part.axes("rows")}
+        operands = self._row_amax.across_shards(operands.with_copies(copies), axes)
         if operands.checks_itself and part.mesh_axes:
             return self.on_shards(operands, functools.partial(max_across, axes=part.mesh_axes))
         return self(operands)
@@ -272,6 +326,10 @@ class Quantize(_Cast):
         return outputs
 
     @property
+    def _row_amax(self) -> RowAmax:
+        return RowAmax(caller=self.caller, implementation=self.implementation)
+
+    @property
     def _sums(self) -> list[str]:
         return [name for name in _SUMS if getattr(self, name)]
 
@@ -295,6 +353,7 @@ class Quantize(_Cast):
         if operands.checks_itself and not self.peak:  # The check needs room for the peak.
             outputs = dataclasses.replace(self, peak=True)._native(operands)
             return {name: output for name, output in outputs.items() if name != "peak"}
+        operands = operands.with_amaxes(self._row_amax._native(operands))
         outputs = self._outputs(operands)
         inputs: list[Any] = []
         attributes: dict[str, int] = {"peak": self.peak, "column_sums": self.column_sums}
@@ -323,6 +382,7 @@ class Quantize(_Cast):
         return self._summed(outputs, operands.groups)
 
     def _reference(self, operands: CastOperands) -> Named:
+        operands = operands.with_amaxes(self._row_amax._reference(operands))
         x, groups, outputs = operands.reference_matrices(), operands.groups, self._outputs(operands)
         peak = operands.check.peak if operands.check else peak_of(x, groups)
         for name, guessed in operands.copies.items():

@@ -13,6 +13,7 @@ from narrowbit._src.base.mesh import varying_axes
 from narrowbit._src.cast.caster import Caster, CastRequest
 from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.matrices import Axes, spread_rank
+from narrowbit._src.cast.packing import packed_numbers
 from narrowbit._src.formats.packed import AnyArray, ceil_div
 from narrowbit._src.formats.spread import Quantized, Spread, lanes_of, packed
 from narrowbit._src.formats.table import FORMATS
@@ -23,7 +24,7 @@ from narrowbit._src.recipes.resolved import Cell
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class ScaledTensor:
-    """A quantized array, from `quantize`: a pytree without a gradient.
+    """A quantized array, from `quantize` or `pack`: a pytree without a gradient.
 
     It may be an operand of `dense`, `dot_general` and `einsum`. Its leaves are private and may
     change between releases, so store the original array, or the result of `unpack`.
@@ -32,6 +33,38 @@ class ScaledTensor:
     _packed: Quantized
     _axes: Axes = dataclasses.field(metadata={"static": True})
     _implementation: str | None = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def pack(
+        codes: ArrayLike,
+        scales: ArrayLike,
+        tensor_scale: ArrayLike | None = None,
+        *,
+        format: str,
+        axis: int = -1,
+        implementation: str | None = None,
+    ) -> "ScaledTensor":
+        """The inverse of `unpack`: the tensor whose values are code * scale * tensor scale.
+
+        Nothing is rounded, so a number that the format cannot hold is an error. Under `jit` or
+        `vmap`, where values cannot be seen, it makes the tensor NaN instead.
+
+        Args:
+            codes: One for each element, as uint8 or in the format's own float8 or float4 type.
+            scales: One for each block, in any floating-point type, and shaped as by `unpack`.
+                Those that are stored as float32 need not be powers of two.
+            tensor_scale: NVFP4's scale of the whole tensor. The other formats take none.
+            format: A format's name, as for `quantize`.
+            axis: The axis that blocks run along: the one that a matmul will contract.
+            implementation: The back end of `dequantize`; None picks the fastest.
+        """
+        op = "ScaledTensor.pack"
+        arguments.check_choice(op, "format", format, FORMATS)
+        arguments.check_implementation(op, implementation)
+        codes = arguments.any_array(op, "codes", codes)
+        axes = _along(op, "codes", codes, axis)
+        matrices = packed_numbers(op, FORMATS[format], axes, codes, scales, tensor_scale)
+        return ScaledTensor(matrices, axes, implementation)
 
     @property
     def _lanes(self) -> tuple[int, ...]:
@@ -73,8 +106,8 @@ class ScaledTensor:
         """The stored numbers as NumPy arrays, without padding and oriented as the original.
 
         Returns:
-            The codes, one per uint8; the float32 scale of each block, a per-tensor format having
-            one block; and NVFP4's tensor scale, else None. A value is the product of the three.
+            The codes, one per uint8; the float32 scale of each block, which may be a whole row or
+            tensor; and NVFP4's tensor scale, else None. A value is the product of the three.
             Tiles span all other axes flattened, so their scales have two dimensions at most.
         """
         stored = jax.tree.map(np.asarray, packed(jax.device_get(self._packed)))
@@ -92,6 +125,7 @@ class ScaledTensor:
         height, width = format.block_or_element
         by_row = layout.unpack_scales(stored.scales).view(format.scale_dtype)
         by_row = by_row[..., : layout.rows, : ceil_div(layout.columns, width)].astype(np.float32)
+        by_row = by_row[..., :1] if format.has_row_scales else by_row
         # A tile's rows have one scale, but for those whose NaN marks values that are not finite.
         scales = np.maximum.reduceat(by_row, np.arange(0, layout.rows, height), axis=-2)
         if height == 1 or not self._axes.free:
@@ -105,6 +139,13 @@ class ScaledTensor:
         array = matrices.reshape(*self._lanes, *axes.extents(axes.free), matrices.shape[-1])
         order = np.argsort(axes.free + axes.contracting) + lanes
         return array.transpose(*range(lanes), *map(int, order))
+
+
+def _along(op: str, name: str, x: jax.Array, axis: int) -> Axes:
+    if x.ndim == 0:
+        raise ValueError(f"{op}: {name} is a scalar, which has no axis {axis}; pass {name}[None].")
+    arguments.check_integer(op, f"axis, for {name} of shape {x.shape},", axis, -x.ndim, x.ndim - 1)
+    return Axes(x.shape, (int(axis) % x.ndim,))
 
 
 def quantize(
@@ -121,7 +162,7 @@ def quantize(
     Args:
         x: bfloat16, float16 or float32.
         format: "fp8_e4m3", "fp8_e5m2", "block_1x128", "block_1x128_e5m2", "block_128x128",
-            "mxfp8_e4m3", "mxfp8_e5m2", "nvfp4" or "nvfp4_2d".
+            "mxfp8_e4m3", "mxfp8_e5m2", "nvfp4", "nvfp4_2d", "row_e4m3" or "mxfp4".
         axis: The axis that blocks run along: the one that a matmul will contract.
         hadamard: Whether to rotate each run of 16 elements along `axis` first.
         key: A PRNG key, which makes rounding stochastic.
@@ -132,11 +173,8 @@ def quantize(
     arguments.check_choice(op, "format", format, FORMATS)
     arguments.check_implementation(op, implementation)
     arguments.check_flag(op, "hadamard", hadamard)
-    if x.ndim == 0:
-        raise ValueError(f"{op}: x is a scalar, which has no axis {axis}; pass x[None].")
-    arguments.check_integer(op, f"axis, for x of shape {x.shape},", axis, -x.ndim, x.ndim - 1)
 
-    axes = Axes(x.shape, (int(axis) % x.ndim,))
+    axes = _along(op, "x", x, axis)
     rank = spread_rank(x, axes)
     request = CastRequest(
         axes.matrices(jax.lax.stop_gradient(x), rank),

@@ -45,6 +45,8 @@ def refusal(device: Device, lhs: Layout, rhs: Layout) -> str | None:
         return f"cuDNN's block-scaled matmul is not known to serve an {device}"
     if device.is_compile_only:
         return "cuDNN needs the GPU itself to compile"
+    if lhs.has_arbitrary_scales or rhs.has_arbitrary_scales:
+        return "cuDNN's block scales are powers of two"
     if (_kind(lhs.format), _kind(rhs.format)) not in _PAIRS:
         return "cuDNN's block-scaled matmul does not take this pair of formats"
     return "the product is empty" if min(lhs.rows, rhs.rows, lhs.columns) == 0 else None

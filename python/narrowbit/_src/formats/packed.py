@@ -40,6 +40,13 @@ class Layout:
     rows: int
     columns: int
     sharing: Sharing = Sharing.NONE
+    arbitrary_scales: bool = False
+    """Whether float32 block scales came from elsewhere, and so may not be powers of two."""
+
+    @property
+    def has_arbitrary_scales(self) -> bool:
+        """Whether a block scale may change more of a code than its exponent."""
+        return self.arbitrary_scales or self.format.has_row_scales
 
     @property
     def padded(self) -> tuple[int, int]:

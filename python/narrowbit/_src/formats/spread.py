@@ -77,6 +77,23 @@ class Spread:
     scales: jax.Array | None
     tensor_scale: jax.Array | None
 
+    @staticmethod
+    def of(
+        layout: Layout,
+        extents: Extents,
+        codes: jax.Array,
+        scales: jax.Array | None,
+        tensor_scale: jax.Array | None,
+        lanes: Extents = (),
+    ) -> "Spread":
+        """Shapes unpadded codes and scales, which are in the order of their elements."""
+        (batch, rows, columns), (height, width) = grouped(extents), layout.format.block_or_element
+        if scales is not None:
+            blocks = in_blocks(rows, height) + in_blocks(columns, width)
+            scales = scales.reshape(lanes + batch + blocks)
+        codes = codes.reshape(lanes + batch + rows + in_blocks(columns, *_code_run(layout)))
+        return Spread(layout, extents, codes, scales, tensor_scale)
+
     @property
     def shape(self) -> Extents:
         return self.codes.shape[: -len(self.extents)] + self.extents
@@ -98,19 +115,15 @@ def lanes_of(x: Quantized) -> Extents:
 
 def spread(x: Quantized, extents: Extents) -> Spread:
     """x in the spread form. `extents` must flatten to the shape of x."""
-    layout, lanes, (batch, rows, columns) = x.layout, lanes_of(x), grouped(extents)
-    height, width = layout.format.block_or_element
-    code_columns = in_blocks(columns, *_code_run(layout))
-    codes, scales = x.codes, x.scales
+    layout, codes, scales = x.layout, x.codes, x.scales
     if isinstance(x, Packed):
+        height, width = layout.format.block_or_element
+        code_columns = in_blocks(grouped(extents)[2], *_code_run(layout))
         codes = codes[..., : layout.rows, : math.prod(code_columns)]
         if scales is not None:
             by_row = layout.unpack_scales(scales)
             scales = by_row[..., : layout.rows : height, : ceil_div(layout.columns, width)]
-    if scales is not None:
-        scales = scales.reshape(lanes + batch + in_blocks(rows, height) + in_blocks(columns, width))
-    codes = codes.reshape(lanes + batch + rows + code_columns)
-    return Spread(layout, extents, codes, scales, x.tensor_scale)
+    return Spread.of(layout, extents, codes, scales, x.tensor_scale, lanes_of(x))
 
 
 def packed(x: Quantized) -> Packed:

@@ -41,6 +41,7 @@ class Scaling(enum.IntEnum):
     MX = 3
     NV = 4
     NV_2D = 5
+    ROW = 6
 
 
 class Sharing(enum.IntEnum):
@@ -64,6 +65,8 @@ class FormatSpec:
     has_tensor_scale: bool = False
     has_tile_scales: bool = False
     """Whether a block's scale is stored once, and not once for each of its rows."""
+    has_row_scales: bool = False
+    """Whether all blocks of a row repeat one scale, which need not be a power of two."""
     may_share_scales: bool = False
     """Whether a block may take a neighbour's scale: see `Sharing`."""
     may_clip: bool = False
@@ -113,5 +116,7 @@ FORMATS = {
         _mxfp8("mxfp8_e5m2", Element.E5M2, Scaling.MX, (1, 32)),
         _nvfp4("nvfp4", Element.E2M1, Scaling.NV, (1, 16)),
         _nvfp4("nvfp4_2d", Element.E2M1, Scaling.NV_2D, (16, 16)),
+        _block_128("row_e4m3", Element.E4M3, Scaling.ROW, (1, 128), has_row_scales=True),
+        FormatSpec("mxfp4", Element.E2M1, Scaling.MX, (1, 32), _E8M0),
     )
 }

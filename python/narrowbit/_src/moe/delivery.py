@@ -62,7 +62,9 @@ def travel_format(recipe: Recipe | None, role: Role, dtype: jnp.dtype) -> str | 
     if first is None or first != second or first != Quantizer(first.format) or dtype == jnp.float16:
         return None
     format = FORMATS[first.format]
-    return first.format if format.block_or_element[0] == 1 and not format.has_tensor_scale else None
+    has_own_scales = format.block_or_element[0] == 1 and not format.has_tensor_scale
+    survives_casts = format.codes_per_byte == 1 and not format.has_row_scales
+    return first.format if has_own_scales and survives_casts else None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from narrowbit._src.base.dimensions import Shard
 from narrowbit._src.base.mesh import NO_MESH, from_ahead
 from narrowbit._src.cast.copies import Copy
-from narrowbit._src.cast.ops import Amax, CastOperands, Quantize
+from narrowbit._src.cast.ops import Amax, CastOperands, Quantize, RowAmax
 from narrowbit._src.dense.product import Factors, MatmulSettings
 from narrowbit._src.formats.groups import BAND, Groups, at_block_start
 from narrowbit._src.formats.packed import FlatOperand, Packed, ceil_div
@@ -198,8 +198,11 @@ class SplitMatmul(MatrixOp[SplitOperands]):
         if copy.is_stochastic:
             columns = window.part.indices(role)
             copy = copy.placed_in_groups(name, window.groups, window.origins, columns)
-        op = Quantize(caller=self.caller, implementation=self.implementation)
-        return op(CastOperands(x, window.groups).with_copies({name: copy}))[name]
+        operands = RowAmax(caller=self.caller, implementation=self.implementation).across_shards(
+            CastOperands(x, window.groups).with_copies({name: copy}),
+            {name: window.part.axes("rows" if by_depth else "depth")},
+        )
+        return Quantize(caller=self.caller, implementation=self.implementation)(operands)[name]
 
     def _extents(self, operands: SplitOperands) -> dict[str, tuple[int, ...]]:
         return {

@@ -53,8 +53,12 @@ class Part:
     @property
     def mesh_axes(self) -> tuple[str, ...]:
         """The axes that split any role."""
-        labels = (_labels(len(group), role) for role, group in self.extents.items())
-        return sum((self.shard.axes.get(label, ()) for own in labels for label in own), ())
+        return sum(map(self.axes, self.extents), ())
+
+    def axes(self, role: str) -> tuple[str, ...]:
+        """The mesh axes that split a role, if the op has it."""
+        labels = _labels(len(self.extents.get(role, ())), role)
+        return sum((self.shard.axes.get(label, ()) for label in labels), ())
 
     def is_split(self, role: str) -> bool:
         return any(self.shard.count(label) > 1 for label in _labels(len(self.extents[role]), role))

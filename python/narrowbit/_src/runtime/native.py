@@ -117,6 +117,7 @@ def format_attributes(name: str, layout: Layout) -> dict[str, int]:
         f"{name}_element": layout.format.element,
         f"{name}_scaling": layout.format.scaling,
         f"{name}_hadamard": layout.hadamard,
+        f"{name}_arbitrary_scales": layout.arbitrary_scales,
     }
 
 

@@ -22,6 +22,7 @@ class ArraySpec(ctypes.Structure):
         ("dtype", ctypes.c_int32),
         ("is_quantized", ctypes.c_bool),
         ("hadamard", ctypes.c_bool),
+        ("arbitrary_scales", ctypes.c_bool),
     )
 
 
@@ -30,9 +31,14 @@ def array_spec(x: Any, shape: Sequence[int] | None = None) -> ArraySpec:
     shape = (1, *(shape or x.shape))[-4:]
     if not isinstance(x, Packed):
         return ArraySpec(shape, dtype=DTYPES.index(x.dtype))
-    format = x.layout.format
+    layout = x.layout
     return ArraySpec(
-        shape, format.element, format.scaling, is_quantized=True, hadamard=x.layout.hadamard
+        shape,
+        layout.format.element,
+        layout.format.scaling,
+        is_quantized=True,
+        hadamard=layout.hadamard,
+        arbitrary_scales=layout.arbitrary_scales,
     )
 
 

@@ -54,6 +54,7 @@ MainLoop loop_for_codes(Scaling rhs, bool fast_accumulation) {
   switch (rhs) {
     case Scaling::kTensor: return fast_accumulation ? MainLoop::kFast : MainLoop::kPromoted;
     case Scaling::kBlock128x128: return MainLoop::kRowScales;
+    case Scaling::kRow:
     case Scaling::kBlock1x128: return MainLoop::kBlockScales;
     default: return MainLoop::kMxScales;
   }

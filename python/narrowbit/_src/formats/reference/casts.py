@@ -55,14 +55,17 @@ def _block_scales(
     """The multiplier and the stored scale of each block, from its amax and its tensor's."""
     limit = float(jnp.finfo(format.element.dtype).max)
     if format.has_float32_scales:
-        multiplier = floats.power_of_two(floats.exponent(_multiplier(limit, blocks)))
+        multiplier = _multiplier(limit, blocks)
+        if not format.has_row_scales:
+            multiplier = floats.power_of_two(floats.exponent(multiplier))
         return multiplier, floats.narrow(1 / multiplier)
     reciprocal_limit = float(np.float32(1 / limit))
     if format.scaling == Scaling.MX:
         ratio = jnp.maximum(rounded(blocks * reciprocal_limit), 2.0**-127)
         exponent = floats.exponent(ratio) + (ratio > floats.power_of_two(floats.exponent(ratio)))
         finite = jnp.isfinite(blocks)
-        multiplier = jnp.where(finite, floats.power_of_two(-exponent), jnp.nan)
+        if_not_finite = FLOAT32_MAX if format.element == Element.E2M1 else jnp.nan
+        multiplier = jnp.where(finite, floats.power_of_two(-exponent), if_not_finite)
         return multiplier, jnp.where(finite, exponent + 127, 255).astype(jnp.uint8)
     assert amax is not None
     overall = _multiplier(_NV_RANGE, amax)
@@ -82,6 +85,25 @@ def amax(x: jax.Array, kind: str, groups: Groups | None) -> jax.Array:
     x = x.mT if kind == "hadamard_columnwise" else x
     values = _values(x, x.shape[-2], round_up(x.shape[-1], RUN_LENGTH), kind != "plain")
     return floats.narrow(_amax(values, (1, 2, 3)))
+
+
+def row_amax(x: jax.Array, column_groups: Groups | None, hadamard: bool) -> jax.Array:
+    """[lanes, batch, rows]. If groups divide the banded columns, they take the batch's place."""
+    if column_groups is not None:
+        bands = x.reshape(1, x.shape[-2], column_groups.bands, BAND).swapaxes(1, 2)
+        bits = jnp.zeros((column_groups.count, x.shape[-2]), jnp.int32)
+        of_bands = row_amax(bands, None, hadamard)[0].view(jnp.int32)
+        return bits.at[column_groups.band_owners()].max(of_bands).view(jnp.float32)[None]
+    values = _values(x, x.shape[-2], round_up(x.shape[-1], RUN_LENGTH), hadamard)
+    return floats.narrow(_amax(values, (3,)))
+
+
+def _of_row_blocks(amax: jax.Array, owners: jax.Array | None, rows: int, blocks: int) -> jax.Array:
+    """Repeats the result of `row_amax` for each block of `rows` rows."""
+    of_blocks = amax[..., None]
+    if owners is not None and len(owners) == 1:  # The groups divide the columns.
+        of_blocks = amax[:, owners[0]].mT[:, None]
+    return pad_to(jnp.broadcast_to(of_blocks, (*of_blocks.shape[:-1], blocks)), rows, blocks)
 
 
 def quantize(
@@ -108,8 +130,11 @@ def quantize(
             lanes, batch, all_rows // height, height, all_columns // width, width
         )
         owners = None if owners is None else owners[:, ::width]
-        overall = None if amax is None else _spread(amax, owners)
         by_row = _amax(blocks, (3, 5)).repeat(height, axis=-2)
+        if format.has_row_scales:
+            assert amax is not None
+            by_row, amax = _of_row_blocks(amax, owners, *by_row.shape[-2:]), None
+        overall = None if amax is None else _spread(amax, owners)
         if not format.has_float32_scales:  # The others mark each row's blocks that are not finite.
             by_row = jnp.where(_is_finite(blocks).all(5).reshape(by_row.shape), by_row, jnp.nan)
         multiplier, scales = _block_scales(format, by_row, overall)
