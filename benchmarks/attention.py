@@ -28,8 +28,6 @@ class Workload(NamedTuple):
     value_width: int
     window: int | None = None
     """How many earlier keys a query sees."""
-    must: float | None = None
-    goal: float | None = None
     slots: int = 1
     """If more than 1, a row has this many slots: a sequence, then a quarter of padding."""
     implementation: str | None = None
@@ -63,34 +61,30 @@ class Workload(NamedTuple):
 
 
 GPU_WORKLOADS = {
-    "attn-window": Workload(2, 4096, 128, 8, 128, 128, window=128, must=2.0, goal=3.5),
-    "attn-causal": Workload(2, 8192, 32, 8, 128, 128, must=1.05, goal=1.25),
-    "attn-narrow-v": Workload(2, 4096, 128, 8, 128, 64, must=1.05, goal=1.25),
-    "attn-mla": Workload(1, 4096, 128, 128, 192, 128, must=1.00, goal=1.15),
-    "attn-packed": Workload(2, 65536, 128, 8, 128, 128, window=8192, must=1.1, goal=1.3, slots=4),
-    "attn-cuda": Workload(2, 8192, 32, 8, 128, 128, must=0.5, implementation="cuda"),
-    "attn-72": Workload(32, 1024, 16, 16, 72, 72, must=1.0, goal=1.36, kind="full"),
-    "attn-96": Workload(2, 4096, 32, 32, 96, 96, must=1.0, goal=1.32),
-    "attn-bias": Workload(8, 2048, 16, 16, 64, 64, must=1.0, goal=1.3, kind="bias"),
-    "attn-mask": Workload(4, 4096, 16, 16, 128, 128, must=1.29, goal=1.79, kind="mask"),
-    "attn-dropout": Workload(16, 1024, 12, 12, 64, 64, must=1.0, goal=1.23, kind="dropout"),
-    "decode-attn": Workload(
-        64, 8192, 32, 8, 128, 128, must=0.98, goal=1.01, kind="full", queries=1
-    ),
-    "decode-attn-one": Workload(
-        1, 65536, 32, 8, 128, 128, must=1.0, goal=1.25, kind="full", queries=1
-    ),
+    "attn-window": Workload(2, 4096, 128, 8, 128, 128, window=128),
+    "attn-causal": Workload(2, 8192, 32, 8, 128, 128),
+    "attn-narrow-v": Workload(2, 4096, 128, 8, 128, 64),
+    "attn-mla": Workload(1, 4096, 128, 128, 192, 128),
+    "attn-packed": Workload(2, 65536, 128, 8, 128, 128, window=8192, slots=4),
+    "attn-cuda": Workload(2, 8192, 32, 8, 128, 128, implementation="cuda"),
+    "attn-72": Workload(32, 1024, 16, 16, 72, 72, kind="full"),
+    "attn-96": Workload(2, 4096, 32, 32, 96, 96),
+    "attn-bias": Workload(8, 2048, 16, 16, 64, 64, kind="bias"),
+    "attn-mask": Workload(4, 4096, 16, 16, 128, 128, kind="mask"),
+    "attn-dropout": Workload(16, 1024, 12, 12, 64, 64, kind="dropout"),
+    "decode-attn": Workload(64, 8192, 32, 8, 128, 128, kind="full", queries=1),
+    "decode-attn-one": Workload(1, 65536, 32, 8, 128, 128, kind="full", queries=1),
     **{
         f"attn-{name}-{width}": Workload(
-            4, 2048, 16, 16, width, width, must=1.0, kind="full", precision=precision
+            4, 2048, 16, 16, width, width, kind="full", precision=precision
         )
         for name, precision in _PRECISIONS.items()
         for width in (64, 128, 256)
     },
 }
 CPU_WORKLOADS = {
-    "causal-cpu": Workload(1, 2048, 16, 4, 64, 64, must=1.0),
-    "window-cpu": Workload(1, 2048, 16, 4, 64, 64, window=128, must=3.0),
+    "causal-cpu": Workload(1, 2048, 16, 4, 64, 64),
+    "window-cpu": Workload(1, 2048, 16, 4, 64, 64, window=128),
 }
 
 _PARTS = ("out", "query gradient", "key gradient", "value gradient", "bias gradient")
@@ -272,5 +266,4 @@ def run(name: str, rounds: int, workload: Workload, with_backward: bool) -> Iter
     peer, peer_time = times.popitem()
     has_both = with_backward and workload.queries is None
     variant = f"{back_end}, {'both passes' if has_both else 'forward alone'}"
-    targets = (workload.must, workload.goal) if with_backward else (None, None)
-    yield Result(name, variant, peer, "ms", times["ours"], peer_time, *targets, workload.shape)
+    yield Result(name, variant, peer, "ms", times["ours"], peer_time, workload.shape)

@@ -45,17 +45,11 @@ class Workload(NamedTuple):
     shape: Shape
     peers: tuple[str, ...] = (FP8, FP8_APART)
     """The best of these counts."""
-    targets: tuple[tuple[float | None, ...], ...] = ((None, None, None),) * len(RECIPES)
-    """For each recipe, the must and the goal of time, and the must of memory."""
 
 
 WORKLOADS = {
-    "block": Workload(
-        GPU_SHAPE, targets=((1.17, 1.25, 1.11), (1.14, 1.21, 1), (1.09, 1.17, 1), (1.07, 1.17, 1))
-    ),
-    "block-small": Workload(
-        Shape(8, 1024, 16, 4, 64, 4096), (BF16,), ((1.25, 1.42, None), *[(1.12, 1.36, None)] * 3)
-    ),
+    "block": Workload(GPU_SHAPE),
+    "block-small": Workload(Shape(8, 1024, 16, 4, 64, 4096), (BF16,)),
 }
 
 _DTYPE = jnp.bfloat16
@@ -224,7 +218,7 @@ def checked_passes(
 
 def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
     is_listed = jax.default_backend() == "gpu" and shape is None
-    chosen, peers, targets = WORKLOADS[workload] if is_listed else Workload(shape or CPU_SHAPE)
+    chosen, peers = WORKLOADS[workload] if is_listed else Workload(shape or CPU_SHAPE)
     passes = checked_passes(chosen, (BF16, *peers, *RECIPES))
     times = median_milliseconds(passes, rounds)
     memory = {
@@ -235,7 +229,6 @@ def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Resu
         if name != BF16:
             yield Result(workload, name, BF16, "ms", times[name], times[BF16])
     peer_time, peer_memory = (min(of[name] for name in peers) for of in (times, memory))
-    for name, (must, goal, of_memory) in zip(RECIPES, targets, strict=True):
-        yield Result(workload, name, peers[0], "ms", times[name], peer_time, must, goal, chosen)
-        variant = f"{name}, memory"
-        yield Result(workload, variant, peers[0], "MiB", memory[name], peer_memory, of_memory)
+    for name in RECIPES:
+        yield Result(workload, name, peers[0], "ms", times[name], peer_time, chosen)
+        yield Result(workload, f"{name}, memory", peers[0], "MiB", memory[name], peer_memory)

@@ -15,7 +15,6 @@ from narrowbit._src.formats.table import FORMATS
 from narrowbit._src.recipes.resolved import Cell
 
 SHAPE = (8192, 14336)
-MUST, MUST_WITH_HADAMARD, GOAL = 0.80, 0.55, 0.95
 
 _DELAYED = Quantizer("fp8_e4m3", scaling="delayed")
 _FORMATS = [name for name in FORMATS if not name.endswith("e5m2")]
@@ -69,7 +68,5 @@ def run(workload: str, rounds: int, shape: tuple[int, int] | None = None) -> Ite
         {"copy": functools.partial(jax.jit(jnp.copy), source), **calls}, rounds
     )
     for case, size in moved.items():
-        must = MUST_WITH_HADAMARD if "Hadamard" in case else MUST
-        targets = (None, None) if shape else (must, GOAL)
         copy_time = times["copy"] * size / (2 * source.nbytes)
-        yield Result(workload, case, "copy", "ms", times[case], copy_time, *targets)
+        yield Result(workload, case, "copy", "ms", times[case], copy_time)

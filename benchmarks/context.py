@@ -23,7 +23,6 @@ from narrowbit._src.attention.ranks import KeyBlock, Ranks
 from narrowbit._src.attention.route import bounds_of
 
 _RANKS = 4
-_MUST, _GOAL = 3.2, 3.8
 _ROUNDS = 3
 _ON_GPU = attention.GPU_WORKLOADS["attn-packed"], {"ring": 1, "all_gather": 512}
 _ON_CPU = Workload(2, 2048, 4, 2, 64, 64, window=256, slots=4), {"ring": 1, "all_gather": 16}
@@ -198,8 +197,7 @@ def run(name: str, rounds: int) -> Iterator[Result]:
         )
         slowest = max(calls, key=times.__getitem__)
         variant = f"{strategy}, stripes {stripe}, {slowest}"
-        targets = (_MUST, _GOAL) if on_gpu else (None, None)
-        return Result(name, variant, "one device", "ms", times[slowest], times["whole"], *targets)
+        return Result(name, variant, "one device", "ms", times[slowest], times["whole"])
 
     for strategy, stripe in stripes.items():
         yield measure(strategy, stripe)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,30 +20,20 @@ GPU_SHAPES = {
     "dense-square": (8192, 4096, 4096),
 }
 CPU_SHAPE = (2048, 2048, 4096)
-CPU_MUST = 0.6
 
 XLA, FLAX = "XLA", "Flax FP8"
 _DIMENSIONS = (((1,), (0,)), ((), ()))
 
 
-class Target(NamedTuple):
-    recipe: nb.Recipe
-    peer: str
-    musts: tuple[float, float, float]
-    """For each of `GPU_SHAPES`, on an H200."""
-    goals: tuple[float, float, float]
-    error: float = 0.08
-    """A bound on the quantization error of Gaussian data."""
-    residual_share: float = 0.55
-
-
-TARGETS = (
-    Target(nb.DelayedScaling(), FLAX, (1.00, 1.00, 1.00), (1.05, 1.10, 1.15)),
-    Target(nb.Float8CurrentScaling(), XLA, (1.65, 1.48, 1.38), (1.80, 1.65, 1.55)),
-    Target(nb.Float8BlockScaling(), XLA, (1.50, 1.42, 1.35), (1.70, 1.60, 1.50)),
-    Target(nb.MXFP8BlockScaling(), XLA, (1.50, 1.40, 1.30), (1.70, 1.60, 1.50)),
-    Target(nb.NVFP4BlockScaling(), XLA, (0.88, 0.82, 0.75), (1.00, 1.00, 1.00), 0.2, 0.30),
-)
+# Each with a bound on its quantization error for Gaussian data.
+RECIPES = {
+    nb.DelayedScaling(): 0.08,
+    nb.Float8CurrentScaling(): 0.08,
+    nb.Float8BlockScaling(): 0.08,
+    nb.MXFP8BlockScaling(): 0.08,
+    nb.NVFP4BlockScaling(): 0.2,
+}
+_NAMES = [type(recipe).__name__ for recipe in RECIPES]
 
 
 def _ours(recipe: nb.Recipe, key: jax.Array, x: jax.Array, w: jax.Array, state: Any) -> jax.Array:
@@ -88,39 +78,31 @@ def checked_passes(
         state = jax.jit(lambda: Fp8DirectDotGeneralOp().init({}, tiny, tiny, _DIMENSIONS))()
         passes[FLAX] = training_pass(_flax, state, arrays)
     expected = passes[XLA]()
-    for target in TARGETS:
-        name = type(target.recipe).__name__
-        layer = functools.partial(_ours, target.recipe)
-        passes[name] = training_pass(layer, nb.init_state(target.recipe), arrays)
+    for recipe, error in RECIPES.items():
+        name = type(recipe).__name__
+        layer = functools.partial(_ours, recipe)
+        passes[name] = training_pass(layer, nb.init_state(recipe), arrays)
         for part, ours, exact in zip(("y", "dx", "dw"), passes[name](), expected, strict=False):
-            check_close(f"{part} of {name} at {shape}", ours, exact, target.error)
+            check_close(f"{part} of {name} at {shape}", ours, exact, error)
     return passes
 
 
 def on_gpu(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
-    """One of `GPU_SHAPES`, with its targets; or `shape`, which has none."""
     chosen = shape or GPU_SHAPES[workload]
     times = median_milliseconds(checked_passes(chosen, jnp.bfloat16, with_flax=True), rounds)
-    on_h100 = "H100" in jax.devices()[0].device_kind
-    for target in TARGETS:
-        name, must, goal = type(target.recipe).__name__, None, None
-        if shape is None:
-            index = list(GPU_SHAPES).index(workload)
-            must = target.musts[index] * (0.9 if on_h100 and target.peer == XLA else 1)
-            goal = target.goals[index]
-        peer = f"{XLA} bf16" if target.peer == XLA else target.peer
-        yield Result(
-            workload, name, peer, "ms", times[name], times[target.peer], must, goal, chosen
+    for name in _NAMES:
+        # Flax's FP8 is delayed scaling too.
+        peer, time = (
+            (FLAX, times[FLAX]) if name == "DelayedScaling" else (f"{XLA} bf16", times[XLA])
         )
+        yield Result(workload, name, peer, "ms", times[name], time, chosen)
 
 
 def on_cpu(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
     chosen = shape or CPU_SHAPE
     times = median_milliseconds(checked_passes(chosen, jnp.float32), rounds)
-    for name in (type(target.recipe).__name__ for target in TARGETS):
-        must = None if shape else CPU_MUST
-        peer = f"{XLA} float32"
-        yield Result(workload, name, peer, "ms", times[name], times[XLA], must, shape=chosen)
+    for name in _NAMES:
+        yield Result(workload, name, f"{XLA} float32", "ms", times[name], times[XLA], chosen)
 
 
 def residuals(workload: str) -> Iterator[Result]:
@@ -133,7 +115,6 @@ def residuals(workload: str) -> Iterator[Result]:
         kept = jax.eval_shape(lambda *args: jax.vjp(keyed, *args)[1], x, w, state)
         return float(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept))) / 2**20
 
-    for target in TARGETS:
-        ours = mebibytes(functools.partial(_ours, target.recipe), nb.init_state(target.recipe))
-        name, must = type(target.recipe).__name__, 1 / target.residual_share
-        yield Result(workload, name, f"{XLA} bf16", "MiB", ours, mebibytes(xla_layer, None), must)
+    for name, recipe in zip(_NAMES, RECIPES, strict=True):
+        ours = mebibytes(functools.partial(_ours, recipe), nb.init_state(recipe))
+        yield Result(workload, name, f"{XLA} bf16", "MiB", ours, mebibytes(xla_layer, None))

@@ -22,14 +22,6 @@ GPU_SHAPES = {"moe-coarse": (8, 16384, 4096, 14336), "moe-fine": (128, 65536, 20
 UNQUANTIZED = "unquantized"
 TORCH, DENSE = "PyTorch bf16", "XLA dense"
 
-# The (must, goal) against PyTorch for each of `GPU_SHAPES`, on an H200.
-TARGETS = {
-    UNQUANTIZED: ((0.97, 1.10), (0.97, 1.20)),
-    "DelayedScaling": ((1.35, 1.70), (1.10, 1.45)),
-    "Float8BlockScaling": ((1.35, 1.70), (1.10, 1.45)),
-    "Float8CurrentScaling": ((1.25, 1.60), (1.00, 1.30)),
-    "MXFP8BlockScaling": ((1.25, 1.60), (1.00, 1.30)),
-}
 _ROUNDING_ERROR = 4e-3
 
 # PyTorch's groups and widths are multiples of these.
@@ -105,7 +97,7 @@ def checked_passes(shape: Shape, *, with_triton: bool = True) -> Calls:
     expected = _expected(*arrays)
 
     passes = {}
-    for recipe, error in [(None, _ROUNDING_ERROR), *((t.recipe, t.error) for t in dense.TARGETS)]:
+    for recipe, error in [(None, _ROUNDING_ERROR), *dense.RECIPES.items()]:
         name = UNQUANTIZED if recipe is None else type(recipe).__name__
         layer = functools.partial(_ours, recipe)
         passes[name] = dense.training_pass(layer, nb.init_state(recipe, experts), arrays)
@@ -119,13 +111,8 @@ def checked_passes(shape: Shape, *, with_triton: bool = True) -> Calls:
 
 
 def run(workload: str, rounds: int, shape: Shape | None = None) -> Iterator[Result]:
-    """One of `GPU_SHAPES`, with its targets if PyTorch is there; or `shape`, which has none."""
     chosen = shape or GPU_SHAPES[workload]
     times = median_milliseconds(checked_passes(chosen), rounds)
     peer, peer_time = times.popitem()
     for name, time in times.items():
-        must = goal = None
-        if shape is None and peer == TORCH and name in TARGETS:
-            must, goal = TARGETS[name][list(GPU_SHAPES).index(workload)]
-            must *= 0.9 if "H100" in jax.devices()[0].device_kind else 1
-        yield Result(workload, name, peer, "ms", time, peer_time, must, goal, chosen)
+        yield Result(workload, name, peer, "ms", time, peer_time, chosen)

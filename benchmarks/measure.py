@@ -17,7 +17,7 @@ WITHOUT_TRITON: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`ratio` is peer / ours, so that more is better. The two bounds on it mark regressions."""
+    """`ratio` is peer / ours, so that more is better."""
 
     workload: str
     variant: str
@@ -25,8 +25,6 @@ class Result:
     unit: str
     ours_value: float
     peer_value: float
-    must: float | None = None
-    goal: float | None = None
     shape: tuple[int, ...] = ()
 
     @property

@@ -12,10 +12,8 @@ from typing import NamedTuple
 import charts
 import records
 import tables
-from records import Record
+from records import RESULTS, ROOT, Record
 
-ROOT = Path(__file__).resolve().parents[1]
-RESULTS = Path("benchmarks/results.json")
 PAGE, README, CHARTS = Path("docs/performance.md"), Path("README.md"), Path("docs/charts")
 
 _REGION = re.compile(r"(<!-- generated: ([\w-]+) -->\n\n)(.*?)(?=\n\n<!-- end -->)", re.DOTALL)
@@ -38,30 +36,25 @@ class Region(NamedTuple):
 
 REGIONS = {
     "step": Region(tables.whole_step, ["llama-1b", "llama-1b-scan"]),
-    "head": Region(tables.against_peers, ["head"]),
-    "dense": Region(tables.against_peers, _DENSE),
-    "residuals": Region(tables.against_peers, ["residuals"]),
+    "block": Region(tables.by_recipe, ["block", "block-small", "block-shapes"]),
+    "head": Region(tables.by_recipe, ["head"]),
+    "startup": Region(tables.by_recipe, ["startup"]),
+    "dense": Region(tables.by_recipe, [*_DENSE, "residuals", "dense-shapes"]),
     "dense-sweep": Region(tables.dense_sweep, ["dense-sweep"]),
-    "dense-shapes": Region(tables.neighbours, ["dense-shapes", *_DENSE]),
-    "experts": Region(tables.against_peers, _EXPERTS),
-    "moe-shapes": Region(tables.neighbours, ["moe-shapes", *_EXPERTS]),
-    "moe-layer": Region(tables.against_peers, [*_SMALL_EXPERTS, "moe-layer-coarse"]),
+    "moe-layer": Region(tables.by_recipe, [*_SMALL_EXPERTS, "moe-layer-coarse"]),
+    "experts": Region(tables.by_recipe, [*_EXPERTS, "moe-shapes"]),
     "moe-steps": Region(tables.against_peers, ["moe-steps"]),
+    "attention": Region(
+        tables.against_peers,
+        [*_ATTENTION, *_FEATURES, *_FLOAT32, *_DECODING, "attn-cuda", "attn-shapes"],
+    ),
+    "attn-sweep": Region(tables.attention_sweep, ["attn-sweep"]),
+    "attn-context": Region(tables.against_peers, ["attn-context"]),
     "casts": Region(tables.casts, ["casts"]),
     "fused": Region(tables.fused_casts, ["fused"]),
-    "block": Region(tables.against_peers, ["block"]),
-    "block-small": Region(tables.against_peers, ["block-small"]),
-    "block-shapes": Region(tables.neighbours, ["block-shapes", "block"]),
-    "startup": Region(tables.against_peers, ["startup"]),
-    "attention": Region(tables.against_peers, [*_ATTENTION, "attn-cuda"]),
-    "attn-features": Region(tables.against_peers, _FEATURES),
-    "attn-float32": Region(tables.against_peers, _FLOAT32),
-    "decode-attn": Region(tables.against_peers, _DECODING),
-    "attn-sweep": Region(tables.attention_sweep, ["attn-sweep"]),
-    "attn-shapes": Region(tables.neighbours, ["attn-shapes", *_ATTENTION]),
-    "attn-context": Region(tables.against_peers, ["attn-context"]),
     "te": Region(tables.against_peers, ["te"]),
-    "cpu": Region(tables.against_peers, ["dense-cpu", "causal-cpu", "window-cpu"], "cpu"),
+    "dense-cpu": Region(tables.by_recipe, ["dense-cpu"], "cpu"),
+    "attn-cpu": Region(tables.against_peers, ["causal-cpu", "window-cpu"], "cpu"),
 }
 
 # By the first cell of the README's row: its workloads, and a pattern for their variants.

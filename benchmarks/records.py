@@ -5,6 +5,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
+# What the manual shows, relative to the root.
+RESULTS = Path("benchmarks/results.json")
+
 
 @dataclasses.dataclass(frozen=True)
 class Record:
@@ -17,8 +21,6 @@ class Record:
     unit: str
     ours_value: float
     peer_value: float
-    must: float | None
-    goal: float | None
     platform: str
     device: str
     jax: str

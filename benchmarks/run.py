@@ -5,7 +5,7 @@ import dataclasses
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +93,13 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
     raise SystemExit(f"There is no workload {workload!r} on this machine; see --help.")
 
 
-def _row(result: Result) -> str:
-    must, goal = (f"{bound:.2f}" if bound else "" for bound in (result.must, result.goal))
-    verdict = "below its must" if result.must and result.ratio < result.must else ""
+def _row(result: records.Record, shown: Sequence[records.Record]) -> str:
+    """Ends with the manual's ratio for the same case on the same kind of device."""
+
+    def case(record: records.Record) -> tuple[Any, ...]:
+        return record.workload, record.variant, tuple(record.shape), record.peer, record.device
+
+    manual = next((f"{old.ratio:.2f}" for old in shown if case(old) == case(result)), "")
     is_sweep = result.workload in sweeps.WORKLOADS
     variant = (
         f"{result.variant}, {'x'.join(map(str, result.shape))}" if is_sweep else result.variant
@@ -103,7 +107,7 @@ def _row(result: Result) -> str:
     return (
         f"{result.workload:<14} {variant:<40} {result.ours_value:>8.3f} "
         f"{result.peer_value:>8.3f} {result.unit:<4} {result.peer:<12} {result.ratio:>5.2f} "
-        f"{must:>5} {goal:>5}  {verdict}"
+        f"{manual:>6}"
     ).rstrip()
 
 
@@ -132,7 +136,8 @@ def main() -> None:
 
     device = jax.devices()[0].device_kind
     print(f"{device}, JAX {jax.__version__}; ratio = peer / ours")
-    print(f"{'workload':<14} {'variant':<40} {'ours':>8} {'peer':>8} {'':<17} ratio  must  goal")
+    print(f"{'workload':<14} {'variant':<40} {'ours':>8} {'peer':>8} {'':<17} ratio manual")
+    shown = records.load(records.ROOT / records.RESULTS)
     origin = {"platform": jax.default_backend(), "device": device, "jax": jax.__version__}
     failed = []
     defaults = _GPU_WORKLOADS if jax.default_backend() == "gpu" else _CPU_WORKLOADS
@@ -142,9 +147,9 @@ def main() -> None:
         name = {"workload": f"{workload}, forward" if args.forward else workload}
         try:
             for result in results:
-                print(_row(result), flush=True)
                 fields: dict[str, Any] = dataclasses.asdict(result) | name | origin
                 new.append(records.Record(**fields))
+                print(_row(new[-1], shown), flush=True)
         except Exception:
             traceback.print_exc()
             failed.append(workload)

@@ -70,4 +70,4 @@ def run(workload: str, rounds: int) -> Iterator[Result]:
     medians = dict(zip(timers, map(statistics.median, zip(*times, strict=True)), strict=True))
     peer = medians.pop(BF16)
     for name, seconds in medians.items():
-        yield Result(workload, name, BF16, "s", seconds, peer, must=0.5)
+        yield Result(workload, name, BF16, "s", seconds, peer)

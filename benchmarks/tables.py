@@ -4,11 +4,22 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from records import Record
 
 Key = TypeVar("Key", bound=Hashable)
+
+_SHORT_NAMES = {
+    "unquantized": "bf16",
+    "The same in bf16": "bf16",
+    "its matmuls": "bf16, matmuls alone",
+    "DelayedScaling": "Delayed",
+    "Float8CurrentScaling": "Current",
+    "Float8BlockScaling": "Block",
+    "MXFP8BlockScaling": "MXFP8",
+    "NVFP4BlockScaling": "NVFP4",
+}
 
 
 def group_by(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
@@ -50,15 +61,6 @@ def _shape(record: Record) -> str:
     return " \N{MULTIPLICATION SIGN} ".join(map(str, record.shape))
 
 
-def _ratio(record: Record) -> dict[str, str]:
-    return {
-        "Variant": "" if record.variant == "ours" else record.variant,
-        "Ours": _amount(record.ours_value, record.unit),
-        "Peer": f"{record.peer}: {_amount(record.peer_value, record.unit)}",
-        "Ratio": f"{record.ratio:.2f}",
-    }
-
-
 def origin(records: Sequence[Record]) -> str:
     runs = group_by(records, lambda r: f"{r.device}, JAX {r.jax}")
     if len(runs) == 1:
@@ -67,40 +69,43 @@ def origin(records: Sequence[Record]) -> str:
     return f"*{'. '.join(parts)}.*"
 
 
+def _label(records: Sequence[Record]) -> dict[str, str]:
+    """The first cells of the row of some records of one workload and shape."""
+    workload = records[0].workload
+    return {"Workload": f"`{workload}`", "Shape": max(map(_shape, records))}
+
+
 def against_peers(records: Sequence[Record]) -> str:
-    workloads = group_by(records, lambda r: r.workload)
+    """A row for each record."""
+    names_variants = len(group_by(records, lambda r: r.workload)) == 1
+
+    def row(record: Record) -> dict[str, str]:
+        return ({"Variant": record.variant} if names_variants else _label([record])) | {
+            "Ours": _amount(record.ours_value, record.unit),
+            "Peer": f"{record.peer}: {_amount(record.peer_value, record.unit)}",
+            "Ratio": f"{record.ratio:.2f}",
+        }
+
+    return _table(list(map(row, records)))
+
+
+def by_recipe(records: Sequence[Record]) -> str:
+    """A row for each workload, shape and unit; a column for each peer, then for each variant."""
+
+    def row_of(record: Record) -> tuple[Any, ...]:
+        has_shapes = record.workload.endswith("-shapes")
+        return record.workload, _shape(record) * has_shapes, record.unit
+
+    def column(name: str) -> str:
+        name = name.removesuffix(", memory")
+        return _SHORT_NAMES.get(name, name)
+
     rows = []
-    for workload, own in workloads.items():
-        for index, record in enumerate(own):
-            is_named = index == 0 and len(workloads) > 1
-            name = {"Workload": f"`{workload}`", "Shape": _shape(record)}
-            rows.append({column: cell * is_named for column, cell in name.items()} | _ratio(record))
+    for own in group_by(records, row_of).values():
+        values = {column(r.peer): r.peer_value for r in own}
+        values |= {column(r.variant): r.ours_value for r in own}
+        rows.append(_label(own) | {name: _amount(x, own[0].unit) for name, x in values.items()})
     return _table(rows)
-
-
-def neighbours(records: Sequence[Record]) -> str:
-    """The first workload's shapes. The other workloads give the listed shapes to compare with."""
-    own, *others = group_by(records, lambda r: r.workload).values()
-
-    def is_near(a: Record, b: Record) -> bool:
-        return (
-            (a.device, a.unit, len(a.shape)) == (b.device, b.unit, len(b.shape))
-            and a.variant in ("ours", b.variant)
-            and all(math.isclose(x, y, rel_tol=0.01) for x, y in zip(a.shape, b.shape, strict=True))
-        )
-
-    def cost(record: Record) -> str:
-        for listed in (other for group in others for other in group if is_near(record, other)):
-            return f"{record.ours_value / listed.ours_value:.2f} of `{listed.workload}`"
-        return ""
-
-    return _table(
-        [
-            {"Shape": shape * (index == 0)} | _ratio(record) | {"Our time": cost(record)}
-            for shape, variants in group_by(own, _shape).items()
-            for index, record in enumerate(variants)
-        ]
-    )
 
 
 def _shares(records: Sequence[Record], title: str, place: Callable[[str], Sequence[str]]) -> str:

@@ -19,7 +19,6 @@ from narrowbit.te.jax import attention as te_attention
 from narrowbit.te.jax import autocast
 from narrowbit.te.jax import flax as te_flax
 
-MUST, BLOCK_MUST, MOE_MUST = 0.97, 1 / 1.02, 1 / 1.05
 PEER = "native"
 _CPU_DENSE = (512, 512, 1024)
 _CPU_ATTENTION = {
@@ -37,8 +36,7 @@ _LAYER_BOUND = 0.15
 Calls = dict[str, Callable[[], Any]]
 
 
-def _dense_calls(target: dense.Target, arrays: list[jax.Array]) -> Calls:
-    recipe = target.recipe
+def _dense_calls(recipe: nb.Recipe, arrays: list[jax.Array]) -> Calls:
     module = te_flax.make_dot_general_cls(getattr(te_recipes, type(recipe).__name__)())()
 
     def through_te(key: jax.Array, x: jax.Array, w: jax.Array, state: Any) -> Any:
@@ -58,14 +56,14 @@ def _dense_calls(target: dense.Target, arrays: list[jax.Array]) -> Calls:
 def _dense(shape: dense.Shape) -> Iterator[tuple[str, Calls]]:
     m, k, n = shape
     arrays = [normal(seed, s, jnp.bfloat16) for seed, s in enumerate([(m, k), (k, n), (m, n)])]
-    for target in dense.TARGETS:
-        name = type(target.recipe).__name__
+    for recipe, error in dense.RECIPES.items():
+        name = type(recipe).__name__
         # Transformer Engine's JAX side lacks this recipe.
         if name == "Float8BlockScaling":
             continue
-        calls = _dense_calls(target, arrays)
+        calls = _dense_calls(recipe, arrays)
         # The two draw different random bits, so NVFP4's gradients differ by their own noise.
-        bounds = 1e-2, *[2**0.5 * target.error if name == "NVFP4BlockScaling" else 1e-2] * 2
+        bounds = 1e-2, *[2**0.5 * error if name == "NVFP4BlockScaling" else 1e-2] * 2
         results = zip(_PARTS, calls["te"](), calls[PEER](), bounds, strict=False)
         for part, ours, theirs, bound in results:
             check_close(f"The {part} of {name} through narrowbit.te", ours, theirs, bound)
@@ -249,14 +247,12 @@ def mebibytes(call: Any) -> float:
 
 
 def run(workload: str, rounds: int) -> Iterator[Result]:
-    """A CPU gets small shapes, and no target."""
+    """A CPU gets small shapes."""
     on_gpu = jax.default_backend() == "gpu"
 
-    def timed(variant: str, calls: Calls, rounds: int, must: float = MUST) -> Result:
+    def timed(variant: str, calls: Calls, rounds: int) -> Result:
         times = median_milliseconds(calls, rounds)
-        return Result(
-            workload, variant, PEER, "ms", times["te"], times[PEER], must if on_gpu else None
-        )
+        return Result(workload, variant, PEER, "ms", times["te"], times[PEER])
 
     for variant, calls in _dense(dense.GPU_SHAPES["dense-mlp"] if on_gpu else _CPU_DENSE):
         yield timed(variant, calls, rounds)
@@ -267,11 +263,9 @@ def run(workload: str, rounds: int) -> Iterator[Result]:
     for recipe in (nb.DelayedScaling(), nb.Float8CurrentScaling()):
         variant = f"block, {type(recipe).__name__}"
         calls = block_calls(block.GPU_SHAPE if on_gpu else block.CPU_SHAPE, recipe)
-        yield timed(variant, calls, rounds, BLOCK_MUST)
+        yield timed(variant, calls, rounds)
         ours, theirs = map(mebibytes, calls.values())
-        yield Result(
-            workload, f"{variant}, memory", PEER, "MiB", ours, theirs, 1.0 if on_gpu else None
-        )
+        yield Result(workload, f"{variant}, memory", PEER, "MiB", ours, theirs)
     for label, quantized in {"bf16": None, "MXFP8BlockScaling": nb.MXFP8BlockScaling()}.items():
         calls = moe_calls(moe.SHAPE if on_gpu else _CPU_MOE, quantized)
-        yield timed(f"moe-layer, {label}", calls, rounds, MOE_MUST)
+        yield timed(f"moe-layer, {label}", calls, rounds)

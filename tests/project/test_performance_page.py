@@ -21,7 +21,7 @@ def page(monkeypatch):
 def record(page):
     def make(workload, variant, shape, ours, peer):
         origin = "gpu", "NVIDIA Card", "1.2"
-        return page.Record(workload, variant, shape, "peer", "ms", ours, peer, None, None, *origin)
+        return page.Record(workload, variant, shape, "peer", "ms", ours, peer, *origin)
 
     return make
 
@@ -64,10 +64,11 @@ def test_a_region_waits_for_all_its_workloads_and_the_prose_stays(refresh, recor
         record("moe-fine", "unquantized", [128, 1000], 2.0, 1.0),
         record("moe-shapes", "unquantized", [8, 999], 4.4, 8.8),
     )
-    assert "| unquantized | 4.00 ms | peer: 5.00 ms | 1.25 |\n" in after
-    assert "| 2.00 ms | peer: 1.00 ms | 0.50 |\n\n*NVIDIA Card, JAX 1.2.*" in after
-    assert "peer: 9.00 ms" not in after
-    assert "| 2.00 | 1.10 of `moe-coarse` |" in after
+    assert "| Workload | Shape | peer | bf16 |\n" in after
+    assert "1000 | 5.00 ms | 4.00 ms |\n| `moe-fine` |" in after
+    assert "1000 | 1.00 ms | 2.00 ms |\n| `moe-shapes` |" in after
+    assert "999 | 8.80 ms | 4.40 ms |\n\n*NVIDIA Card, JAX 1.2.*" in after
+    assert "9.00 ms" not in after
     assert "`ragged_dot`, in bf16 | peer | 0.50 to 1.25 | Card |" in after
 
     regions = re.compile(r"<!-- generated.*?<!-- end -->", re.DOTALL)
