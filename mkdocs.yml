@@ -33,6 +33,7 @@ plugins:
 nav:
   - Overview: index.md
   - Installing: install.md
+  - Choosing: choosing.md
   - Support and limits: support.md
   - Performance: performance.md
   - Tutorials:
