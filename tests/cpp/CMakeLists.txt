@@ -49,7 +49,7 @@ endif()
 if(TARGET narrowbit_cuda)
   target_sources(narrowbit_tests PRIVATE ragged_matmul_test.cc support/ragged_problem.cc)
   target_sources(narrowbit_tests PRIVATE folding_test.cc matmul_test.cc shared_scales_test.cc
-                                         support/cuda_backend.cc)
+                                         support/conditional_graph.cc support/cuda_backend.cc)
   target_link_libraries(narrowbit_tests PRIVATE narrowbit_cuda)
   target_compile_definitions(narrowbit_tests PRIVATE NARROWBIT_TEST_CUDA)
 endif()

@@ -1,18 +1,31 @@
 #include "support/cuda_backend.h"
 
-#include <cuda_runtime_api.h>
-
 #include <stdexcept>
+
+#include "support/conditional_graph.h"
 
 namespace narrowbit::test {
 namespace {
 
-/// An exception ends the test, which could not go on without its buffers.
+class ConditionalGraphBackend final : public CudaBackend {
+ public:
+  Status amax(const AmaxArgs& args) override {
+    return wait(amax_.launch([&](cudaStream_t stream) { return cuda::amax(args, stream); }));
+  }
+  Status quantize(const QuantizeArgs& args) override {
+    return wait(cast_.launch([&](cudaStream_t stream) { return cuda::quantize(args, stream); }));
+  }
+
+ private:
+  ConditionalGraph amax_;
+  ConditionalGraph cast_;
+};
+
+}  // namespace
+
 void require(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
-
-}  // namespace
 
 CudaBackend::CudaBackend()
     : attention_{cuda::check_attention, cuda::attention_workspace_bytes, cuda::attention,
@@ -52,6 +65,10 @@ Status CudaBackend::wait(const Status& launch) {
 
 std::unique_ptr<Backend> make_cuda_backend() {
   return CudaBackend::capability() > 0 ? std::make_unique<CudaBackend>() : nullptr;
+}
+
+std::unique_ptr<Backend> make_conditional_graph_backend() {
+  return CudaBackend::capability() > 0 ? std::make_unique<ConditionalGraphBackend>() : nullptr;
 }
 
 std::unique_ptr<Backend> make_hopper_backend() {

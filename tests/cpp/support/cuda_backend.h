@@ -1,9 +1,14 @@
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include "narrowbit/matmul.h"
 #include "support/backend.h"
 
 namespace narrowbit::test {
+
+/// An exception ends the test, which could not go on without its buffers.
+void require(cudaError_t error);
 
 /// The entry points of one GPU back end.
 struct GpuAttention {
@@ -13,7 +18,7 @@ struct GpuAttention {
   decltype(&cuda::attention_backward) backward;
 };
 
-class CudaBackend final : public Backend {
+class CudaBackend : public Backend {
  public:
   CudaBackend();
   explicit CudaBackend(const GpuAttention& attention) : attention_(attention) {}
@@ -40,12 +45,13 @@ class CudaBackend final : public Backend {
   /// Supplies the workspace, of `args.workspace_bytes`, unless `args` has one.
   Status matmul(MatmulArgs args, decltype(&cuda::matmul) entry_point = cuda::matmul);
 
+ protected:
+  /// The outcome of an op, once its kernels have ended.
+  static Status wait(const Status& launch);
+
  private:
   std::shared_ptr<void> allocate(size_t bytes) override;
   void copy(void* to, const void* from, size_t bytes) override;
-
-  /// The outcome of an op, once its kernels have ended.
-  static Status wait(const Status& launch);
 
   GpuAttention attention_;
 };
