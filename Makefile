@@ -48,8 +48,8 @@ CUDA_OPTIONS = NARROWBIT_CUDA=$(if $(CUDA_ARCHS),ON,OFF)
 ifneq ($(CUDA_ARCHS),)
   TOOLKIT := $(if $(NVCC),,$(VENV)/.toolkit-links)
   CUDA_ROOT = $(if $(NVCC),$(abspath $(realpath $(NVCC))/../..),$(CUDA_WHEELS))
-  # The newest architecture keeps its PTX, which the driver compiles for later GPUs.
-  CUDA_TARGETS = $(patsubst 120-real,120,$(CUDA_ARCHS:=-real))
+  # sm_100 keeps its PTX, which the driver compiles for sm_110 and for GPUs yet to come.
+  CUDA_TARGETS = $(patsubst 100-real,100,$(CUDA_ARCHS:=-real))
   CUDA_OPTIONS += CMAKE_CUDA_COMPILER=$(CUDA_ROOT)/bin/nvcc \
                   CMAKE_CUDA_ARCHITECTURES="$(subst $() ,;,$(CUDA_TARGETS))"
 endif
