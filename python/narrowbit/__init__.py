@@ -2,7 +2,7 @@
 
 import sys
 
-from narrowbit import _pickles, checkpoint_policies, linen, moe, nnx, rotary
+from narrowbit import _pickles, checkpoint_policies, frozen, linen, moe, nnx, rotary
 from narrowbit._src.attention.api import dot_product_attention
 from narrowbit._src.attention.token_orders import stripe, unstripe, unzigzag, zigzag
 from narrowbit._src.base.version import VERSION
@@ -12,6 +12,7 @@ from narrowbit._src.dense.collective import all_gather_dense, dense_reduce_scatt
 from narrowbit._src.dense.dot import dense, dot_general
 from narrowbit._src.dense.einsum import einsum
 from narrowbit._src.flax.attention_fn import make_attention_fn
+from narrowbit._src.frozen.freeze import freeze
 from narrowbit._src.fused.activation import Activation
 from narrowbit._src.fused.layers import layernorm_dense, layernorm_mlp
 from narrowbit._src.fused.norm import layernorm
@@ -55,6 +56,8 @@ __all__ = [
     "dot_product_attention",
     "einsum",
     "explain",
+    "freeze",
+    "frozen",
     "init_state",
     "layernorm",
     "layernorm_dense",

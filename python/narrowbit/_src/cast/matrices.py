@@ -37,6 +37,24 @@ class Axes:
     def size(self, axes: Sequence[int]) -> int:
         return math.prod(self.extents(axes))
 
+    def transposed(self, order: Sequence[int]) -> "Axes | None":
+        """Those of the transposed array. None if its matrices would have other rows."""
+        if tuple(axis for axis in order if axis in self.free) != self.free:
+            return None
+        return Axes(self.extents(order), tuple(map(list(order).index, self.contracting)))
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Axes | None":
+        """Those of the reshaped array. None if an axis would be partly contracted."""
+        first, last = self.contracting[0], self.contracting[-1]
+        if self.contracting != tuple(range(first, last + 1)):
+            return self if shape == self.shape else None
+        sizes = [math.prod(shape[:axis]) for axis in range(len(shape) + 1)]
+        before, through = math.prod(self.shape[:first]), math.prod(self.shape[: last + 1])
+        # The shortest run of axes, so that those of extent 1 around it are free.
+        runs = (range(a, b) for b in range(len(sizes)) for a in range(b)[::-1])
+        fitting = (run for run in runs if (sizes[run.start], sizes[run.stop]) == (before, through))
+        return next((Axes(shape, tuple(run)) for run in fitting), None)
+
     def matrix_shape(self, rank: int | None, *groups: Sequence[int]) -> tuple[int, ...]:
         """The shape of these groups of axes: flattened, or in the spread form of `rank`."""
         if rank is None:

@@ -1,7 +1,9 @@
 """`quantize` and its result."""
 
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.matrices import Axes, spread_rank
 from narrowbit._src.cast.packing import packed_numbers
 from narrowbit._src.formats.packed import AnyArray, ceil_div
-from narrowbit._src.formats.spread import Quantized, Spread, lanes_of, packed
+from narrowbit._src.formats.spread import Quantized, Spread, grouped, lanes_of, packed
 from narrowbit._src.formats.table import FORMATS
 from narrowbit._src.recipes.recipe import Quantizer
 from narrowbit._src.recipes.resolved import Cell
@@ -26,13 +28,15 @@ from narrowbit._src.recipes.resolved import Cell
 class ScaledTensor:
     """A quantized array, from `quantize` or `pack`: a pytree without a gradient.
 
-    It may be an operand of `dense`, `dot_general` and `einsum`. Its leaves are private and may
-    change between releases, so store the original array, or the result of `unpack`.
+    It may be an operand of `dense`, `dot_general` and `einsum`, and the kernel of any op or layer.
+    Its leaves are private and may change between releases, so store what `nb.frozen.to_arrays` or
+    `unpack` gives.
     """
 
     _packed: Quantized
     _axes: Axes = dataclasses.field(metadata={"static": True})
     _implementation: str | None = dataclasses.field(metadata={"static": True})
+    _dtype: np.dtype = dataclasses.field(default=np.dtype(np.float32), metadata={"static": True})
 
     @staticmethod
     def pack(
@@ -77,6 +81,16 @@ class ScaledTensor:
         return self._lanes + self._axes.shape
 
     @property
+    def ndim(self) -> int:
+        """The original's number of dimensions."""
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the array that it stands in for: float32, unless `freeze` or `astype` set it."""
+        return self._dtype
+
+    @property
     def format(self) -> str:
         """The format's name."""
         return self._packed.layout.format.name
@@ -90,6 +104,65 @@ class ScaledTensor:
         # Tree utilities may put anything in the leaves.
         shape = self.shape if hasattr(self._packed.codes, "shape") else self._axes.shape
         return f"ScaledTensor(shape={shape}, format={self.format!r}, hadamard={self.hadamard})"
+
+    def __jax_array__(self) -> NoReturn:
+        raise TypeError(
+            f"{self} is not an array. Pass it to narrowbit's ops or layers; run other code through "
+            "quantize_model or quantize_fn; or take its values with dequantize()."
+        )
+
+    def __getitem__(self, index: Any) -> "ScaledTensor":
+        """One tensor of a stack. NNX reads a whole variable as `[...]`."""
+        if index is Ellipsis:
+            return self
+        if not self._lanes or isinstance(index, tuple) or index is None:
+            raise TypeError(
+                f"{self} cannot take the index {index!r}; index only the first axis of a stack of "
+                "layers or experts, or dequantize it first."
+            )
+        return jax.tree.map(lambda leaf: leaf[index], self)  # type: ignore[no-any-return]
+
+    # Python would iterate by indexing, which JAX never ends.
+    __iter__ = None
+
+    def astype(self, dtype: DTypeLike) -> "ScaledTensor":
+        """The same codes, standing in for an array of another `dtype`."""
+        return dataclasses.replace(self, _dtype=arguments.float_dtype("astype", "dtype", dtype))
+
+    def reshape(self, *shape: Any) -> "ScaledTensor":
+        """Splits or joins axes, which moves no code.
+
+        A stack's axes stay as they are, and the axes that blocks run along join no others.
+        """
+        shape = jax.eval_shape(lambda: jnp.empty(self.shape).reshape(*shape)).shape
+        return self._checked_view("reshape", f"shape is {shape}", self._reshaped(shape))
+
+    @property
+    def T(self) -> "ScaledTensor":  # noqa: N802
+        """The transpose of a matrix, which moves no code."""
+        view = self._transposed(range(self.ndim)[::-1])
+        return self._checked_view("T", f"it has {self.ndim} dimensions", view)
+
+    def _reshaped(self, shape: tuple[int, ...]) -> "ScaledTensor | None":
+        lanes = len(self._lanes)
+        axes = self._axes.reshaped(shape[lanes:]) if shape[:lanes] == self._lanes else None
+        return axes and dataclasses.replace(self, _axes=axes)
+
+    def _transposed(self, order: Sequence[int]) -> "ScaledTensor | None":
+        lanes = len(self._lanes)
+        if tuple(order[:lanes]) != tuple(range(lanes)):
+            return None
+        axes = self._axes.transposed([axis - lanes for axis in order[lanes:]])
+        return axes and dataclasses.replace(self, _axes=axes)
+
+    def _checked_view(self, op: str, given: str, view: "ScaledTensor | None") -> "ScaledTensor":
+        if view is None:
+            along = tuple(len(self._lanes) + axis for axis in self._axes.contracting)
+            raise ValueError(
+                f"{op}: {given}, but the codes of {self} would have to move: its blocks run along "
+                f"axes {along}, and it is a stack of {self._lanes}. Dequantize it first."
+            )
+        return view
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The values, in the original's orientation and with the Hadamard transform undone."""
@@ -109,7 +182,11 @@ class ScaledTensor:
             The codes, one per uint8; the float32 scale of each block, which may be a whole row or
             tensor; and NVFP4's tensor scale, else None. A value is the product of the three.
             Tiles span all other axes flattened, so their scales have two dimensions at most.
+            Where blocks run along several axes, those are flattened in the scales.
         """
+        if len(self._axes.contracting) > 1:
+            codes, *scales = self._with_one_block_axis().unpack()
+            return codes.reshape(self.shape), *scales  # type: ignore[return-value]
         stored = jax.tree.map(np.asarray, packed(jax.device_get(self._packed)))
         layout, format = stored.layout, stored.layout.format
         codes = self._oriented(
@@ -133,10 +210,18 @@ class ScaledTensor:
         tiles = scales[..., 0, :, :]
         return codes, tiles if self._axes.contracting[0] else tiles.mT, stored.tensor_scale
 
+    def _with_one_block_axis(self) -> "ScaledTensor":
+        axes, first = self._axes, self._axes.contracting[0]
+        before, after = axes.shape[:first], axes.shape[first + len(axes.contracting) :]
+        return self.reshape(*self._lanes, *before, axes.size(axes.contracting), *after)
+
     def _oriented(self, matrices: AnyArray) -> AnyArray:
         """From [..., 1, rows, columns] to the original's axes."""
         axes, lanes = self._axes, len(self._lanes)
-        array = matrices.reshape(*self._lanes, *axes.extents(axes.free), matrices.shape[-1])
+        # Along a single axis, the columns may be blocks or include the padding.
+        columns = axes.extents(axes.contracting) if len(axes.contracting) > 1 else None
+        columns = columns or (math.prod(grouped(matrices.shape[lanes:])[-1]),)
+        array = matrices.reshape(*self._lanes, *axes.extents(axes.free), *columns)
         order = np.argsort(axes.free + axes.contracting) + lanes
         return array.transpose(*range(lanes), *map(int, order))
 
@@ -146,6 +231,10 @@ def _along(op: str, name: str, x: jax.Array, axis: int) -> Axes:
         raise ValueError(f"{op}: {name} is a scalar, which has no axis {axis}; pass {name}[None].")
     arguments.check_integer(op, f"axis, for {name} of shape {x.shape},", axis, -x.ndim, x.ndim - 1)
     return Axes(x.shape, (int(axis) % x.ndim,))
+
+
+def is_scaled(node: object) -> TypeGuard[ScaledTensor]:
+    return isinstance(node, ScaledTensor)
 
 
 def quantize(
@@ -175,6 +264,21 @@ def quantize(
     arguments.check_flag(op, "hadamard", hadamard)
 
     axes = _along(op, "x", x, axis)
+
+
+    return quantize_along(op, x, axes, format, hadamard, key, implementation)
+
+
+def quantize_along(
+    op: str,
+    x: jax.Array,
+    axes: Axes,
+    format: str,
+    hadamard: bool = False,
+    key: jax.Array | None = None,
+    implementation: str | None = None,
+) -> ScaledTensor:
+    """`quantize` of checked arguments. Blocks run along the contracting axes, flattened."""
     rank = spread_rank(x, axes)
     request = CastRequest(
         axes.matrices(jax.lax.stop_gradient(x), rank),

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from narrowbit._src.base.mesh import gathered
 from narrowbit._src.cast.matrices import Axes
@@ -11,11 +12,15 @@ from narrowbit._src.formats.packed import Packed, ceil_div
 from narrowbit._src.formats.spread import Quantized, packed, spread
 
 
-def _obstacle(tensor: ScaledTensor, axes: Axes) -> str | None:
+def obstacle_to(tensor: ScaledTensor, axes: Axes) -> str | None:
     """Why the tensor's blocks or runs would not line up with the contraction."""
     own, layout = tensor._axes, tensor._packed.layout
     if tensor._lanes:
         return "it is a stack of tensors from vmap or scan; map over it, or quantize the whole"
+    if axes == own:
+        return None
+    if axes.contracting == own.contracting and len(own.contracting) > 1:
+        return "its blocks span several axes, which rules out batch axes; pass the array"
     if layout.format.is_per_tensor and not layout.hadamard:
         return None
     height = layout.format.block_or_element[0]
@@ -26,27 +31,50 @@ def _obstacle(tensor: ScaledTensor, axes: Axes) -> str | None:
         return None
     if height > 1 and not layout.hadamard and axes == Axes(own.shape, own.free):
         return None
+    along = f"axis {own.contracting[0]}" if len(own.contracting) == 1 else own.contracting
     return (
-        f"it was quantized along axis {own.contracting[0]} and is contracted along "
+        f"it was quantized along {along} and is contracted along "
         f"{axes.contracting}; quantize it along the one contracted axis, or pass the array"
     )
 
 
-def relayout(op: str, name: str, tensor: ScaledTensor, axes: Axes, rank: int | None) -> Quantized:
-    """The matrices that `axes` asks for: flat, or in the spread form of `rank`."""
+def check_fit(op: str, name: str, tensor: ScaledTensor, axes: Axes) -> None:
+    if obstacle := obstacle_to(tensor, axes):
+        raise ValueError(f"{op}: {name} is {tensor}, but {obstacle}.")
+
+
+def relayout(tensor: ScaledTensor, axes: Axes, rank: int | None) -> Quantized:
+    """The matrices that `axes` asks for, which must fit: flat, or in the spread form of `rank`."""
     matrices = tensor._packed
     if axes != tensor._axes or isinstance(matrices, Packed):
         tensor = jax.tree.map(gathered, tensor)  # Explicit axes do not survive the reshapes.
-        matrices = tensor._packed if axes == tensor._axes else _rearranged(op, name, tensor, axes)
+        matrices = tensor._packed if axes == tensor._axes else _rearranged(tensor, axes)
     if rank is None:
         return packed(matrices)
     return spread(matrices, axes.matrix_shape(rank, axes.batch, axes.free, axes.contracting))
 
 
-def _rearranged(op: str, name: str, tensor: ScaledTensor, axes: Axes) -> Packed:
-    if obstacle := _obstacle(tensor, axes):
-        raise ValueError(f"{op}: {name} is {tensor}, but {obstacle}.")
+def stacked(tensor: ScaledTensor, axes: Axes) -> ScaledTensor:
+    """The tensor as a stack of lanes along its first axis, the batch axis of `axes`."""
+    whole = packed(relayout(tensor, axes, None))
+    codes, scales = jax.tree.map(lambda leaf: leaf[:, None], (whole.codes, whole.scales))
+    tensor_scales = jax.tree.map(lambda leaf: jnp.full(len(codes), leaf), whole.tensor_scale)
+    lanes = dataclasses.replace(whole, codes=codes, scales=scales, tensor_scale=tensor_scales)
+    of_lane = Axes(axes.shape[1:], tuple(axis - 1 for axis in axes.contracting))
+    return dataclasses.replace(tensor, _packed=lanes, _axes=of_lane)
 
+
+def as_experts(op: str, name: str, tensor: ScaledTensor) -> ScaledTensor:
+    """A tensor of [experts, in, *out] with a lane for each expert, checked for that contraction."""
+    if len(tensor._lanes) == 1:
+        lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tensor)
+        check_fit(op, name, lane, Axes(lane.shape, (0,)))
+        return tensor
+    check_fit(op, name, tensor, axes := Axes(tensor.shape, (1,), (0,)))
+    return stacked(tensor, axes)
+
+
+def _rearranged(tensor: ScaledTensor, axes: Axes) -> Packed:
     stored, own = packed(tensor._packed), tensor._axes
     old, same_axis = stored.layout, axes.contracting == own.contracting
     new = dataclasses.replace(old, rows=axes.size(axes.free), columns=axes.size(axes.contracting))

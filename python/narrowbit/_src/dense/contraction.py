@@ -11,11 +11,12 @@ from jax.ad_checkpoint import checkpoint_name
 
 from narrowbit._src.base.mesh import is_sharded, resharded, spec_of, varying_along, varying_axes
 from narrowbit._src.cast.caster import Operand
+from narrowbit._src.cast.frozen import Frozen
 from narrowbit._src.cast.matrices import Axes, spread_rank
 from narrowbit._src.cast.quantize import ScaledTensor
-from narrowbit._src.cast.relayout import relayout
+from narrowbit._src.cast.relayout import check_fit, relayout
 from narrowbit._src.dense import vjp
-from narrowbit._src.dense.options import Options, Tensor
+from narrowbit._src.dense.options import Options, Tensor, array_type
 from narrowbit._src.dense.product import DenseProduct, MatmulSettings, OperandInfo, Product
 from narrowbit._src.recipes.state import checked_state
 
@@ -41,16 +42,22 @@ class Contraction(NamedTuple):
 
 def _operand(op: str, name: str, x: Tensor, axes: Axes, rank: int | None) -> Operand:
     if isinstance(x, ScaledTensor):
-        return relayout(op, name, x, axes, rank)
+        check_fit(op, name, x, axes)
+        return relayout(x, axes, rank)
     return axes.matrices(x, rank)
+
+
+def _weight(op: str, name: str, w: Tensor, axes: Axes, rank: int | None) -> jax.Array | Frozen:
+    if isinstance(w, ScaledTensor):
+        return Frozen.of(op, name, w, axes, rank)
+    return axes.matrices(w, rank)
 
 
 def _result_sharding(unquantized: Callable[..., jax.Array], *operands: Tensor) -> Any:
     """The sharding of the unquantized product, on explicit mesh axes."""
     if not any(map(is_sharded, jax.tree.leaves(operands))):
         return None
-    arrays = (x if isinstance(x, jax.Array) else jax.eval_shape(x.dequantize) for x in operands)
-    return jax.eval_shape(unquantized, *arrays).sharding
+    return jax.eval_shape(unquantized, *map(array_type, operands)).sharding
 
 
 Call = tuple[Options, Contraction]
@@ -65,7 +72,7 @@ def _matrix_products(product: Product, calls: Sequence[Call]) -> tuple[jax.Array
 
     def matmul(options: Options, contraction: Contraction) -> tuple[MatmulSettings, vjp.Weights]:
         _, _, rhs, rhs_axes, dtype, unquantized_dtype, bias = contraction
-        w = _operand(options.op, options.operand_names[1], rhs, rhs_axes, rank)
+        w = _weight(options.op, options.operand_names[1], rhs, rhs_axes, rank)
         lengths = map(len, (lhs_axes.batch, lhs_axes.free, rhs_axes.free))
         bias = None if bias is None else bias.reshape(rhs_axes.matrix_shape(rank, rhs_axes.free))
         out_spec, weights = options.matrix_spec(rank, *lengths), options.weights(w, bias)

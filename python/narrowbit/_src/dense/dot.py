@@ -14,7 +14,7 @@ from narrowbit._src.base.mesh import explicit_spec, is_sharded, mesh_of, shardin
 from narrowbit._src.cast.matrices import Axes
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.dense.contraction import Contraction, contract
-from narrowbit._src.dense.options import Options, Tensor, promoted_dtype
+from narrowbit._src.dense.options import Options, Tensor, array_type, promoted_dtype
 from narrowbit._src.recipes.recipe import Recipe
 
 
@@ -84,10 +84,7 @@ def inherited_sharding(op: str, x: Tensor, kernel: Tensor) -> jax.NamedSharding 
     """The sharding of a dense layer's result, on explicit mesh axes."""
     if not any(map(is_sharded, jax.tree.leaves((x, kernel)))):
         return None
-    of_x, of_kernel = (
-        explicit_spec(jax.eval_shape(a.dequantize) if isinstance(a, ScaledTensor) else a)
-        for a in (x, kernel)
-    )
+    of_x, of_kernel = (explicit_spec(array_type(a)) for a in (x, kernel))
     if twice := sorted(set(sum(of_x[:-1], ())) & set(sum(of_kernel[1:], ()))):
         raise ValueError(
             f"{op}: mesh axis {twice[0]!r} splits both the tokens of x and the outputs of kernel, "

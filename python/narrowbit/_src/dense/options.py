@@ -161,3 +161,8 @@ def promoted_dtype(*tensors: Tensor) -> np.dtype:
     """The common type of the arrays among `tensors`; float32 if all are quantized."""
     arrays = [tensor for tensor in tensors if not isinstance(tensor, ScaledTensor)]
     return jnp.result_type(*arrays) if arrays else np.dtype(jnp.float32)
+
+
+def array_type(tensor: Tensor) -> Any:
+    """An array as it is, or the shape and the sharding of a quantized one's values."""
+    return jax.eval_shape(tensor.dequantize) if isinstance(tensor, ScaledTensor) else tensor

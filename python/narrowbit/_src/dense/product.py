@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from narrowbit._src.base.mesh import spec_of, varying_axes
 from narrowbit._src.cast.caster import Caster, CastRequest, Casts, Operand
+from narrowbit._src.cast.frozen import Frozen
 from narrowbit._src.dense.matmul_op import Matmul, MatmulOperands
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.spread import Quantized, grouped
@@ -31,8 +32,8 @@ class OperandInfo(NamedTuple):
     """The PartitionSpec of the operand and of its gradient, on explicit mesh axes."""
 
     @staticmethod
-    def of(operand: Operand, depth_last: bool) -> "OperandInfo":
-        if isinstance(operand, Quantized):
+    def of(operand: Operand | Frozen, depth_last: bool) -> "OperandInfo":
+        if isinstance(operand, Quantized | Frozen):
             return OperandInfo(True, None, varying_axes(operand))
         return OperandInfo(depth_last, operand.dtype, varying_axes(operand), spec_of(operand))
 

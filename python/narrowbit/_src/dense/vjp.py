@@ -23,6 +23,7 @@ from narrowbit._src.base.mesh import (
 )
 from narrowbit._src.cast.caster import Caster, CastRequest, Operand
 from narrowbit._src.cast.copies import RandomBits
+from narrowbit._src.cast.frozen import Frozen
 from narrowbit._src.cast.sources import Matrices, Normalized, Source
 from narrowbit._src.dense.product import DenseProduct, Factors, MatmulSettings
 from narrowbit._src.formats.groups import Groups
@@ -85,6 +86,7 @@ class Weights(NamedTuple):
     """A matmul's arrays, besides x."""
 
     w: Any
+    """Matrices, or a `Frozen`."""
     bias: jax.Array | None = None
     state: State | None = None
     random: RandomBits | None = None
@@ -104,7 +106,7 @@ class _MatmulResiduals(NamedTuple):
     state: State | None
     random: RandomBits | None
     w: Any = None
-    """The copy for the gradient of x."""
+    """The copy for the gradient of x, or the `Frozen` that the backward pass makes it from."""
     peaks: tuple[jax.Array | None, ...] = ()
 
 
@@ -134,8 +136,10 @@ def prepared(
 
     def of_matmul(weights: Weights) -> Weights:
         # A state is not marked as varying, since that would add up the shards' next states.
-        state = jax.tree.map(gathered, weights.state)
-        return vary(weights._replace(state=None))._replace(state=state)  # type: ignore[no-any-return]
+        kept = {"state": jax.tree.map(gathered, weights.state)}
+        # A frozen weight has no gradient, and must stay the caller's own arrays.
+        kept |= {"w": weights.w} if isinstance(weights.w, Frozen) else {}
+        return vary(weights._replace(**dict.fromkeys(kept)))._replace(**kept)  # type: ignore[no-any-return]
 
     x = vary(x)
     inputs = tuple(
@@ -168,7 +172,7 @@ def forward(
         ys, saved = _step_forward(step, x, own, groups, for_backward)
         # A hidden layer's residuals are the largest.
         is_viewed = index > 0 and groups is None and step.matmuls[0].caster.spread_rank is None
-        residuals.append(as_words(saved) if is_viewed else saved)
+        residuals.append(as_words(saved, _is_frozen) if is_viewed else saved)
         if index + 1 < len(steps):
             hidden_name = resolve(step.matmuls[0].recipe).hidden_name
             x = checkpoint_name(checkpoint_name(ys[0], RESULT_NAME), hidden_name)
@@ -196,6 +200,10 @@ def backward(
         _add_weight_grads(gradients, weight_grads)
         dx = resharded(values, spec_of(dx.x))
     return dx, tuple(gradients[::-1]), None
+
+
+def _is_frozen(node: object) -> bool:
+    return isinstance(node, Frozen)
 
 
 def _add_weight_grads(gradients: list[StepInputs], weight_grads: jax.Array | None) -> None:
@@ -251,11 +259,16 @@ def _step_forward(
     xs = first.product.cast(first, Role.X, request)
 
     for index, (settings, weights) in enumerate(zip(step.matmuls, inputs.weights, strict=True)):
-        request = _request(settings, residuals[index], Role.W, weights.w, groups, for_backward)
-        ws = settings.product.cast(settings, Role.W, request)
-        factors = Factors(xs.rowwise, ws.rowwise, groups, weights.bias, weights.residual)
+        if isinstance(weights.w, Frozen):
+            w_for_y, x_for_y = weights.w.matrices(xs.rowwise, is_backward=False)
+            w, seen = weights.w, settings.named_residuals((xs.peak, None))
+        else:
+            request = _request(settings, residuals[index], Role.W, weights.w, groups, for_backward)
+            ws = settings.product.cast(settings, Role.W, request)
+            w_for_y, x_for_y = ws.rowwise, xs.rowwise
+            w, seen = settings.named_residuals((ws.columnwise, (xs.peak, ws.peak)))
+        factors = Factors(x_for_y, w_for_y, groups, weights.bias, weights.residual)
         ys.append(_multiplied(settings, None, factors))
-        w, seen = settings.named_residuals((ws.columnwise, (xs.peak, ws.peak)))
         residuals[index] = residuals[index]._replace(w=w, peaks=seen)
     kept = None if isinstance(staged.saved, Normalized) else first.named_residuals(xs.columnwise)
     return tuple(ys), _StepResiduals(kept, staged.saved, staged.amax, residuals)
@@ -289,6 +302,8 @@ def _step_backward(
         request = _request(settings, own, Role.DY, dy, groups)
         casts = settings.product.cast(settings, Role.DY, request)
         dy_for_dx, dy_for_dw = casts.rowwise, casts.columnwise
+        if isinstance(own.w, Frozen):
+            own, dy_for_dx = _cast_frozen(settings, own, dy_for_dx, groups)
         if not step.weight_grad_first:
             earlier = terms.pop() if terms and _can_add_to_dx(settings) else None
             factors = Factors(dy_for_dx, own.w, groups, residual=earlier)
@@ -298,7 +313,7 @@ def _step_backward(
         elif isinstance(x, Source):  # A product may keep one in the place of an unquantized copy.
             dy_for_dw, x = ordered(dy_for_dw, x)
             x = settings.caster.written(x)
-            if casts.rowwise is casts.columnwise:  # So that any padded copy of dy serves both.
+            if dy_for_dx is casts.columnwise:  # So that any padded copy of dy serves both.
                 dy_for_dx = dy_for_dw
         dw = _multiplied(settings, Role.W, Factors(x, dy_for_dw, groups))
         if step.weight_grad_first:
@@ -318,6 +333,15 @@ def _step_backward(
         else (total, None)
     )
     return dx, StepInputs(tuple(gradients), of_parameters), casts.weight_grads
+
+
+def _cast_frozen(
+    settings: MatmulSettings, saved: _MatmulResiduals, dy: Any, groups: Groups | None
+) -> tuple[_MatmulResiduals, Any]:
+    """Makes a frozen weight's copy for the gradient of x, once dy is there, and passes dy on."""
+    w, dy = saved.w.matrices(dy, is_backward=True)
+    ws = settings.product.cast(settings, Role.W, _request(settings, saved, Role.W, w, groups))
+    return saved._replace(w=ws.columnwise, peaks=(saved.peaks[Role.X], ws.peak)), dy
 
 
 def _cast_again(

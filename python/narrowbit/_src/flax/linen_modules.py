@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.flax import selection
 from narrowbit._src.flax.linen_layers import region_of
 from narrowbit._src.flax.linen_state import matmul_arguments
 from narrowbit._src.layers import attention, dense, experts, latent_attention, loss
 from narrowbit._src.layers.block import transformer_block
-from narrowbit._src.layers.definition import Cache, Definition, Scope
+from narrowbit._src.layers.definition import Cache, Definition, Parameter, Scope
 from narrowbit._src.recipes.recipe import quantizers
 from narrowbit._src.traced.paths import path_text
 
@@ -29,10 +30,8 @@ class _Layer(nn.Module):
     def __call__(self, x: ArrayLike, **keywords: Any) -> jax.Array:
         layer = cast(Definition, self)
         x = layer._checked_input(x)
-        params = {}
-        for name, parameter in layer._checked_parameters(x.shape[-1], x).items():
-            init = nn.with_logical_partitioning(parameter.init, parameter.names)
-            params[name] = jnp.asarray(self.param(name, init, parameter.shape, layer.param_dtype))
+        parameters = layer._checked_parameters(x.shape[-1], x)
+        params = {name: _value(self, name, parameter) for name, parameter in parameters.items()}
 
         def record(name: str, value: jax.Array) -> None:
             # What init sowed would be returned with the variables, and added to every step's loss.
@@ -48,6 +47,15 @@ class _Layer(nn.Module):
             _taps(self),
         )
         return layer._compute(scope, x, **keywords)
+
+
+def _value(layer: Any, name: str, parameter: Parameter) -> jax.Array | ScaledTensor:
+    # Flax would compare the parameter's shape with that of a frozen kernel's codes.
+    if isinstance(frozen := layer.get_variable("params", name), ScaledTensor):
+        parameter.check_frozen(layer._title, name, frozen)
+        return frozen
+    init = nn.with_logical_partitioning(parameter.init, parameter.names)
+    return jnp.asarray(layer.param(name, init, parameter.shape, layer.param_dtype))
 
 
 def _dropout_key(layer: Any, deterministic: bool | None) -> jax.Array | None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from flax import nnx
+from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.flax import nnx_statistics
 from narrowbit._src.flax.linen_state import RNG_STREAM
 from narrowbit._src.flax.nnx_state import QuantizedMatmul, check_rngs
@@ -70,8 +71,15 @@ class _Layer(nnx.Module):
         def record(name: str, value: jax.Array) -> None:
             nnx_statistics.record(self, name, value, layer._statistics()[name].per_token)
 
+        params = {}
+        for name in layer._parameters(self.in_features, None):
+            params[name] = value = getattr(self, name)[...]
+            if isinstance(value, ScaledTensor):
+                # Inside shard_map, the layer holds only some of the experts.
+                layer._parameters(self.in_features, x)[name].check_frozen(layer._title, name, value)
+
         scope = Scope(
-            {name: getattr(self, name)[...] for name in layer._parameters(self.in_features, None)},
+            params,
             lambda name, groups=None: getattr(self, name).arguments(x),
             record,
             self._dropout_key,

@@ -17,10 +17,14 @@ from narrowbit._src.base.mesh import (
     spec_of,
     varying_axes,
 )
+from narrowbit._src.cast.frozen import Frozen
+from narrowbit._src.cast.matrices import Axes
+from narrowbit._src.cast.quantize import ScaledTensor
+from narrowbit._src.cast.relayout import check_fit
 from narrowbit._src.cast.tokens import Tokens
 from narrowbit._src.dense import vjp
 from narrowbit._src.dense.dot import dense, inherited_sharding
-from narrowbit._src.dense.options import Options
+from narrowbit._src.dense.options import Options, Tensor, array_type
 from narrowbit._src.dense.product import DenseProduct, OperandInfo
 from narrowbit._src.dense.vjp import Skip, Step, StepInputs, Weights
 from narrowbit._src.fused.activation import Activation, ActivationStage, activated
@@ -34,12 +38,14 @@ from narrowbit._src.fused.norm import (
 )
 from narrowbit._src.recipes.recipe import Recipe
 
+_Kernel = ArrayLike | ScaledTensor
+
 
 def layernorm_dense(
     x: ArrayLike,
     scale: ArrayLike | None,
     shift: ArrayLike | None,
-    kernel: ArrayLike | tuple[ArrayLike, ...],
+    kernel: _Kernel | tuple[_Kernel, ...],
     bias: ArrayLike | tuple[ArrayLike | None, ...] | None = None,
     *,
     recipe: Recipe | None,
@@ -84,7 +90,7 @@ def layernorm_mlp(
     x: ArrayLike,
     scale: ArrayLike | None,
     shift: ArrayLike | None,
-    kernels: Sequence[ArrayLike],
+    kernels: Sequence[_Kernel],
     biases: Sequence[ArrayLike | None] | None = None,
     *,
     activation: Activation,
@@ -177,12 +183,15 @@ def _weights(
     options: Options, name: str, x: Any, kernel: Any, bias: Any, state: Any, key: Any
 ) -> Weights:
     op = options.op
-    kernel = arguments.float_array(op, name, kernel)
+    is_frozen = isinstance(kernel, ScaledTensor)
+    kernel = kernel if is_frozen else arguments.float_array(op, name, kernel)
     if not x.shape or x.shape[-1:] != kernel.shape[:1]:
         raise ValueError(
             f"{op}: {name} has shape {kernel.shape} and its input has shape {x.shape}; the last "
             "dimension of the input must equal the first of the kernel."
         )
+    if is_frozen:
+        check_fit(op, name, kernel, Axes(kernel.shape, (0,)))
     if bias is not None:
         bias = arguments.float_array(op, f"the bias of {name}", bias)
         if bias.shape != kernel.shape[1:]:
@@ -223,14 +232,14 @@ def _with_residual(op: str, x: jax.Array, weights: Sequence[Weights], residual: 
     return only._replace(residual=residual)
 
 
-def _hidden_sharding(x: jax.Array, kernel: jax.Array) -> jax.NamedSharding | None:
+def _hidden_sharding(x: jax.Array, kernel: Tensor) -> jax.NamedSharding | None:
     """The sharding of an MLP's hidden layer, on explicit mesh axes.
 
     An axis that splits both x and the kernel gathers the tokens, as in sequence parallelism.
     """
-    if not is_sharded(x) and not is_sharded(kernel):
+    if not any(map(is_sharded, jax.tree.leaves((x, kernel)))):
         return None
-    features = explicit_spec(kernel)[1:]
+    features = explicit_spec(array_type(kernel))[1:]
     taken = sum(features, ())
     tokens = tuple(tuple(a for a in axes if a not in taken) for axes in explicit_spec(x)[:-1])
     return sharding_of(mesh_of(x, kernel), tokens + features)
@@ -263,7 +272,8 @@ def _run(
         return _quantized(of_layers, x, norm, parameters, weights, activation, skip)
 
     def multiply(index: int, x: jax.Array) -> jax.Array:
-        return dense(x, *weights[index][:2], recipe=None, out_sharding=shardings[index])
+        chosen = {"out_sharding": shardings[index], "implementation": options.implementation}
+        return dense(x, *weights[index][:2], recipe=None, **chosen)
 
     if norm is not None and parameters is not None:
         x = normalized(options.op, options.implementation, norm, x, parameters)
@@ -288,7 +298,10 @@ def _quantized(
     info = OperandInfo(True, x.dtype, varying_axes(matrices, parameters), spec_of(matrices))
     matmuls, flat = [], []
     for options, own in zip(of_layers, weights, strict=True):
-        w = own.w.reshape(tokens.shape((), own.w.shape[:1], own.w.shape[1:]))
+        if isinstance(own.w, ScaledTensor):
+            w = Frozen(own.w, Axes(own.w.shape, (0,)), rank)
+        else:
+            w = own.w.reshape(tokens.shape((), own.w.shape[:1], own.w.shape[1:]))
         residual = None if own.residual is None else tokens.matrices(own.residual, own.w.shape[1:])
         flat.append(own._replace(w=w, bias=tokens.columns(own.bias), residual=residual))
         out_spec = options.matrix_spec(rank, 0, x.ndim - 1, own.w.ndim - 1)

@@ -170,7 +170,7 @@ class Attending(Projecting, abc.ABC):
     def _project_back(
         self, scope: Scope, attended: jax.Array, residual: jax.Array | None = None
     ) -> jax.Array:
-        kernel = lax.collapse(scope.params["out_kernel"], 0, 2)
+        kernel = scope.params["out_kernel"].reshape(-1, scope.params["out_kernel"].shape[-1])
         attended = lax.collapse(attended, 2, 4)
         return project(scope, "out", attended, kernel, scope.params.get("out_bias"), residual)
 

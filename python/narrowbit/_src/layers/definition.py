@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._src.base.arguments import check_integer, float_array, float_dtype
 from narrowbit._src.base.limits import MAX_COUNT
+from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.recipes.recipe import Recipe, check_recipe
 
 Initializer = Callable[..., jax.Array]
@@ -32,6 +33,12 @@ class Parameter(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(size for _, size in self.axes)
+
+    def check_frozen(self, layer: str, name: str, tensor: ScaledTensor) -> None:
+        if not name.endswith("kernel") or name == "router_kernel":
+            raise TypeError(f"{layer}: {name} is {tensor}, but it cannot be frozen; pass an array.")
+        if tensor.shape != self.shape:
+            raise ValueError(f"{layer}: {name} is {tensor}; pass one of shape {self.shape}.")
 
 
 class Statistic(NamedTuple):
@@ -56,7 +63,8 @@ class Cache(NamedTuple):
 class Scope(NamedTuple):
     """What a framework hands to a call."""
 
-    params: Mapping[str, jax.Array]
+    params: Mapping[str, Any]
+    """Arrays. A kernel may be frozen, as a `ScaledTensor`."""
     arguments: Callable[..., dict[str, Any]]
     """`arguments(name, groups=None)` gives a matmul's `recipe`, `state` and `key` keywords."""
     record: Callable[[str, jax.Array], None]

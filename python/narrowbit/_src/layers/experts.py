@@ -10,6 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._src.base.arguments import check_flag, check_integer, float_array
 from narrowbit._src.base.limits import MAX_COUNT
+from narrowbit._src.cast.quantize import ScaledTensor
+from narrowbit._src.cast.relayout import as_experts
 from narrowbit._src.layers.definition import (
     Initializer,
     Parameter,
@@ -178,8 +180,10 @@ class MoE(Quantized):
             return Projection(scope.params[f"{name}_kernel"], scope.params.get(f"{name}_bias"))
 
         def projection(name: str) -> Projection:
-            kernel, offsets, *_ = jax.tree.map(lambda p: p.astype(dtype), parameters(name))
-            arguments = scope.arguments(name, len(kernel) if name in _ROUTED else None)
+            kernel, offsets = (p if p is None else p.astype(dtype) for p in parameters(name)[:2])
+            if isinstance(kernel, ScaledTensor) and name in _ROUTED:
+                kernel = as_experts(OP, f"{name}_kernel", kernel)
+            arguments = scope.arguments(name, kernel.shape[0] if name in _ROUTED else None)
             return Projection(kernel, offsets, arguments["state"], arguments["key"])
 
         weights = Weights(parameters("router"), *map(projection, _ROUTED))

@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from narrowbit._src.base.mesh import resharded, spec_of, with_automatic_axes
+from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.fused.norm import layernorm
 from narrowbit._src.fused.rotary import rotated
 from narrowbit._src.layers.attending import Attending, Tokens
@@ -154,7 +155,10 @@ class LatentAttention(Attending):
         """Applies `kv_up_kernel` to the queries and to the result, in place of every latent."""
         batch, length, heads, features = query.shape
         scale = features**-0.5 if self.softmax_scale is None else self.softmax_scale
-        kernel = scope.params["kv_up_kernel"].astype(query.dtype)
+        kernel = scope.params["kv_up_kernel"]
+        if isinstance(kernel, ScaledTensor):  # One of the two products runs across its blocks.
+            kernel = kernel.dequantize()
+        kernel = kernel.astype(query.dtype)
         to_keys, to_values = jnp.split(kernel, [self.head_features], axis=2)
         plain, turned = jnp.split(query, [self.head_features], axis=3)
         query = jnp.concatenate([jnp.einsum("bqhf,rhf->bqhr", plain, to_keys), turned], axis=3)

@@ -19,7 +19,10 @@ from narrowbit._src.base.mesh import (
     with_automatic_axes,
 )
 from narrowbit._src.cast.copies import RandomBits
-from narrowbit._src.dense.options import Options
+from narrowbit._src.cast.frozen import Frozen
+from narrowbit._src.cast.matrices import Axes
+from narrowbit._src.cast.quantize import ScaledTensor
+from narrowbit._src.dense.options import Options, Tensor
 from narrowbit._src.dense.product import DenseProduct, OperandInfo
 from narrowbit._src.loss.chunks import LARGEST_WEIGHT, LossOperands
 from narrowbit._src.loss.op import LinearCrossEntropy
@@ -34,7 +37,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 def linear_cross_entropy(
     x: ArrayLike,
-    kernel: ArrayLike,
+    kernel: ArrayLike | ScaledTensor,
     labels: ArrayLike,
     *,
     weights: ArrayLike | None = None,
@@ -53,7 +56,7 @@ def linear_cross_entropy(
 
     Args:
         x: [..., width], in bfloat16, float16 or float32.
-        kernel: [width, vocabulary], likewise.
+        kernel: [width, vocabulary], likewise. A ScaledTensor is used as it is.
         labels: [...], integers. A token with a negative one is ignored, and one past the
             vocabulary has the loss NaN.
         weights: [...], which multiply the tokens' losses.
@@ -92,7 +95,7 @@ def cross_entropy(
     options: Options,
     formula: Formula,
     x: ArrayLike,
-    kernel: ArrayLike,
+    kernel: ArrayLike | ScaledTensor,
     labels: ArrayLike,
     weights: ArrayLike | None,
     reduction: str,
@@ -102,22 +105,23 @@ def cross_entropy(
     op = options.op
     arguments.check_choice(op, "reduction", reduction, ("mean", "sum", "none"))
     arguments.check_flag(op, "transposed", transposed)
-    x, kernel = arguments.float_array(op, "x", x), arguments.float_array(op, "kernel", kernel)
+    x = arguments.float_array(op, "x", x)
+    if not isinstance(kernel, ScaledTensor):
+        kernel = arguments.float_array(op, "kernel", kernel)
     labels = _checked_labels(op, labels, x, _vocabulary(op, x, kernel, transposed))
     is_counted = labels >= 0
     weights = jnp.where(is_counted, _checked_weights(op, weights, x), np.float32(0))
     # Whatever an ignored token holds, even NaN, must reach no scale and no gradient.
     x = jnp.where(is_counted[..., None], x, jnp.zeros((), x.dtype))
 
-    own = options.weights(kernel, None)
-    axes = varying_axes(x, kernel, weights, own.state, own.random)
-    random = own.random and own.random.of_shard(varying_axes(x, kernel))
-    # Copies, which are free under jit: custom gradients fail on a NumPy array that vmap maps.
-    x, kernel, labels, weights, random = varying_along(
-        axes, (x, jnp.array(kernel), labels, weights, random)
-    )
-    inputs = _Inputs(x, kernel, labels, jax.tree.map(gathered, own.state), random)
-    loss = _loss_op(options, formula, x, kernel, transposed)
+    # A copy, which is free under jit: custom gradients fail on a NumPy array that vmap maps.
+    w = _frozen(op, kernel, transposed) if isinstance(kernel, ScaledTensor) else jnp.array(kernel)
+    own = options.weights(w, None)
+    axes = varying_axes(x, w, weights, own.state, own.random)
+    random = own.random and own.random.of_shard(varying_axes(x, w))
+    x, w, labels, weights, random = varying_along(axes, (x, w, labels, weights, random))
+    inputs = _Inputs(x, w, labels, jax.tree.map(gathered, own.state), random)
+    loss = _loss_op(options, formula, x, w, transposed)
     if reduction == "none":
         return jnp.multiply(_token_losses(loss, inputs), weights)
     total = _weighted_sum(loss, inputs, weights)
@@ -127,7 +131,14 @@ def cross_entropy(
     return total / jnp.where(is_empty, 1, weights.sum()) * jnp.where(is_empty, 0, 1)
 
 
-def _vocabulary(op: str, x: jax.Array, kernel: jax.Array, transposed: bool) -> int:
+def _frozen(op: str, kernel: ScaledTensor, transposed: bool) -> Frozen:
+    """In the spread form, whose classes a mesh can split."""
+    if kernel.hadamard:
+        raise ValueError(f"{op}: kernel is {kernel}; quantize it without the Hadamard transform.")
+    return Frozen.of(op, "kernel", kernel, Axes(kernel.shape, (int(transposed),)), rank=1)
+
+
+def _vocabulary(op: str, x: jax.Array, kernel: Tensor, transposed: bool) -> int:
     if not x.ndim or not x.shape[-1]:
         raise ValueError(f"{op}: x has shape {x.shape}; pass [..., width], with a width above 0.")
     shape = kernel.shape[::-1] if transposed else kernel.shape
@@ -172,7 +183,7 @@ def _checked_weights(op: str, weights: ArrayLike | None, x: jax.Array) -> ArrayL
 
 
 def _loss_op(
-    options: Options, formula: Formula, x: jax.Array, kernel: jax.Array, transposed: bool
+    options: Options, formula: Formula, x: jax.Array, kernel: jax.Array | Frozen, transposed: bool
 ) -> LinearCrossEntropy:
     settings = options.settings(
         DenseProduct(),
@@ -184,19 +195,21 @@ def _loss_op(
     # Sums in float32 would take a tenth of the time, for digits that a quantized product lacks.
     is_short = resolve(options.recipe).dy_for_dw.quantizer and x.dtype == jnp.bfloat16
     share = OperandInfo(bool(transposed), x.dtype if is_short else _FLOAT32)
+    is_frozen = isinstance(kernel, Frozen)
     return LinearCrossEntropy(
         caller=options.op,
         implementation=options.implementation,
-        settings=dataclasses.replace(settings, w=share),
+        settings=dataclasses.replace(settings, w=OperandInfo(True, None) if is_frozen else share),
         formula=formula,
-        wanted=("amaxes", "dw", "dx", "losses"),
+        wanted=("amaxes", "dx", "losses") if is_frozen else ("amaxes", "dw", "dx", "losses"),
         precision=jax.config.values["jax_default_matmul_precision"],
     )
 
 
 class _Inputs(NamedTuple):
     x: jax.Array
-    kernel: jax.Array
+    kernel: Any
+    """An array, or a `Frozen`."""
     labels: jax.Array
     state: State | None
     random: RandomBits | None
@@ -206,13 +219,16 @@ def _run(op: LinearCrossEntropy, inputs: _Inputs, weights: jax.Array) -> Named:
     """The op's results, and the "factor" that turns its gradients into those for `weights`."""
     x, kernel, labels, state, random = inputs
     recipe = op.settings.recipe
-    if not resolve(recipe).w_for_y.quantizer and not resolve(recipe).w_for_dx.quantizer:
+    if isinstance(kernel, Frozen):
+        kernel, weights = kernel.matrices(weights, is_backward="dx" in op.wanted)
+    elif not resolve(recipe).w_for_y.quantizer and not resolve(recipe).w_for_dx.quantizer:
         kernel = kernel.astype(x.dtype)  # Once, and before any mesh gathers it.
     largest = jnp.where(jnp.isfinite(weights), abs(weights), 0).max(initial=0)
     largest = jnp.where(largest > 0, largest, 1)
     amaxes = None if state is None else amaxes_in_use(recipe, state)
     operands = LossOperands(x, kernel, labels, weights / largest * LARGEST_WEIGHT, amaxes, random)
-    specs = {"losses": spec_of(labels), "dx": spec_of(x), "dw": spec_of(kernel)}
+    specs = {"losses": spec_of(labels), "dx": spec_of(x)}
+    specs |= {"dw": spec_of(kernel)} if "dw" in op.wanted else {}
     results: Named = with_automatic_axes(
         op, operands, out_sharding=lambda: {name: specs.get(name) for name in op.results(operands)}
     )
@@ -224,8 +240,10 @@ def _gradients(op: LinearCrossEntropy, inputs: _Inputs, results: Named, factor: 
     if state is not None:
         in_use = amaxes_in_use(op.settings.recipe, state)
         state = next_state(state, in_use, (*jnp.unstack(results["amaxes"]), None))
-    dx, dw = (results[name] * (factor * results["factor"]) for name in ("dx", "dw"))
-    return _Inputs(dx.astype(inputs.x.dtype), dw.astype(inputs.kernel.dtype), None, state, None)  # type: ignore[arg-type]
+    factor = factor * results["factor"]
+    dx = (results["dx"] * factor).astype(inputs.x.dtype)
+    dw = (results["dw"] * factor).astype(inputs.kernel.dtype) if "dw" in results else None
+    return _Inputs(dx, dw, None, state, None)  # type: ignore[arg-type]
 
 
 def _losses(op: LinearCrossEntropy, inputs: _Inputs) -> jax.Array:

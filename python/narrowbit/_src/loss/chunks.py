@@ -13,6 +13,7 @@ from narrowbit._src.cast.caster import CastRequest
 from narrowbit._src.cast.copies import DIRECTIONS, RandomBits
 from narrowbit._src.dense.product import Factors, MatmulSettings
 from narrowbit._src.formats.packed import TILE, ceil_div, pad_to, round_up
+from narrowbit._src.formats.spread import Spread, packed
 from narrowbit._src.loss.copies import Copies, gradient_cell
 from narrowbit._src.loss.rows import (
     CrossEntropy,
@@ -37,7 +38,8 @@ _CLASS_MULTIPLE = 64
 
 class LossOperands(NamedTuple):
     x: jax.Array
-    kernel: jax.Array
+    kernel: jax.Array | Spread
+    """A frozen one is [1, vocabulary, width]."""
     labels: jax.Array
     weights: jax.Array
     """The factors of the tokens' gradients, at most `LARGEST_WEIGHT`."""
@@ -118,16 +120,21 @@ class Loop:
         )
         # Reverses pairs of (vocabulary, width), unless the kernel is transposed.
         self.order = order = 1 if settings.w.depth_last else -1
-        classes = kernel.shape[::order][0]
-        columns = round_up(classes, _CLASS_MULTIPLE)
+        classes = kernel.shape[-2:][::order][0]
+        columns = classes if isinstance(kernel, Spread) else round_up(classes, _CLASS_MULTIPLE)
         self.classes = place.first_class + jnp.arange(columns, dtype=jnp.int32)
         self.formula = dataclasses.replace(
             formula, padding=columns - classes, other_classes=place.other_classes
         )
         features = jnp.arange(width, dtype=jnp.int32)
         self.x = self._cast(Role.X, padded(x, 0, width), self.tokens.ravel(), features)
-        kernel = pad_to(kernel[None], *(columns, width)[::order])
-        self.w = self._cast(Role.W, kernel, *(self.classes, features)[::order])
+        if isinstance(kernel, Spread):
+            values = settings.caster.values(stored := packed(kernel))
+            for_dx = self._cast(Role.W, values, self.classes, features, is_frozen=True)
+            self.w = Copies(values.astype(settings.common_dtype(x, stored)), for_dx.casts | {"rowwise": stored})
+        else:
+            kernel = pad_to(kernel[None], *(columns, width)[::order])
+            self.w = self._cast(Role.W, kernel, *(self.classes, features)[::order])
 
     def run(self, wanted: tuple[str, ...], unrolls: bool) -> Named:
         """The `wanted` results of `LinearCrossEntropy`, before any sum over devices."""
@@ -146,7 +153,14 @@ class Loop:
             results["dw"] = lax.slice(dw[0], (0, 0), kernel.shape)
         return {name: results[name] for name in wanted}
 
-    def _cast(self, role: Role, matrix: jax.Array, rows: jax.Array, columns: jax.Array) -> Copies:
+    def _cast(
+        self,
+        role: Role,
+        matrix: jax.Array,
+        rows: jax.Array,
+        columns: jax.Array,
+        is_frozen: bool = False,
+    ) -> Copies:
         """Casts x or the kernel, with the tensor scales of all shards."""
         amaxes, is_x = self.operands.delayed_amaxes, role == Role.X
         rowwise, columnwise = resolve(self.settings.recipe).cells(role)[
@@ -154,7 +168,7 @@ class Loop:
         ]
         request = CastRequest(
             matrix,
-            rowwise,
+            None if is_frozen else rowwise,
             columnwise,
             delayed_amax=None if amaxes is None else amaxes[role],
             random=self.operands.random,

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 
 from narrowbit._src.base.dimensions import Dimensions, Shard
 from narrowbit._src.dense.product import MatmulSettings
+from narrowbit._src.formats.spread import Spread, indivisible_block, shard_limits
 from narrowbit._src.loss import chunks
 from narrowbit._src.loss.chunks import LossOperands, Place
 from narrowbit._src.loss.rows import Formula
 from narrowbit._src.runtime.device import Device
 from narrowbit._src.runtime.kernels import Kernel
-from narrowbit._src.runtime.matrix_op import Part
+from narrowbit._src.runtime.matrix_op import Part, leaf_labels
 from narrowbit._src.runtime.op import Op, lane_by_lane
 from narrowbit._src.runtime.operands import Named
 
@@ -50,15 +51,23 @@ class LinearCrossEntropy(Op[LossOperands]):
     def dimensions(self, operands: LossOperands) -> Dimensions:
         tokens = " ".join(f"token{axis}" for axis in range(operands.labels.ndim))
         x, kernel = f"{tokens} -", "class -" if self.settings.w.depth_last else "- class"
+        of_kernel, limits = kernel, {}
+        if isinstance(frozen := operands.kernel, Spread):
+            of_kernel = leaf_labels(frozen, ["-", "class", "-"])
+            [limits["class"]] = shard_limits(frozen.shape[1:2], indivisible_block(frozen.layout)[0])
         return Dimensions(
-            {"x": x, "kernel": kernel, "labels": tokens, "weights": tokens},
+            {"x": x, "kernel": of_kernel, "labels": tokens, "weights": tokens},
             {"losses": tokens, "dx": x, "dw": kernel},
             reductions={"dx": "sum", "dw": "sum"},
+            limits=limits,
         )
 
     def on_shard(self, shard: Shard, operands: LossOperands) -> Named:
         tokens = Part(shard, {"token": operands.labels.shape})
-        classes = operands.kernel.shape[0 if self.settings.w.depth_last else 1]
+        if isinstance(frozen := operands.kernel, Spread):
+            own = 1, frozen.shape[1] // shard.count("class"), frozen.shape[2]
+            operands = operands._replace(kernel=frozen.with_extents(own))
+        classes = operands.kernel.shape[-2 if self.settings.w.depth_last else -1]
         place = Place(
             tokens.indices("token"),
             first_class=shard.index("class") * classes,

@@ -115,7 +115,7 @@ def shared_expert(
 def _checked(recipe: Recipe | None, *projections: Projection) -> Iterator[Projection]:
     """Checks the states ahead of the matmuls, which gives a shared one a type that can be split."""
     for each in projections:
-        yield each._replace(state=checked_state(OP, recipe, each.state, len(each.kernel)))
+        yield each._replace(state=checked_state(OP, recipe, each.state, each.kernel.shape[0]))
 
 
 def _specs(shards: Shards) -> tuple[Any, Projection, Any]:

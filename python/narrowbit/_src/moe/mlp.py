@@ -93,7 +93,8 @@ class Experts:
         if not shards.is_manual:
             state = counted_once(state, shards.replicas(mesh_of(like)))
         options = Options(OP, self.recipe, state, key, shards.data_axes, None)
-        settings, weights = ragged_matmul(options, like, lax.collapse(kernel, 2), self._groups)
+        matrices = kernel.reshape(*kernel.shape[:2], -1)
+        settings, weights = ragged_matmul(options, like, matrices, self._groups)
         if weights.random and rows.origins is not None:
             first_expert = jnp.asarray(rows.first_expert, jnp.uint32)
             random = RandomBits(weights.random.seed, rows.origins, first_expert)

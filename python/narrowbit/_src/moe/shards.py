@@ -88,13 +88,13 @@ def find_shards(
     return Shards(data, expert_axis, count, along_experts, bool(manual), exchange)
 
 
-def shown_by(x: jax.Array, kernels: Sequence[jax.Array]) -> Shards:
+def shown_by(x: jax.Array, kernels: Sequence[Any]) -> Shards:
     """The shards of a block that names no axis: explicit axes that split the batch are data axes.
 
     No axis is used if another one splits the kernels, since `in_shards` would gather them.
     """
     mesh, axes = mesh_of(x), explicit_spec(x)[0] if x.ndim > 1 else ()
-    of_kernels = {axis for kernel in kernels for part in explicit_spec(kernel) for axis in part}
+    of_kernels = {a for leaf in jax.tree.leaves(kernels) for a in sum(explicit_spec(leaf), ())}
     if not axes or mesh.manual_axes or not of_kernels.issubset(axes):
         return Shards()
     return Shards(axes, count=math.prod(mesh.shape[axis] for axis in axes), is_manual=False)

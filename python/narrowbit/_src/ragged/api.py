@@ -1,7 +1,6 @@
 """`ragged_dot`, and the checks of its arguments."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +11,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._src.base import arguments, limits
 from narrowbit._src.base.mesh import is_partitioned, mesh_of, spec_of
-from narrowbit._src.cast.caster import Operand
+from narrowbit._src.cast.frozen import Frozen
 from narrowbit._src.cast.matrices import Axes, spread_rank
 from narrowbit._src.cast.quantize import ScaledTensor
-from narrowbit._src.cast.relayout import relayout
+from narrowbit._src.cast.relayout import as_experts
 from narrowbit._src.dense import vjp
 from narrowbit._src.dense.options import Options, Tensor, promoted_dtype
 from narrowbit._src.dense.product import MatmulSettings, OperandInfo
 from narrowbit._src.formats.groups import Groups
-from narrowbit._src.formats.packed import Packed
-from narrowbit._src.formats.spread import spread
 from narrowbit._src.ragged.product import RaggedProduct
 from narrowbit._src.ragged.split_product import SplitRaggedProduct
 from narrowbit._src.recipes.recipe import Recipe
@@ -84,7 +81,7 @@ def ragged_matmul(
 ) -> tuple[MatmulSettings, vjp.Weights]:
     """What dense/vjp.py takes to run `ragged_dot`. Of `lhs`, only dtype and sharding count."""
     common, rank = promoted_dtype(lhs, rhs), spread_rank((lhs, rhs))
-    out_spec, w = options.matrix_spec(rank, 0, 1, 1), _weights(rhs, rank)
+    out_spec, w = options.matrix_spec(rank, 0, 1, 1), _weights(options.op, rhs, rank)
     product = SplitRaggedProduct() if _may_be_split(lhs, w, out_spec) else RaggedProduct()
     weights = options.weights(w, None, groups)
     settings = options.settings(
@@ -99,7 +96,7 @@ def ragged_matmul(
     return settings, weights
 
 
-def _may_be_split(lhs: jax.Array, weights: Operand, out_spec: Any) -> bool:
+def _may_be_split(lhs: jax.Array, weights: Any, out_spec: Any) -> bool:
     """Whether a mesh may split the rows or the experts. Only explicit axes show that in types."""
     mesh = mesh_of(lhs, weights)
     if not is_partitioned(mesh):
@@ -142,15 +139,8 @@ def _checked_groups(sizes: Any, rhs_shape: tuple[int, ...], rows: int) -> Groups
     return Groups(jnp.asarray(sizes.astype(np.int32)), rows)
 
 
-def _weights(rhs: Tensor, rank: int | None) -> Operand:
+def _weights(op: str, rhs: Tensor, rank: int | None) -> jax.Array | Frozen:
     """`rhs` as [groups, 1, in, out], so that each expert is a batch of one matrix."""
     if not isinstance(rhs, ScaledTensor):
         return rhs[:, None]
-    if len(rhs._lanes) == 1:
-        each = functools.partial(relayout, _OP, "rhs", axes=Axes(rhs.shape[1:], (0,)), rank=rank)
-        return jax.vmap(each)(rhs)
-    whole = relayout(_OP, "rhs", rhs, Axes(rhs.shape, (1,), (0,)), None)
-    codes, scales = jax.tree.map(lambda leaf: leaf[:, None], (whole.codes, whole.scales))
-    tensor_scales = jax.tree.map(lambda leaf: jnp.full(len(codes), leaf), whole.tensor_scale)
-    experts = Packed(whole.layout, codes, scales, tensor_scales)
-    return experts if rank is None else spread(experts, experts.shape[1:])
+    return Frozen(as_experts(op, "rhs", rhs), Axes(rhs.shape[1:], (0,)), rank)

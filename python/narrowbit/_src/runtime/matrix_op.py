@@ -110,7 +110,7 @@ def _labels(rank: int, *roles: str) -> list[str]:
     return ["-" if role == "-" else f"{role}{axis}" for role in roles for axis in range(rank)]
 
 
-def _leaf_labels(x: Any, labels: list[str]) -> Any:
+def leaf_labels(x: Any, labels: list[str]) -> Any:
     texts = jax.tree.map(lambda _: " ".join(labels), x)
     if isinstance(x, Spread) and x.tensor_scale is not None:
         return dataclasses.replace(texts, tensor_scale="")
@@ -180,7 +180,7 @@ class SpreadOp(Op[Operands]):
             limits |= zip(_labels(self.rank, role), shard_limits(group, blocks[role]), strict=True)
         limits |= {f"columns{axis}": 1 for axis in self.op.whole_columns(self.rank, operands)}
         of_operands, of_results = (
-            {name: _leaf_labels(x, _labels(self.rank, *own)) for name, x, own in side}
+            {name: leaf_labels(x, _labels(self.rank, *own)) for name, x, own in side}
             for side in sides
         )
         return Dimensions(of_operands, of_results, roles.reductions, limits)

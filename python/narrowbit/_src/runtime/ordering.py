@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
@@ -13,6 +14,8 @@ Then = TypeVar("Then")
 
 _barrier = core.Primitive("narrowbit_ordered")
 _barrier.multiple_results = True
+_delay = core.Primitive("narrowbit_delayed")
+_delay.multiple_results = True
 
 
 def ordered(first: First, then: Then) -> tuple[First, Then]:
@@ -24,6 +27,30 @@ def ordered(first: First, then: Then) -> tuple[First, Then]:
     leaves, tree = jax.tree.flatten((first, then))
     first, then = jax.tree.unflatten(tree, _barrier.bind(*leaves))
     return first, then
+
+
+def delayed(first: First, small: jax.Array, on_every_platform: bool) -> tuple[First, jax.Array]:
+    """`ordered` for a small array, in a way that holds on a CPU too, which ignores barriers.
+
+    Without `on_every_platform` it holds only there: a CPU's scheduler starts on all that it can,
+    whatever memory that takes.
+    """
+    leaves, tree = jax.tree.flatten(first)
+    leaves[0], small = _delay.bind(leaves[0], small, on_every_platform=on_every_platform)
+    return jax.tree.unflatten(tree, leaves), small
+
+
+def _by_barrier(first: jax.Array, small: jax.Array, on_every_platform: bool) -> Any:
+    return jax.lax.optimization_barrier((first, small)) if on_every_platform else (first, small)
+
+
+def _by_reading(first: jax.Array, small: jax.Array, on_every_platform: bool) -> Any:
+    """Selects on an element of `first`, by a condition that XLA does not know to be false."""
+    if not first.size:
+        return first, small
+    element = first[(slice(1),) * first.ndim].astype(jnp.float32)
+    never = ((element < 0) & (element > 0)).any()
+    return first, jnp.where(never, jnp.zeros((), small.dtype), small)
 
 
 def _drop_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
@@ -39,3 +66,9 @@ _barrier.def_abstract_eval(lambda *avals: avals)
 batching.primitive_batchers[_barrier] = lambda leaves, axes: (_barrier.bind(*leaves), axes)
 mlir.register_lowering(_barrier, mlir.lower_fun(lambda *x: jax.lax.optimization_barrier(x)))
 compat.register_dead_code_rule(_barrier, _drop_unused)
+
+_delay.def_impl(lambda *pair, **_: pair)
+_delay.def_abstract_eval(lambda *avals, **_: avals)
+batching.primitive_batchers[_delay] = lambda pair, axes, **flag: (_delay.bind(*pair, **flag), axes)
+mlir.register_lowering(_delay, mlir.lower_fun(_by_barrier))
+mlir.register_lowering(_delay, mlir.lower_fun(_by_reading), platform="cpu")

@@ -1,0 +1,1 @@
+"""Parameter trees whose kernels are quantized once: freezing, and the stored form."""

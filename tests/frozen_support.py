@@ -1,0 +1,51 @@
+"""What the tests of frozen weights share."""
+
+import jax
+import numpy as np
+
+import narrowbit as nb
+
+
+def is_frozen(node):
+    return isinstance(node, nb.ScaledTensor)
+
+
+def frozen_paths(tree):
+    located = jax.tree.leaves_with_path(tree, is_frozen)
+    texts = (
+        jax.tree_util.keystr(keys, simple=True, separator="/") for keys, x in located if is_frozen(x)
+    )
+    return sorted(text.removesuffix("/value") for text in texts)
+
+
+def value_and_input_grad(apply):
+    """(params, x) -> (y, dx), for a cotangent that differs from element to element."""
+
+    def both(params, x):
+        y, pullback = jax.vjp(lambda x: apply(params, x), x)
+        return y, *pullback(jax.numpy.cos(y) + 0.5)
+
+    return both
+
+
+def assert_close(actual, expected, bound=1e-5):
+    """float32 results that differ by the order of their sums alone."""
+    for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        tolerance = bound * np.abs(np.asarray(other)).max()
+        np.testing.assert_allclose(one, other, rtol=0, atol=tolerance, strict=True)
+
+
+def assert_as_thawed(apply, frozen, x, plain=None):
+    """`apply` over frozen kernels gives what `plain` does over their values, and so does dx."""
+
+    @jax.jit
+    def both(frozen, x):
+        thawed = nb.frozen.thaw(frozen)
+        return value_and_input_grad(apply)(frozen, x), value_and_input_grad(plain or apply)(thawed, x)
+
+    assert_close(*both(frozen, x))
+
+
+def casts_in(function, *args):
+    """The lines of `explain` that quantize or dequantize."""
+    return [line for line in nb.explain(function, *args).splitlines() if "quantize " in line]
