@@ -46,6 +46,14 @@ def assert_as_thawed(apply, frozen, x, plain=None):
     assert_close(*both(frozen, x))
 
 
-def casts_in(function, *args):
-    """The lines of `explain` that quantize or dequantize."""
-    return [line for line in nb.explain(function, *args).splitlines() if "quantize " in line]
+def wide_copies(apply, shapes, format="mxfp8_e4m3"):
+    """The memory that both passes need besides their arguments, in float32 matrices of 512 x 512."""
+    params = jax.tree.map(
+        lambda shape: jax.ShapeDtypeStruct(shape, np.float32),
+        shapes,
+        is_leaf=lambda node: isinstance(node, tuple),
+    )
+    frozen = jax.eval_shape(lambda params: nb.freeze(params, format), params)
+    x = jax.ShapeDtypeStruct((2, 512), np.float32)
+    compiled = jax.jit(value_and_input_grad(apply)).lower(frozen, x).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / (4 * 512 * 512)

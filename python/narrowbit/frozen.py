@@ -1,5 +1,6 @@
 """Functions of parameter trees that hold frozen kernels, as `nb.freeze` gives them."""
 
-from narrowbit._src.frozen.freeze import merge, split, thaw
+from narrowbit._src.frozen.stored import from_arrays, to_arrays
+from narrowbit._src.frozen.trees import merge, place, split, thaw
 
-__all__ = ["merge", "split", "thaw"]
+__all__ = ["from_arrays", "merge", "place", "split", "thaw", "to_arrays"]

@@ -41,7 +41,20 @@ def resharded(x: jax.Array, spec: Any) -> Any:
 
 
 def explicit_spec(x: Any) -> Spec:
-    return tuple((axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in spec_of(x))
+    return full_spec(spec_of(x), len(spec_of(x)))
+
+
+def full_spec(spec: Any, ndim: int) -> Spec:
+    """The mesh axes that a PartitionSpec gives to each dimension."""
+    entries = *spec, *[None] * (ndim - len(spec))
+    return tuple((axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in entries)
+
+
+def explicitly_split(x: jax.Array, spec: Any) -> jax.Array:
+    """`x`, split along those axes of `spec` that are explicit."""
+    explicit = mesh_of(x).explicit_axes
+    kept = (tuple(a for a in axes if a in explicit) or None for axes in full_spec(spec, x.ndim))
+    return cast(jax.Array, resharded(x, jax.P(*kept)))
 
 
 def sharding_of(mesh: AbstractMesh, spec: Spec) -> jax.NamedSharding:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 
 from narrowbit._src.base.mesh import varying_along, varying_axes
 from narrowbit._src.cast.matrices import Axes
@@ -48,3 +49,20 @@ class Frozen:
         name = "scales" if matrices.tensor_scale is None else "tensor_scale"
         other, scales = delayed(other, getattr(matrices, name), on_every_platform=is_backward)
         return dataclasses.replace(matrices, **{name: scales}), other
+
+
+def refuse_training(name: str, tensor: ScaledTensor) -> None:
+    """Raises if a gradient with respect to the tensor is being taken, now or by a later transform.
+
+    That of its scales would be zero, and weight decay would then shrink them unnoticed.
+    """
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(
+            f"narrowbit: {name} is frozen, but its gradient is asked for. Differentiate and "
+            "optimize only the trainable part: see nb.frozen.split."
+        )
+
+    probe = jax.custom_jvp(lambda *scales: scales)
+    probe.defjvp(refuse)
+    probe(*(leaf for leaf in jax.tree.leaves(tensor) if leaf.dtype == jnp.float32))

@@ -237,6 +237,10 @@ def is_scaled(node: object) -> TypeGuard[ScaledTensor]:
     return isinstance(node, ScaledTensor)
 
 
+def has_scaled(tree: Any) -> bool:
+    return any(map(is_scaled, jax.tree.leaves(tree, is_scaled)))
+
+
 def quantize(
     x: ArrayLike,
     format: str,

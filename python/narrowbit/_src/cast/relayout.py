@@ -19,8 +19,6 @@ def obstacle_to(tensor: ScaledTensor, axes: Axes) -> str | None:
         return "it is a stack of tensors from vmap or scan; map over it, or quantize the whole"
     if axes == own:
         return None
-    if axes.contracting == own.contracting and len(own.contracting) > 1:
-        return "its blocks span several axes, which rules out batch axes; pass the array"
     if layout.format.is_per_tensor and not layout.hadamard:
         return None
     height = layout.format.block_or_element[0]
@@ -36,6 +34,12 @@ def obstacle_to(tensor: ScaledTensor, axes: Axes) -> str | None:
         f"it was quantized along {along} and is contracted along "
         f"{axes.contracting}; quantize it along the one contracted axis, or pass the array"
     )
+
+
+def lane_type(tensor: ScaledTensor) -> ScaledTensor:
+    """One tensor of a stack, with shapes for leaves."""
+    lanes = len(tensor._lanes)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[lanes:], x.dtype), tensor)  # type: ignore[no-any-return]
 
 
 def check_fit(op: str, name: str, tensor: ScaledTensor, axes: Axes) -> None:
@@ -67,8 +71,7 @@ def stacked(tensor: ScaledTensor, axes: Axes) -> ScaledTensor:
 def as_experts(op: str, name: str, tensor: ScaledTensor) -> ScaledTensor:
     """A tensor of [experts, in, *out] with a lane for each expert, checked for that contraction."""
     if len(tensor._lanes) == 1:
-        lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tensor)
-        check_fit(op, name, lane, Axes(lane.shape, (0,)))
+        check_fit(op, name, lane_type(tensor), Axes(tensor.shape[1:], (0,)))
         return tensor
     check_fit(op, name, tensor, axes := Axes(tensor.shape, (1,), (0,)))
     return stacked(tensor, axes)
@@ -80,9 +83,12 @@ def _rearranged(tensor: ScaledTensor, axes: Axes) -> Packed:
     new = dataclasses.replace(old, rows=axes.size(axes.free), columns=axes.size(axes.contracting))
 
     def rearranged(matrices: jax.Array) -> jax.Array:
-        array = tensor._oriented(matrices[:, : old.rows])
-        target = dataclasses.replace(axes, shape=array.shape)
-        return target.matrices(array) if target.depth_last else target.matrices(array).mT
+        if same_axis:  # Only whole rows move.
+            rows = matrices[0, : old.rows].reshape(*own.extents(own.free), matrices.shape[-1])
+            rows = rows.transpose(*map(own.free.index, axes.batch + axes.free), len(own.free))
+            return rows.reshape(axes.size(axes.batch), new.rows, matrices.shape[-1])
+        array = axes.matrices(tensor._oriented(matrices[:, : old.rows]))
+        return array if axes.depth_last else array.mT
 
     # Along the same axis the padding goes too, since the Hadamard transform spreads into it.
     codes = old.unpack_codes(stored.codes)

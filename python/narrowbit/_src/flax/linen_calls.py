@@ -28,7 +28,7 @@ def call(name: str, method: _Method, module: nn.Module, /, *args: Any, **kwargs:
     region = region_of(module)
     if region and region.is_traced:
         return method(module, *args, **kwargs)
-    if region and not quantizers(region.plan.recipe):
+    if region and region.is_idle:
         # The mark keeps the recipe of an enclosing model away.
         with scopes.marked(NO_RECIPE):
             return method(module, *args, **kwargs)
@@ -40,10 +40,11 @@ def call(name: str, method: _Method, module: nn.Module, /, *args: Any, **kwargs:
             with _untraced(region, (module.path, name)):
                 return method(module, *args, **kwargs)
 
-        def traced(method: _Method) -> Any:
-            is_whole_model = (module.path, name) == (region.root, "__call__")
+        def traced(method: _Method, own_weights: frozenset[Path] | None) -> Any:
+            is_root_call = (module.path, name) == (region.root, "__call__")
+            is_whole_model = is_root_call and bool(quantizers(region.plan.recipe))
             flags = {FLAG: Region(region.plan, region.root, region.tap, is_traced=True)}
-            transform = functools.partial(_transform, module, region, is_whole_model)
+            transform = functools.partial(_transform, module, region, is_whole_model, own_weights)
             return compat.lift_linen_call(transform, method, flags, (module, args, kwargs))
 
         return selection.traced_if_possible(name, method, (args, kwargs), traced, plain)
@@ -52,7 +53,7 @@ def call(name: str, method: _Method, module: nn.Module, /, *args: Any, **kwargs:
 def _interceptor(following: _Method, args: Any, kwargs: Any, context: InterceptorContext) -> Any:
     module, name = context.module, context.method_name
     region = region_of(module)
-    if region is None or not quantizers(region.plan.recipe):
+    if region is None or region.is_idle:
         return following(*args, **kwargs)
     if _starts_a_trace(module, region, name):
         # An untraced method has made this module, whose class is therefore the plain one.
@@ -85,6 +86,7 @@ def _transform(
     module: nn.Module,
     region: Region,
     is_whole_model: bool,
+    own_weights: frozenset[Path] | None,
     pure: Callable[..., Any],
     roots: list[Path],
     variables: Any,
@@ -116,5 +118,5 @@ def _transform(
 
     parameters = [parameter(*x) for x in jax.tree.leaves_with_path(variables) if is_array(x[1])]
     parameters += [None] * len(Arrays.of(keys).values)
-    program = Program.trace(lambda arrays: pure(*arrays), (variables, keys), parameters)
+    program = Program.trace(lambda arrays: pure(*arrays), (variables, keys), parameters, own_weights)
     return selection.run(program, is_whole_model, state_of, key, region.tap)

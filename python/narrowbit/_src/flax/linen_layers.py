@@ -16,7 +16,7 @@ from narrowbit._src.flax.linen_state import COLLECTION
 from narrowbit._src.flax.selection import Plan, Tap
 from narrowbit._src.flax.stock_attention import linen_attention
 from narrowbit._src.layers.definition import Definition
-from narrowbit._src.recipes.recipe import is_delayed
+from narrowbit._src.recipes.recipe import is_delayed, quantizers
 from narrowbit._src.recipes.state import init_state
 from narrowbit._src.traced import scopes
 from narrowbit._src.traced.paths import Path
@@ -39,10 +39,16 @@ class Region:
 
     def __init__(self, plan: Plan, root: Path, tap: Tap | None, is_traced: bool = False) -> None:
         self.plan, self.root, self.tap, self.is_traced = plan, root, tap, is_traced
+        self.has_frozen_weights = False
         self.calls = 0
         self.untraced: list[tuple[Path, str]] = []
         """The modules and the names of the running methods that are not traced."""
         self._id = uuid.uuid4()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the pass has nothing to do: no recipe to apply, and no frozen weight to carry."""
+        return not (quantizers(self.plan.recipe) or self.has_frozen_weights or self.is_traced)
 
     def __hash__(self) -> int:
         # `nn.jit` reuses a trace if the flags hash alike, even for a module at another path. There

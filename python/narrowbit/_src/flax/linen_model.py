@@ -11,6 +11,7 @@ import jax
 from flax.core.scope import in_filter
 
 from narrowbit._src.base import compat
+from narrowbit._src.cast.quantize import has_scaled
 from narrowbit._src.flax import linen_calls, selection
 from narrowbit._src.flax.linen_layers import FLAG, Region, region_of
 from narrowbit._src.flax.linen_state import COLLECTION, RNG_STREAM
@@ -202,8 +203,9 @@ def _start_region(module: nn.Module, plan: Plan, tap: Tap | None) -> None:
     if outer and (outer.plan, outer.root) == (plan, module.path):
         return
     tap = tap or (outer.tap if outer else None)
-    compat.set_linen_flag(module, FLAG, Region(plan, module.path, tap))
-    if not module.is_initializing() and module.variables.get("params"):
+    compat.set_linen_flag(module, FLAG, region := Region(plan, module.path, tap))
+    if not module.is_initializing() and (params := module.variables.get("params")):
+        region.has_frozen_weights = has_scaled(params)
         _check_skip(plan, module.variables)
 
 

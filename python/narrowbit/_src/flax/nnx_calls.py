@@ -1,6 +1,7 @@
 """Runs the outermost call into a quantized NNX model through the pass."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from narrowbit._src.flax import nnx_classes, selection
 from narrowbit._src.flax.nnx_classes import hook_of, is_node, modules_in, plan_of
 from narrowbit._src.flax.nnx_lift import lift
 from narrowbit._src.flax.nnx_state import next_key
-from narrowbit._src.recipes.recipe import is_stochastic
+from narrowbit._src.recipes.recipe import is_stochastic, quantizers
 from narrowbit._src.traced.paths import Path
 from narrowbit._src.traced.program import Arrays, Program
 from narrowbit._src.traced.sites import Parameter
@@ -35,12 +36,17 @@ def call(name: str, method: _Method, module: nnx.Module, /, *args: Any, **kwargs
     if nnx_classes.is_traced(module) or not plan_of(module):
         return plain()
     arguments = args, kwargs
-    return selection.traced_if_possible(
-        name, method, arguments, lambda own: _traced(name, own, module, arguments), plain
-    )
+    traced = functools.partial(_traced, name, module, arguments)
+    return selection.traced_if_possible(name, method, arguments, traced, plain)
 
 
-def _traced(name: str, method: _Method, module: nnx.Module, arguments: Any) -> Any:
+def _traced(
+    name: str,
+    module: nnx.Module,
+    arguments: Any,
+    method: _Method,
+    own_weights: frozenset[Path] | None,
+) -> Any:
     plan, modules = plan_of(module), modules_in(module)
     assert plan is not None
     # Arguments such as `nnx.Rngs` change too.
@@ -55,8 +61,8 @@ def _traced(name: str, method: _Method, module: nnx.Module, arguments: Any) -> A
         by_id = _parameters(modules)
         parameters = [by_id.get(id(leaf)) for leaf in originals for _ in Arrays.of(leaf).values]
         return selection.run(
-            Program.trace(pure, state, parameters),
-            plan.is_root and name == "__call__",
+            Program.trace(pure, state, parameters, own_weights),
+            plan.is_root and name == "__call__" and bool(quantizers(plan.recipe)),
             lambda path: _state(modules[path]),
             lambda: _key(modules, arguments),
             *vars(module).get(TAP, (None,)),

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 
 from flax import nnx
+from narrowbit._src.cast.quantize import has_scaled
 from narrowbit._src.flax import nnx_calls, nnx_classes, selection
 from narrowbit._src.flax.linen_state import RNG_STREAM
 from narrowbit._src.flax.nnx_classes import (
@@ -89,10 +90,11 @@ def quantize_model(
         return cls(recipe, stack, key())
 
     # An error leaves the model as it was.
+    is_traced = bool(quantizers(recipe)) or has_scaled(nnx.state(model, nnx.Param))
     plans = {
         path: _module_plan(plan, path, module)
         for path, module in modules.items()
-        if quantizers(recipe) and _has_parameters(module)
+        if is_traced and _has_parameters(module)
     }
     hooks = [
         (layer, hook(path, layer))

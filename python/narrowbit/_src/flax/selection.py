@@ -16,7 +16,7 @@ from narrowbit._src.traced import paths
 from narrowbit._src.traced.bodies import BACKWARD
 from narrowbit._src.traced.function import check_min_features
 from narrowbit._src.traced.paths import Path, path_text
-from narrowbit._src.traced.program import Arrays, Program
+from narrowbit._src.traced.program import Arrays, OwnWeightsError, Program
 from narrowbit._src.traced.report import SKIPPED, MatmulList
 from narrowbit._src.traced.sites import MIN_FEATURES, Site
 
@@ -77,10 +77,10 @@ def traced_if_possible(
     name: str,
     method: Callable[..., Any],
     arguments: Any,
-    traced: Callable[[Callable[..., Any]], Any],
+    traced: Callable[[Callable[..., Any], frozenset[Path] | None], Any],
     plain: Callable[[], Any],
 ) -> Any:
-    """Runs a method through the pass, with `traced(method)`, if that suits it.
+    """Runs a method through the pass, with `traced(method, own_weights)`, if that suits it.
 
     A helper without matmuls, a sampling loop that reads its arrays and a training step run as they
     are. The calls that they make are traced.
@@ -90,7 +90,11 @@ def traced_if_possible(
         return plain()
     restore = python_objects.snapshot(arguments)
     try:
-        return traced(python_objects.watched(method, arguments))
+        try:
+            return traced(python_objects.watched(method, arguments), None)
+        except OwnWeightsError as error:
+            restore()
+            return traced(python_objects.watched(method, arguments), error.paths)
     except _NoMatmulError:
         obstacle = None
     except _NEEDS_VALUES:
@@ -126,7 +130,7 @@ def run(
         raise _DifferentiatesError
     if is_whole_model:
         program.check_quantizes(OP)
-    if not program.found:
+    if not (program.found or program.has_frozen_weights):
         raise _NoMatmulError
     layers = {site.address: state_of(site.path[:-1]) for site in program.sites if site.is_layer}
     states = {address: state for address, state in layers.items() if state}

@@ -1,4 +1,4 @@
-"""`freeze`, and the functions that take a frozen tree apart."""
+"""`freeze`."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from flax import nnx
 from flax.core import meta
-from jax.typing import DTypeLike
 
 from narrowbit._src.base import arguments
 from narrowbit._src.base.dtypes import DTYPES
@@ -16,9 +15,11 @@ from narrowbit._src.cast.quantize import ScaledTensor, is_scaled, quantize_along
 from narrowbit._src.formats.table import FORMATS
 from narrowbit._src.frozen import names
 from narrowbit._src.frozen.names import Reading, Shapes
+from narrowbit._src.frozen.uses import reading_of, uses_in
 from narrowbit._src.traced import paths
+from narrowbit._src.traced.function import parameters_of
 from narrowbit._src.traced.paths import Path
-from narrowbit._src.traced.program import is_array
+from narrowbit._src.traced.program import Arrays, is_array
 
 _OP = "freeze"
 
@@ -58,11 +59,12 @@ def freeze(
         raise TypeError(f"{_OP}: apply is {apply!r}; pass a function of params, or None.")
 
     located, structure = jax.tree.flatten_with_path(params, _is_parameter)
-    nodes = {paths.leaf_path(keys): node for keys, node in located}
-    values = {path: _unboxed(node) for path, node in nodes.items()}
+    values = {paths.leaf_path(keys): _unboxed(node) for keys, node in located}
     shapes = {path: x.shape for path, x in values.items() if is_array(x) or is_scaled(x)}
     is_skipped = _skipped(paths.checked_patterns(_OP, skip), shapes)
     readings = _by_names(shapes, min_features)
+    if apply is not None:
+        readings = _by_uses(apply, params, readings)
 
     def frozen(keys: Any, node: Any) -> Any:
         path = paths.leaf_path(keys)
@@ -110,6 +112,17 @@ def _by_names(shapes: Shapes, min_features: int) -> dict[Path, Reading | None]:
     }
 
 
+def _by_uses(
+    apply: Callable[[Any], Any], params: Any, by_names: dict[Path, Reading | None]
+) -> dict[Path, Reading | None]:
+    arrays = Arrays.of(params)
+    every = uses_in(lambda *own: Arrays.of(apply(arrays.replaced(own))).values, arrays.values)
+    return {
+        own.path: reading_of(uses, own.ndim, by_names.get(own.path))
+        for own, uses in zip(parameters_of(params), every, strict=True)
+    }
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantized(x: jax.Array, format: str, reading: Reading) -> ScaledTensor:
     axes = Axes(x.shape[reading.stack :], tuple(a - reading.stack for a in reading.contracting))
@@ -117,32 +130,3 @@ def _quantized(x: jax.Array, format: str, reading: Reading) -> ScaledTensor:
     for _ in range(reading.stack):
         cast = jax.vmap(cast)
     return cast(x).astype(x.dtype)  # type: ignore[no-any-return]
-
-
-def thaw(tree: Any, dtype: DTypeLike | None = None) -> Any:
-    """`tree`, with each `ScaledTensor`'s values in its place: in `dtype`, or else in its own."""
-
-    def values(node: Any) -> Any:
-        return node.dequantize(node.dtype if dtype is None else dtype) if is_scaled(node) else node
-
-    return jax.tree.map(values, tree, is_leaf=is_scaled)
-
-
-def split(tree: Any) -> tuple[Any, Any]:
-    """The part of `tree` that can be trained, and the frozen part. Each has None for the other's.
-
-    `jax.grad` and an optimizer take the first. `merge` joins the two.
-    """
-    return (
-        jax.tree.map(lambda x: None if is_scaled(x) else x, tree, is_leaf=is_scaled),
-        jax.tree.map(lambda x: x if is_scaled(x) else None, tree, is_leaf=is_scaled),
-    )
-
-
-def merge(trainable: Any, frozen: Any) -> Any:
-    """Undoes `split`."""
-
-    def either(first: Any, second: Any) -> Any:
-        return second if first is None else first
-
-    return jax.tree.map(either, trainable, frozen, is_leaf=lambda x: x is None or is_scaled(x))

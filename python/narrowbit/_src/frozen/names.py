@@ -79,9 +79,15 @@ def of_stock_layer(path: Path, shapes: Shapes, min_features: int) -> Reading | N
     fitting = [x for x in readings if bias == shape[: x.stack] + shape[x.contracting[-1] + 1 :]]
     if fitting:
         return fitting[0]
-    # A stack or a number of heads is seldom as large as a matrix's side.
-    side = min(max(min_features, 128), max(x.narrowest(shape) for x in readings))
-    return next(x for x in readings if x.narrowest(shape) >= side)
+    # Without a bias, one axis holds the inputs. A width or a number of heads is no stack.
+    likely = (
+        x
+        for x in readings
+        if len(x.contracting) == 1
+        and max(shape[: x.stack], default=0) < max(shape[x.stack :])
+        and x.narrowest(shape) >= min_features
+    )
+    return next(likely, None)
 
 
 def _of_attention(path: Path, shapes: Shapes) -> Reading | None:

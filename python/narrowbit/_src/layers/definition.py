@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._src.base.arguments import check_integer, float_array, float_dtype
 from narrowbit._src.base.limits import MAX_COUNT
+from narrowbit._src.cast.frozen import refuse_training
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.recipes.recipe import Recipe, check_recipe
 
@@ -39,6 +40,7 @@ class Parameter(NamedTuple):
             raise TypeError(f"{layer}: {name} is {tensor}, but it cannot be frozen; pass an array.")
         if tensor.shape != self.shape:
             raise ValueError(f"{layer}: {name} is {tensor}; pass one of shape {self.shape}.")
+        refuse_training(f"{layer}'s {name}", tensor)
 
 
 class Statistic(NamedTuple):

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from narrowbit._src.cast.quantize import is_scaled
 from narrowbit._src.dense.dot import dense
 from narrowbit._src.fused.layers import layernorm_dense
 from narrowbit._src.fused.norm import layernorm
@@ -34,7 +35,7 @@ def project(
         narrow = dense(x, scope.params[f"{name}_lora_a"], recipe=None)
         update = dense(narrow, scope.params[f"{name}_lora_b"], recipe=None)
         residual = update if residual is None else residual + update
-    if tap := scope.taps.get(name):
+    if (tap := scope.taps.get(name)) and not is_scaled(kernel):
 
         def multiply(x: jax.Array, kernel: jax.Array, _: Any, **options: Any) -> jax.Array:
             return dense(x, kernel, bias, **options)

@@ -13,7 +13,11 @@ from jax import lax
 from jax.extend import core
 
 from narrowbit._src.base import compat
+from narrowbit._src.base.mesh import explicitly_split, full_spec
+from narrowbit._src.cast import placement
+from narrowbit._src.cast.quantize import is_scaled
 from narrowbit._src.recipes.state import State, unshare_state
+from narrowbit._src.traced import frozen
 
 BACKWARD = "it is in a backward pass"
 
@@ -35,7 +39,11 @@ class Extras(NamedTuple):
 class Bodies(Hashable, Protocol):
     """The rewritten bodies of one equation."""
 
-    def run(self, body: int, extras: Extras, *args: Any) -> list[Any]: ...
+    def run(self, body: int, extras: Extras, *args: Any) -> list[Any]:
+        """Arguments and results may be frozen tensors."""
+
+    def run_to_arrays(self, body: int, extras: Extras, *args: Any) -> list[Any]:
+        """`run`, with a frozen result's values in its place."""
 
     def is_stacked(self, address: Address) -> bool:
         """Whether this matmul's state has an entry for each step of the equation, a scan."""
@@ -90,20 +98,23 @@ def _call(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -
     return bodies.run(0, extras, *args)
 
 
-def _quantized(bodies: Bodies, extras: Extras, *args: Any) -> list[Any]:
+def _quantized(bodies: Bodies, gives_arrays: bool, extras: Extras, *args: Any) -> list[Any]:
     """One function for every `jit`, whose cache goes by the function."""
-    return bodies.run(0, extras, *args)
+    return (bodies.run_to_arrays if gives_arrays else bodies.run)(0, extras, *args)
 
 
 def _jit(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -> Any:
+    # An array's sharding does not fit the leaves of a frozen tensor.
+    pairs = zip(args, eqn.params["in_shardings"], strict=True)
+    places_results = any(isinstance(x, jax.sharding.Sharding) for x in eqn.params["out_shardings"])
     # With the bodies as a static argument, calls outside any jit share one compilation.
     return jax.jit(
         _quantized,
-        static_argnums=0,
-        in_shardings=(None, *eqn.params["in_shardings"]),
+        static_argnums=(0, 1),
+        in_shardings=(None, *(None if is_scaled(x) else sharding for x, sharding in pairs)),
         out_shardings=list(eqn.params["out_shardings"]),
         compiler_options=dict(eqn.params["compiler_options_kvs"]),
-    )(bodies, extras, *args)
+    )(bodies, places_results, extras, *args)
 
 
 def _checkpoint(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -> Any:
@@ -117,6 +128,12 @@ def _checkpoint(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[A
 
 def _scan(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -> Any:
     constants, first, stacks = scan_parts(eqn, args)
+    _, of_first, of_stacks = scan_parts(eqn, list(eqn.invars))
+    first = frozen.all_thawed(eqn, of_first, first)
+    stacks = [
+        (is_scaled(x) and frozen.as_stack(x)) or frozen.thawed(eqn, atom, x)
+        for atom, x in zip(of_stacks, stacks, strict=True)
+    ]
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     stacked = Extras(
         {at: state for at, state in extras.states.items() if bodies.is_stacked(at)},
@@ -127,7 +144,8 @@ def _scan(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -
         own, rows = entries
         own = own._replace(states=extras.states | own.states)
         results = bodies.run(0, own, *constants, *carried, *rows)
-        return results[: len(first)], results[len(first) :]
+        carried = frozen.all_thawed(eqn, of_first, results[: len(first)])
+        return carried, results[len(first) :]
 
     last, results = lax.scan(step, first, (stacked, stacks), **options)
     return last + results
@@ -135,6 +153,7 @@ def _scan(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -
 
 def _while(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -> Any:
     of_test, of_step, first = while_parts(eqn, args)
+    first = frozen.all_thawed(eqn, while_parts(eqn, list(eqn.invars))[2], first)
     states = extras.unshared().states
 
     def test(carried: tuple[Any, list[Any]]) -> Any:
@@ -144,21 +163,40 @@ def _while(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) 
     def step(carried: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
         key, values = carried
         key, own = (None, None) if key is None else jax.random.split(key)
-        return key, bodies.run(1, Extras(states, own), *of_step, *values)
+        return key, bodies.run_to_arrays(1, Extras(states, own), *of_step, *values)
 
     return lax.while_loop(test, step, (extras.key, first))[1]
 
 
 def _cond(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -> Any:
-    branches = [functools.partial(bodies.run, index) for index in range(len(bodies_of(eqn)))]
+    branches = [functools.partial(bodies.run_to_arrays, i) for i in range(len(bodies_of(eqn)))]
     return lax.switch(args[0], branches, extras.unshared(), *args[1:])
 
 
 def _shard_map(eqn: core.JaxprEqn, bodies: Bodies, extras: Extras, args: list[Any]) -> Any:
+    sizes, in_specs, splits = eqn.params["mesh"].shape, list(eqn.params["in_specs"]), {}
+    for index, x in enumerate(list(args)):
+        if not is_scaled(x):
+            continue
+        spec = full_spec(in_specs[index], x.ndim)
+        if placement.divisible_part(x, spec, sizes) != spec:
+            args[index] = frozen.thawed(eqn, eqn.invars[index], x)
+            continue
+        args[index], splits[index] = placement.splittable(x), spec
+        in_specs[index] = placement.leaf_specs(args[index], spec)
+        args[index] = jax.tree.map(explicitly_split, args[index], in_specs[index])
+
+    def on_shard(extras: Extras, *args: Any) -> list[Any]:
+        own = (
+            placement.own_shard(x, splits[index], sizes) if index in splits else x
+            for index, x in enumerate(args)
+        )
+        return bodies.run_to_arrays(0, extras, *own)
+
     return jax.shard_map(
-        functools.partial(bodies.run, 0),
+        on_shard,
         mesh=eqn.params["mesh"],
-        in_specs=(jax.P(), *eqn.params["in_specs"]),
+        in_specs=(jax.P(), *in_specs),
         out_specs=list(eqn.params["out_specs"]),
         axis_names=compat.shard_map_axes(eqn),
         check_vma=eqn.params["check_vma"],

@@ -10,8 +10,11 @@ from jax import lax
 from narrowbit._src.base.dtypes import DTYPES
 from narrowbit._src.base.limits import MAX_EXPERTS
 from narrowbit._src.cast.matrices import Axes
+from narrowbit._src.cast.quantize import is_scaled
+from narrowbit._src.cast.relayout import lane_type, obstacle_to
 from narrowbit._src.dense.contraction import Call, Contraction, contract_together
 from narrowbit._src.dense.dot import dot_general
+from narrowbit._src.dense.lanes import contract_lanes
 from narrowbit._src.dense.options import Options
 from narrowbit._src.ragged.api import ragged_dot
 
@@ -86,6 +89,27 @@ class Dot(NamedTuple):
             return "it is a kind of ragged_dot that nb.ragged_dot does not take"
         return None
 
+    def takes(self, w: Any) -> bool:
+        """Whether `w` is frozen, and this matmul can read its codes as they are."""
+        if not is_scaled(w) or w.hadamard or not self.sums or self.refusal():
+            return False
+        lanes, axes = len(w._lanes), self.axes[1]
+        if self._ragged:
+            axes = Axes(axes.shape, axes.contracting, (0,))
+            if lanes > 1 or 0 in axes.contracting or w._transposed(self._ragged_order) is None:
+                return False
+        contracting, batch = (
+            tuple(axis - lanes for axis in group if axis >= lanes)
+            for group in (axes.contracting, axes.batch)
+        )
+        of_lane = Axes(axes.shape[lanes:], contracting, batch)
+        return bool(contracting) and not obstacle_to(lane_type(w), of_lane)
+
+    @property
+    def _ragged_order(self) -> tuple[int, ...]:
+        """What transposes the weight into [groups, in, out]."""
+        return (0, 1, 2) if self.axes[1].contracting == (1,) else (0, 2, 1)
+
     def _is_plain_ragged_dot(self) -> bool:
         x, w = self.axes
         ragged_axes = *self._ragged.lhs_ragged_dimensions, *self._ragged.rhs_group_dimensions
@@ -116,7 +140,7 @@ class Dot(NamedTuple):
         return self.eqn.outvars[0].aval.dtype
 
     def ragged(self, x: Any, w: Any, sizes: Any, arguments: Arguments) -> jax.Array:
-        w = w if self.axes[1].contracting == (1,) else w.mT
+        w = w._transposed(self._ragged_order) if is_scaled(w) else w.transpose(self._ragged_order)
         precision, sharding = self.eqn.params["precision"], self._out_sharding(range(2))
         return ragged_dot(x, w, sizes, precision, self._dtype, out_sharding=sharding, **arguments)
 
@@ -129,7 +153,7 @@ class Dot(NamedTuple):
         y = tap(dot_general, x, w, numbers, *types, out_sharding=sharding, **arguments)
         return y.transpose(order)
 
-    def call(self, x: jax.Array, x_axes: Axes, w: jax.Array, arguments: Arguments) -> Call:
+    def call(self, x: jax.Array, x_axes: Axes, w: Any, arguments: Arguments) -> Call:
         options = Options(
             "dot_general",
             amax_axes=None,
@@ -141,7 +165,9 @@ class Dot(NamedTuple):
         # The casts read either order. This one undoes a `w.T`, which XLA would otherwise write, and
         # whose gradient it would transpose back.
         w_axes = self.axes[1]
-        w, w_axes = _arranged(w, w_axes, w.ndim + self.w_minor_axis not in w_axes.free)
+        if not is_scaled(w):
+            is_depth_last = w.ndim + self.w_minor_axis not in w_axes.free
+            w, w_axes = _arranged(jnp.asarray(w), w_axes, is_depth_last)
         common = jnp.promote_types(x.dtype, w.dtype)
         return options, Contraction(x, x_axes, w, w_axes, self._dtype, common)
 
@@ -158,5 +184,9 @@ def together(x: Any, matmuls: Sequence[tuple[Dot, Any, Arguments]]) -> list[jax.
     """The products of x with each entry's w, from shared casts of x."""
     # Tokens come first, as in our results, so that a chain of `w @ x` writes no transposes.
     x, x_axes = _arranged(jnp.asarray(x), matmuls[0][0].axes[0], depth_last=True)
-    ys = contract_together([dot.call(x, x_axes, jnp.asarray(w), own) for dot, w, own in matmuls])
+    calls = [dot.call(x, x_axes, w, own) for dot, w, own in matmuls]
+    if any(is_scaled(w) and w._lanes for _, w, _ in matmuls):
+        ys = [contract_lanes(*call) for call in calls]
+    else:
+        ys = contract_together(calls)
     return [y.transpose(dot.order) for y, (dot, _, _) in zip(ys, matmuls, strict=True)]

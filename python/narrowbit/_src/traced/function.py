@@ -23,7 +23,7 @@ from narrowbit._src.recipes.state import State, init_state
 from narrowbit._src.runtime.op import primitive
 from narrowbit._src.traced import dots, origins, paths, scopes
 from narrowbit._src.traced.origins import ACTIVATION, Found, Origin
-from narrowbit._src.traced.program import Arrays, Program, is_array
+from narrowbit._src.traced.program import Arrays, OwnWeightsError, Program, is_array
 from narrowbit._src.traced.report import SKIPPED, MatmulList, note, pooled
 from narrowbit._src.traced.sites import MIN_FEATURES, Parameter, Site, site_of
 
@@ -93,9 +93,14 @@ class QuantizedFunction:
             reasons = (SKIPPED + repr(x) for x in self._skip if paths.covers(x, own.path))
             return Parameter(*own[:2], self._recipe, self._min_features, next(reasons, None))
 
-        program = Program.trace(
-            lambda params: self._f(params, *args, **kwargs), params, list(map(planned, parameters))
-        )
+        def call(params: Any) -> Any:
+            return self._f(params, *args, **kwargs)
+
+        trace = functools.partial(Program.trace, call, params, list(map(planned, parameters)))
+        try:
+            program = trace(None)
+        except OwnWeightsError as error:
+            program = trace(error.paths)
         if quantizers(self._recipe):
             program.check_quantizes(_OP)
         return program

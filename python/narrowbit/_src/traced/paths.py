@@ -10,6 +10,7 @@ from jax.tree_util import GetAttrKey
 Path = tuple[str, ...]
 
 _PATHS_SHOWN = 12
+_FROZEN = GetAttrKey("_packed")
 
 
 def path_text(path: Iterable[Any]) -> str:
@@ -19,8 +20,9 @@ def path_text(path: Iterable[Any]) -> str:
 def leaf_path(keys: tuple[Any, ...]) -> Path:
     """A pytree's key path, less the last step into a Linen box or an NNX variable.
 
-    A key with slashes, as Haiku has them, counts as several.
+    A key with slashes, as Haiku has them, counts as several. A frozen kernel's leaves have its path.
     """
+    keys = keys[: keys.index(_FROZEN)] if _FROZEN in keys else keys
     keys = keys[:-1] if keys[-1:] == (GetAttrKey("value"),) else keys
     return tuple(jax.tree_util.keystr(keys, simple=True, separator="/").split("/")) if keys else ()
 

@@ -8,11 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from narrowbit._src.cast.frozen import refuse_training
+from narrowbit._src.cast.quantize import ScaledTensor, is_scaled
 from narrowbit._src.recipes.recipe import is_delayed
 from narrowbit._src.recipes.state import State, share_state, unshare_state
-from narrowbit._src.traced import dots, origins
+from narrowbit._src.runtime.op import primitive
+from narrowbit._src.traced import dots, frozen, origins
 from narrowbit._src.traced.bodies import Address, Extras
 from narrowbit._src.traced.origins import Found, Origin
+from narrowbit._src.traced.paths import Path, path_text
 from narrowbit._src.traced.report import Matmul, note, pooled
 from narrowbit._src.traced.rewrite import Rewrite, Tap
 from narrowbit._src.traced.sites import Parameter, Site, site_of
@@ -58,9 +62,17 @@ def _builder(tree: Any, is_wanted: _Test, is_leaf: _Test, values: list[Any]) -> 
     return lambda new: jax.tree.unflatten(structure, [build(new) for build in builders])
 
 
+class OwnWeightsError(Exception):
+    """The traced function passes frozen weights to narrowbit's ops, which take them as they are."""
+
+    def __init__(self, paths: frozenset[Path]) -> None:
+        self.paths = paths
+
+
 class Program(NamedTuple):
     jaxpr: Any
     inputs: list[Any]
+    """A frozen weight stands in the place of the array that the function was traced with."""
     results: Callable[[Iterable[Any]], Any]
     """Turns the jaxpr's results into the function's."""
     found: list[Found]
@@ -68,26 +80,53 @@ class Program(NamedTuple):
 
     @staticmethod
     def trace(
-        function: Callable[[Any], Any], tree: Any, parameters: Sequence[Parameter | None]
+        function: Callable[[Any], Any],
+        tree: Any,
+        parameters: Sequence[Parameter | None],
+        own_weights: frozenset[Path] | None,
     ) -> "Program":
         """Traces `function(tree)`, whose activations are what it closes over.
 
         `parameters` describes each array of the tree. None stands for a constant, such as a key.
+
+        The function gets arrays in the places of frozen weights, but for those with the paths
+        `own_weights`. If that is None and there should be some, `OwnWeightsError` names them.
         """
-        inputs, rebuilders = Arrays.of(tree), []
+        nodes, rebuilders = Arrays.of(tree, lambda x: is_array(x) or is_scaled(x), is_scaled), []
+        each, examples, inputs, described = iter(parameters), [], [], []
+        for node in nodes.values:
+            leaves = jax.tree.leaves(node)
+            of_leaves = [next(each) for _ in leaves]
+            own = of_leaves[0]
+            is_hidden = is_scaled(node) and own and own.path not in (own_weights or ())
+            if own and is_scaled(node):
+                refuse_training(path_text(own.path), node)
+            examples.append(frozen.placeholder(node) if is_hidden else node)
+            inputs += [node] if is_hidden else leaves
+            described += [own] if is_hidden else of_leaves
 
         def flat(*values: Any) -> list[Any]:
-            results = Arrays.of(function(inputs.replaced(values)), _is_tracer)
+            results = Arrays.of(function(nodes.replaced(values)), _is_tracer)
             rebuilders.append(results.replaced)
             return results.values
 
-        jaxpr = jax.make_jaxpr(flat)(*inputs.values)
-        known = [own for own in parameters if own]
+        jaxpr = jax.make_jaxpr(flat)(*examples)
+        known = [own for own in described if own]
         indices = iter(range(len(known)))
-        sources = [Origin(frozenset([next(indices)] if own else [])) for own in parameters]
+        sources = [Origin(frozenset([next(indices)] if own else [])) for own in described]
+        hidden = {own.path for own, x in zip(described, inputs, strict=True) if own and is_scaled(x)}
+        if hidden and own_weights is None:
+            ops = origins.find(jaxpr, sources, (primitive.name,))
+            read = {known[i].path for op in ops for x in op.operands for i in x.parameters}
+            if hidden & read:
+                raise OwnWeightsError(frozenset(hidden & read))
         found = origins.find(jaxpr, sources, (*dots.PRIMITIVES, note.name))
         sites = [site_of(own, known) for own in found if own.eqn.primitive is not note]
-        return Program(jaxpr, inputs.values, rebuilders[0], found, list(filter(None, sites)))
+        return Program(jaxpr, inputs, rebuilders[0], found, list(filter(None, sites)))
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        return any(map(is_scaled, self.inputs))
 
     def check_quantizes(self, op: str) -> None:
         """Refuses a program in which neither this pass nor an inner one quantizes a matmul."""
@@ -115,9 +154,17 @@ class Program(NamedTuple):
                 site = site.without_state()
             sites.append(site)
         extras = Extras(dict(zip(fitted, share_state(list(fitted.values())), strict=True)), key)
+        results = Rewrite((self.jaxpr,), tuple(sites), 0, tap).run(0, extras, *self.inputs)
+        # A parameter that is handed back, as Flax's transforms do, stays frozen.
+        kinds = {_kind(x) for x in self.inputs if is_scaled(x)}
         return self.results(
-            Rewrite((self.jaxpr,), tuple(sites), 0, tap).run(0, extras, *self.inputs)
+            x if is_scaled(x) and _kind(x) in kinds else frozen.values(x, aval)
+            for x, aval in zip(results, self.jaxpr.out_avals, strict=True)
         )
+
+
+def _kind(tensor: ScaledTensor) -> Any:
+    return jax.tree.structure(tensor), tensor.shape
 
 
 def _is_tracer(leaf: object) -> bool:

@@ -22,6 +22,7 @@ class Matmul:
         tokens: Those of all calls, batches, shards and steps of a scan together.
         recipe: The recipe that the matmul runs on, or None if it was left alone.
         reason: Why it was left alone, or None.
+        frozen: The format of a frozen weight, whose codes the matmul reads as they are; or None.
     """
 
     parameters: tuple[str, ...]
@@ -30,6 +31,7 @@ class Matmul:
     features: int
     recipe: Recipe | None
     reason: str | None
+    frozen: str | None = None
 
     @property
     def flops(self) -> int:
@@ -39,6 +41,11 @@ class Matmul:
     @property
     def is_skipped(self) -> bool:
         return (self.reason or "").startswith(SKIPPED)
+
+    @property
+    def _fate(self) -> str:
+        fate = f"left: {self.reason}" if self.reason else f"quantized: {type(self.recipe).__name__}"
+        return f"frozen in {self.frozen}; input {fate}" if self.frozen else fate
 
     def _repeated(self, times: int) -> "Matmul":
         return dataclasses.replace(self, tokens=self.tokens * times)
@@ -71,7 +78,7 @@ class MatmulList:
                 " + ".join(own.parameters),
                 f"{own.tokens} x {own.depth} x {own.features}",
                 f"{own.flops / total:.1%}",
-                f"left: {own.reason}" if own.reason else f"quantized: {type(own.recipe).__name__}",
+                own._fate,
             )
             for own in self.matmuls
         ]

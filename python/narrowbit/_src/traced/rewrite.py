@@ -11,16 +11,19 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core, source_info_util
 
+from narrowbit._src.cast.quantize import is_scaled
 from narrowbit._src.recipes.recipe import is_stochastic
-from narrowbit._src.traced import bodies, dots, scopes
+from narrowbit._src.traced import bodies, dots, frozen, scopes
 from narrowbit._src.traced.bodies import Address, Extras
 from narrowbit._src.traced.dots import Dot
-from narrowbit._src.traced.report import noted
+from narrowbit._src.traced.report import Matmul, noted
 from narrowbit._src.traced.schedule import schedule
 from narrowbit._src.traced.sites import Site
 
 Tap = Callable[..., jax.Array]
 """Runs a dense matmul for whoever watches it: `tap(site, op, *args, **kwargs)`."""
+
+_NO_RECIPE: dots.Arguments = dict.fromkeys(("recipe", "state", "key"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,10 @@ class Rewrite:
                 del values[var]
         return list(map(read, jaxpr.outvars))
 
+    def run_to_arrays(self, body: int, extras: Extras, *args: Any) -> list[Any]:
+        results = bodies.opened(self.bodies[body])[0].outvars
+        return list(map(frozen.values, self.run(body, extras, *args), (x.aval for x in results)))
+
     def is_stacked(self, address: Address) -> bool:
         site = next(site for site in self.sites if site.address == address)
         return any(loop.depth == self.depth for loop in site.loops)
@@ -94,41 +101,71 @@ class Rewrite:
         self, eqns: list[core.JaxprEqn], sites: list[Site], extras: Extras, read: Callable[..., Any]
     ) -> Sequence[Any]:
         eqn = eqns[0]
-        if not sites:
-            return _bound(eqn, read)
-        if not self._is_here(sites[0]) and not bodies.barrier(eqn):
+        operands = list(map(read, eqn.invars))
+        has_frozen = any(map(is_scaled, operands))
+        if has_frozen and (view := frozen.view(eqn, operands)):
+            return [view]
+        if bodies.bodies_of(eqn) and (sites or has_frozen) and not bodies.barrier(eqn):
             named = self.names_results or bool(eqn.params.get("policy"))
             inner = tuple(bodies.bodies_of(eqn))
             rewrite = Rewrite(inner, tuple(sites), self.depth + 2, self.tap, named)
             states = {
                 s.address: extras.states[s.address] for s in sites if s.address in extras.states
             }
-            operands = list(map(read, eqn.invars))
             return bodies.rebuilt(eqn, rewrite, extras._replace(states=states), operands)
+        if not sites:
+            # With a constant, say, a frozen weight still needs no wide copy.
+            dot = Dot(eqn, int(is_scaled(operands[1]))) if _is_dot(eqn) and has_frozen else None
+            if dot and dot.takes(read(dot.w)):
+                return _multiplied([dot], [_NO_RECIPE], read)
+            return _bound(eqn, read)
         with scopes.marked(scopes.DECIDED):
-            if not sites[0].matmul.recipe:
+            first = Dot(eqn, sites[0].w_side)
+            if not (sites[0].matmul.recipe or (_is_dot(eqn) and first.takes(read(first.w)))):
                 return noted(_bound(eqn, read), (site.matmul for site in sites))
-            ys = self._quantized(eqns, sites, extras, read)
+            each = [
+                Dot(eqn, site.w_side, site.w_minor_axis)
+                for eqn, site in zip(eqns, sites, strict=True)
+            ]
+            ys = self._quantized(each, sites, extras, read)
             if self.names_results:
                 ys = list(map(checkpoint_name, ys, map(_name, sites)))
-            return [noted([y], [site.matmul])[0] for y, site in zip(ys, sites, strict=True)]
+            notes = (_note(site, dot, read(dot.w)) for site, dot in zip(sites, each, strict=True))
+            return [noted([y], [matmul])[0] for y, matmul in zip(ys, notes, strict=True)]
 
     def _quantized(
-        self, eqns: list[core.JaxprEqn], sites: list[Site], extras: Extras, read: Callable[..., Any]
+        self, each: list[Dot], sites: list[Site], extras: Extras, read: Callable[..., Any]
     ) -> list[jax.Array]:
-        each = [
-            Dot(eqn, site.w_side, site.w_minor_axis) for eqn, site in zip(eqns, sites, strict=True)
-        ]
-        matmuls = [
-            (dot, read(dot.w), _arguments(site, extras))
-            for dot, site in zip(each, sites, strict=True)
-        ]
-        x, (dot, w, arguments) = read(each[0].x), matmuls[0]
-        if dot.groups is not None:
-            return [dot.ragged(x, w, read(dot.eqn.invars[2]), arguments)]
-        if self.tap:
-            return [dot.tapped(functools.partial(self.tap, sites[0]), x, w, arguments)]
-        return dots.together(x, matmuls)
+        arguments, dot = [_arguments(site, extras) for site in sites], each[0]
+        if self.tap and dot.groups is None and not is_scaled(w := read(dot.w)):
+            x = frozen.thawed(dot.eqn, dot.x, read(dot.x))
+            return [dot.tapped(functools.partial(self.tap, sites[0]), x, w, arguments[0])]
+        return _multiplied(each, arguments, read)
+
+
+def _multiplied(
+    each: list[Dot], arguments: list[dots.Arguments], read: Callable[..., Any]
+) -> list[jax.Array]:
+    """The results of a ragged matmul, or of dense ones that read one x."""
+
+    def weight(dot: Dot) -> Any:
+        w = read(dot.w)
+        return w if dot.takes(w) else frozen.thawed(dot.eqn, dot.w, w)
+
+    matmuls = [(dot, weight(dot), own) for dot, own in zip(each, arguments, strict=True)]
+    dot, w, own = matmuls[0]
+    x = frozen.thawed(dot.eqn, dot.x, read(dot.x))
+    if dot.groups is not None:
+        return [dot.ragged(x, w, read(dot.eqn.invars[2]), own)]
+    return dots.together(x, matmuls)
+
+
+def _is_dot(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name in dots.PRIMITIVES and not bodies.barrier(eqn)
+
+
+def _note(site: Site, dot: Dot, w: Any) -> Matmul:
+    return dataclasses.replace(site.matmul, frozen=w.format if dot.takes(w) else None)
 
 
 def _name(site: Site) -> str:
@@ -144,7 +181,8 @@ def _arguments(site: Site, extras: Extras) -> dots.Arguments:
 
 def _bound(eqn: core.JaxprEqn, read: Callable[..., Any]) -> Sequence[Any]:
     primitive = eqn.primitive
-    results = primitive.bind(*map(read, eqn.invars), **primitive.get_bind_params(eqn.params))
+    operands = frozen.all_thawed(eqn, eqn.invars, list(map(read, eqn.invars)))
+    results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
     return list(results) if primitive.multiple_results else [results]
 
 
