@@ -13,7 +13,9 @@ def is_frozen(node):
 def frozen_paths(tree):
     located = jax.tree.leaves_with_path(tree, is_frozen)
     texts = (
-        jax.tree_util.keystr(keys, simple=True, separator="/") for keys, x in located if is_frozen(x)
+        jax.tree_util.keystr(keys, simple=True, separator="/")
+        for keys, x in located
+        if is_frozen(x)
     )
     return sorted(text.removesuffix("/value") for text in texts)
 
@@ -23,7 +25,7 @@ def value_and_input_grad(apply):
 
     def both(params, x):
         y, pullback = jax.vjp(lambda x: apply(params, x), x)
-        return y, *pullback(jax.numpy.cos(y) + 0.5)
+        return y, *pullback(np.cos(np.arange(y.size, dtype=y.dtype)).reshape(y.shape))
 
     return both
 
@@ -41,13 +43,15 @@ def assert_as_thawed(apply, frozen, x, plain=None):
     @jax.jit
     def both(frozen, x):
         thawed = nb.frozen.thaw(frozen)
-        return value_and_input_grad(apply)(frozen, x), value_and_input_grad(plain or apply)(thawed, x)
+        return value_and_input_grad(apply)(frozen, x), value_and_input_grad(plain or apply)(
+            thawed, x
+        )
 
     assert_close(*both(frozen, x))
 
 
 def wide_copies(apply, shapes, format="mxfp8_e4m3"):
-    """The memory that both passes need besides their arguments, in float32 matrices of 512 x 512."""
+    """What both passes need besides their arguments, in float32 matrices of 512 x 512."""
     params = jax.tree.map(
         lambda shape: jax.ShapeDtypeStruct(shape, np.float32),
         shapes,

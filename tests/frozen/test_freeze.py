@@ -79,7 +79,9 @@ def test_each_layer_of_a_boxed_stack_is_a_tensor_of_its_own():
     assert frozen["bias"] is params["bias"]
     assert (frozen["kernel"].shape, frozen["kernel"].dtype) == (kernel.shape, BF16)
     expected = np.stack([oracle.stored(layer.T, "nvfp4").T for layer in kernel])
-    assert_close(jax.jit(nb.frozen.thaw, static_argnums=1)(frozen, F32)["kernel"], expected.astype(F32))
+    assert_close(
+        jax.jit(nb.frozen.thaw, static_argnums=1)(frozen, F32)["kernel"], expected.astype(F32)
+    )
     assert nb.freeze(frozen, "fp8_e4m3", min_features=16)["kernel"] is frozen["kernel"]
 
 

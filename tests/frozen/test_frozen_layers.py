@@ -79,19 +79,25 @@ def test_latent_attention_decodes_over_frozen_kernels():
 
 
 def test_a_tied_head_under_delayed_scaling():
-    recipe, table = RECIPES["delayed"], normal(50, 64, dtype=F32, scale=0.2)
+    recipe, values = RECIPES["delayed"], normal(50, 64, dtype=F32, scale=0.2)
 
     def loss(table, x):
-        state = primed_state(recipe, X, X, X)
-        return nb.linear_cross_entropy(x, table, LABELS, transposed=True, recipe=recipe, state=state)
+        state = primed_state(recipe, X, values, X)
+        return nb.linear_cross_entropy(
+            x, table, LABELS, transposed=True, recipe=recipe, state=state
+        )
 
-    assert_as_thawed(loss, nb.quantize(table, "fp8_e4m3"), X)
+    assert_as_thawed(loss, nb.quantize(values, "fp8_e4m3"), X)
 
 
 @pytest.mark.parametrize(
     ("name", "kernel", "message"),
     [
-        ("kernel", lambda: nb.quantize(jnp.ones((64, 16)), "nvfp4", axis=0), r"of shape \(64, 32\)"),
+        (
+            "kernel",
+            lambda: nb.quantize(jnp.ones((64, 16)), "nvfp4", axis=0),
+            r"of shape \(64, 32\)",
+        ),
         ("kernel", lambda: nb.quantize(jnp.ones((64, 32)), "nvfp4"), "quantized along axis 1"),
         ("bias", lambda: nb.quantize(jnp.ones(32), "nvfp4"), "bias is .* cannot be frozen"),
     ],
@@ -151,7 +157,9 @@ def test_sharded_layers(mode, recipe):
 
     with jax.set_mesh(mesh):
         placed, x = nb.frozen.place(frozen, shardings), jax.device_put(X, jax.P("data"))
-        assert_close(jax.jit(value_and_input_grad(applied(Model(recipe, "data"))))(placed, x), expected)
+        assert_close(
+            jax.jit(value_and_input_grad(applied(Model(recipe, "data"))))(placed, x), expected
+        )
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
@@ -163,4 +171,5 @@ def test_a_kernel_keeps_its_split_and_travels_as_codes(mode):
         compiled = jax.jit(functools.partial(nb.dense, recipe=MXFP8)).lower(x, frozen).compile()
 
     assert all(x.addressable_shards[0].data.size == x.size // 2 for x in jax.tree.leaves(frozen))
-    assert set(hlo.traffic(compiled)) == {("all-gather", "u8")}
+    # A CPU orders the matmul after x by a truth value, which its devices share.
+    assert set(hlo.traffic(compiled)) == {("all-gather", "u8"), ("all-reduce", "pred")}

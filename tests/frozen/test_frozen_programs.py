@@ -110,7 +110,7 @@ def test_any_other_use_gets_the_values_and_a_warning():
     frozen = nb.freeze(weights(kernel=(32, 48)), "nvfp4", min_features=16)
     with pytest.warns(UserWarning, match=r"\(32, 48\).* add at .*test_frozen_programs.*apply="):
         assert_as_thawed(nb.quantize_fn(f, None), frozen, X, f)
-    with pytest.raises(TypeError, match="is not an array.*quantize_fn"):
+    with pytest.raises(TypeError, match=r"is not an array.*quantize_fn"):
         X[0] @ jnp.asarray(frozen["kernel"])
 
 
@@ -139,7 +139,9 @@ class Block(nn.Module):
 class Model(nn.Module):
     def setup(self):
         options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
-        self.blocks = nn.scan(nn.remat(Block), **options, metadata_params={"partition_name": None})()
+        self.blocks = nn.scan(
+            nn.remat(Block), **options, metadata_params={"partition_name": None}
+        )()
         self.kernel = self.param("kernel", nn.initializers.zeros, (32, 32))
 
     def __call__(self, x):

@@ -62,7 +62,9 @@ def test_a_stored_file_still_opens_and_is_written_alike():
 
 def test_what_a_tensor_knows_of_itself_comes_back():
     tensors = [
-        nb.ScaledTensor.pack(*numbers("block_128x128", (130, 20), 0), format="block_128x128", axis=0),
+        nb.ScaledTensor.pack(
+            *numbers("block_128x128", (130, 20), 0)[0], format="block_128x128", axis=0
+        ),
         jax.jit(lambda x: nb.quantize(x, "nvfp4", hadamard=True))(normal(3, 21)),
     ]
 

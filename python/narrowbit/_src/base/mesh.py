@@ -50,6 +50,25 @@ def full_spec(spec: Any, ndim: int) -> Spec:
     return tuple((axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in entries)
 
 
+def reshaped(x: Any, shape: tuple[int, ...]) -> Any:
+    """`x.reshape`, which keeps the explicit splits that it can. JAX refuses all but the simplest.
+
+    A split passes to the dimension that starts at the same element, if that can be divided.
+    """
+    if not is_sharded(x):
+        return x.reshape(shape)
+    mesh, old = mesh_of(x), enumerate(explicit_spec(x))
+    splits = {math.prod(x.shape[:axis]): axes for axis, axes in old if x.shape[axis] > 1}
+
+    def split(axis: int) -> MeshAxes:
+        axes = splits.get(math.prod(shape[:axis]), ())
+        count = math.prod(mesh.shape[name] for name in axes)
+        return axes if shape[axis] > 1 and shape[axis] % count == 0 else ()
+
+    sharding = sharding_of(mesh, tuple(map(split, range(len(shape)))))
+    return jax.lax.reshape(x, shape, out_sharding=sharding)
+
+
 def explicitly_split(x: jax.Array, spec: Any) -> jax.Array:
     """`x`, split along those axes of `spec` that are explicit."""
     explicit = mesh_of(x).explicit_axes

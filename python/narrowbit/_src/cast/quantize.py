@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._src.base import arguments
-from narrowbit._src.base.mesh import varying_axes
+from narrowbit._src.base.mesh import reshaped, varying_axes
 from narrowbit._src.cast.caster import Caster, CastRequest
 from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.matrices import Axes, spread_rank
@@ -221,7 +221,7 @@ class ScaledTensor:
         # Along a single axis, the columns may be blocks or include the padding.
         columns = axes.extents(axes.contracting) if len(axes.contracting) > 1 else None
         columns = columns or (math.prod(grouped(matrices.shape[lanes:])[-1]),)
-        array = matrices.reshape(*self._lanes, *axes.extents(axes.free), *columns)
+        array: AnyArray = reshaped(matrices, self._lanes + axes.extents(axes.free) + columns)
         order = np.argsort(axes.free + axes.contracting) + lanes
         return array.transpose(*range(lanes), *map(int, order))
 
@@ -268,8 +268,6 @@ def quantize(
     arguments.check_flag(op, "hadamard", hadamard)
 
     axes = _along(op, "x", x, axis)
-
-
     return quantize_along(op, x, axes, format, hadamard, key, implementation)
 
 

@@ -118,5 +118,7 @@ def _transform(
 
     parameters = [parameter(*x) for x in jax.tree.leaves_with_path(variables) if is_array(x[1])]
     parameters += [None] * len(Arrays.of(keys).values)
-    program = Program.trace(lambda arrays: pure(*arrays), (variables, keys), parameters, own_weights)
+    program = Program.trace(
+        lambda arrays: pure(*arrays), (variables, keys), parameters, own_weights
+    )
     return selection.run(program, is_whole_model, state_of, key, region.tap)

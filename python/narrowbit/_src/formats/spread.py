@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 
+from narrowbit._src.base.mesh import reshaped
 from narrowbit._src.formats.packed import Layout, Packed, ceil_div, pad_to
 from narrowbit._src.formats.table import RUN_LENGTH
 
@@ -90,8 +91,8 @@ class Spread:
         (batch, rows, columns), (height, width) = grouped(extents), layout.format.block_or_element
         if scales is not None:
             blocks = in_blocks(rows, height) + in_blocks(columns, width)
-            scales = scales.reshape(lanes + batch + blocks)
-        codes = codes.reshape(lanes + batch + rows + in_blocks(columns, *_code_run(layout)))
+            scales = reshaped(scales, lanes + batch + blocks)
+        codes = reshaped(codes, lanes + batch + rows + in_blocks(columns, *_code_run(layout)))
         return Spread(layout, extents, codes, scales, tensor_scale)
 
     @property

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from flax import nnx
 from flax.core import meta
 
+from flax import nnx
 from narrowbit._src.base import arguments
 from narrowbit._src.base.dtypes import DTYPES
 from narrowbit._src.cast.matrices import Axes

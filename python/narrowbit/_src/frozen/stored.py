@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._src.base.dtypes import DTYPES
-from narrowbit._src.base.mesh import gathered
+from narrowbit._src.base.mesh import gathered, reshaped
 from narrowbit._src.cast.matrices import Axes, spread_rank
 from narrowbit._src.cast.placement import splittable
 from narrowbit._src.cast.quantize import ScaledTensor, is_scaled
@@ -108,7 +108,7 @@ def _arrays(description: _Description, tensor: ScaledTensor) -> dict[str, jax.Ar
         )
         blocks = description.arrays["scales"][0][-1]
         arrays["scales"] = by_row.repeat(height, axis=-2)[..., : layout.rows, :blocks]
-    return {name: arrays[name].reshape(shape) for name, (shape, _) in description.arrays.items()}
+    return {name: reshaped(arrays[name], shape) for name, (shape, _) in description.arrays.items()}
 
 
 def from_arrays(tree: Any) -> Any:
@@ -151,5 +151,7 @@ def _tensor(description: _Description, arrays: dict[str, jax.Array]) -> ScaledTe
         scales = jnp.broadcast_to(tiles, (*tiles.shape[:-1], ceil_div(layout.columns, width)))
     rank = spread_rank(arrays, axes)
     extents = axes.matrix_shape(rank, (), axes.free, axes.contracting)
-    matrices = Spread.of(layout, extents, arrays["codes"], scales, arrays.get("tensor_scale"), stack)
+    matrices = Spread.of(
+        layout, extents, arrays["codes"], scales, arrays.get("tensor_scale"), stack
+    )
     return ScaledTensor(matrices if rank else packed(matrices), axes, None, dtype)

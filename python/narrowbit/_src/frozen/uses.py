@@ -144,7 +144,9 @@ def _viewed(eqn: core.JaxprEqn, view: _View) -> _View | None:
         return None
 
     def spans(shape: tuple[int, ...]) -> list[tuple[int, int]]:
-        return [(math.prod(shape[:axis]), math.prod(shape[: axis + 1])) for axis in range(len(shape))]
+        return [
+            (math.prod(shape[:axis]), math.prod(shape[: axis + 1])) for axis in range(len(shape))
+        ]
 
     sources = (
         [axis for axis, (a, b) in enumerate(spans(old)) if max(a, start) < min(b, stop)]

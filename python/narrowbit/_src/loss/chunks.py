@@ -131,7 +131,9 @@ class Loop:
         if isinstance(kernel, Spread):
             values = settings.caster.values(stored := packed(kernel))
             for_dx = self._cast(Role.W, values, self.classes, features, is_frozen=True)
-            self.w = Copies(values.astype(settings.common_dtype(x, stored)), for_dx.casts | {"rowwise": stored})
+            self.w = Copies(
+                values.astype(settings.common_dtype(x, stored)), for_dx.casts | {"rowwise": stored}
+            )
         else:
             kernel = pad_to(kernel[None], *(columns, width)[::order])
             self.w = self._cast(Role.W, kernel, *(self.classes, features)[::order])

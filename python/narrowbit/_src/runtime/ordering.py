@@ -45,11 +45,9 @@ def _by_barrier(first: jax.Array, small: jax.Array, on_every_platform: bool) -> 
 
 
 def _by_reading(first: jax.Array, small: jax.Array, on_every_platform: bool) -> Any:
-    """Selects on an element of `first`, by a condition that XLA does not know to be false."""
-    if not first.size:
-        return first, small
-    element = first[(slice(1),) * first.ndim].astype(jnp.float32)
-    never = ((element < 0) & (element > 0)).any()
+    """Selects on a condition of `first` that XLA does not know to be false."""
+    values = first.astype(jnp.float32)
+    never = ((values < 0) & (values > 0)).any()
     return first, jnp.where(never, jnp.zeros((), small.dtype), small)
 
 

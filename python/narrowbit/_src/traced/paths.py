@@ -20,7 +20,8 @@ def path_text(path: Iterable[Any]) -> str:
 def leaf_path(keys: tuple[Any, ...]) -> Path:
     """A pytree's key path, less the last step into a Linen box or an NNX variable.
 
-    A key with slashes, as Haiku has them, counts as several. A frozen kernel's leaves have its path.
+    A key with slashes, as Haiku has them, counts as several. A frozen kernel's leaves share
+    its path.
     """
     keys = keys[: keys.index(_FROZEN)] if _FROZEN in keys else keys
     keys = keys[:-1] if keys[-1:] == (GetAttrKey("value"),) else keys

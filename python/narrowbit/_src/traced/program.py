@@ -114,7 +114,9 @@ class Program(NamedTuple):
         known = [own for own in described if own]
         indices = iter(range(len(known)))
         sources = [Origin(frozenset([next(indices)] if own else [])) for own in described]
-        hidden = {own.path for own, x in zip(described, inputs, strict=True) if own and is_scaled(x)}
+        hidden = {
+            own.path for own, x in zip(described, inputs, strict=True) if own and is_scaled(x)
+        }
         if hidden and own_weights is None:
             ops = origins.find(jaxpr, sources, (primitive.name,))
             read = {known[i].path for op in ops for x in op.operands for i in x.parameters}
