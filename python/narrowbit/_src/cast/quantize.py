@@ -17,7 +17,7 @@ from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.matrices import Axes, spread_rank
 from narrowbit._src.cast.packing import packed_numbers
 from narrowbit._src.formats.packed import AnyArray, ceil_div
-from narrowbit._src.formats.spread import Quantized, Spread, grouped, lanes_of, packed
+from narrowbit._src.formats.spread import Quantized, Spread, grouped, is_intact, lanes_of, packed
 from narrowbit._src.formats.table import FORMATS
 from narrowbit._src.recipes.recipe import Quantizer
 from narrowbit._src.recipes.resolved import Cell
@@ -164,10 +164,19 @@ class ScaledTensor:
             )
         return view
 
+    def _check_leaves(self, op: str, name: str) -> None:
+        if not is_intact(self._packed):
+            raise ValueError(
+                f"{op}: {name} is {self}, but its leaves were cast or cut, as by jax.tree.map or "
+                "shard_map. Map over nb.frozen.split(params)[0], which leaves it out, and split "
+                "it with nb.frozen.place."
+            )
+
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The values, in the original's orientation and with the Hadamard transform undone."""
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dequantize: dtype is {jnp.dtype(dtype)}; use a floating-point type.")
+        self._check_leaves("dequantize", "the tensor")
 
         rank = len(self._packed.extents) // 3 if isinstance(self._packed, Spread) else None
         mapped: Any = Caster("dequantize", self._implementation, spread_rank=rank).values

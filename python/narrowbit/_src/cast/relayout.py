@@ -43,6 +43,7 @@ def lane_type(tensor: ScaledTensor) -> ScaledTensor:
 
 
 def check_fit(op: str, name: str, tensor: ScaledTensor, axes: Axes) -> None:
+    tensor._check_leaves(op, name)
     if obstacle := obstacle_to(tensor, axes):
         raise ValueError(f"{op}: {name} is {tensor}, but {obstacle}.")
 

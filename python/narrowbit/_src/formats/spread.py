@@ -114,6 +114,18 @@ def lanes_of(x: Quantized) -> Extents:
     return x.codes.shape[: -len(x.extents) if isinstance(x, Spread) else -3]
 
 
+def is_intact(x: Quantized) -> bool:
+    """Whether the leaves still have their types, and the codes their shape."""
+    expected = x.layout.abstract(1)
+    if isinstance(x, Spread):
+        batch, rows, columns = grouped(x.extents)
+        shape = batch + rows + in_blocks(columns, *_code_run(x.layout))
+    else:
+        shape = x.layout.codes_shape
+    pairs = zip(jax.tree.leaves(x), jax.tree.leaves(expected), strict=True)
+    return x.codes.shape[-len(shape) :] == shape and all(a.dtype == b.dtype for a, b in pairs)
+
+
 def spread(x: Quantized, extents: Extents) -> Spread:
     """x in the spread form. `extents` must flatten to the shape of x."""
     layout, codes, scales = x.layout, x.codes, x.scales

@@ -44,10 +44,13 @@ def stays_wide(path: Path, shapes: Shapes) -> bool:
     if any(map(_ROUTER_OR_ADAPTER.search, path)):
         return True
     # Beside experts, "gate" names the router and not a part of a gated MLP.
-    for depth in (depth for depth, name in enumerate(path) if name in ("gate", "gate_kernel")):
-        if any("expert" in other[depth].lower() for other in _below(path[:depth], shapes)):
-            return True
-    return False
+    rank = len(shapes[path])
+    return any(
+        len(shapes[other]) + ("expert" in other[depth].lower()) > rank
+        for depth, name in enumerate(path)
+        if name in ("gate", "gate_kernel")
+        for other in _below(path[:depth], shapes)
+    )
 
 
 def of_own_layer(path: Path, shapes: Shapes) -> Reading | None:

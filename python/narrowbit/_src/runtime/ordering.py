@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from narrowbit._src.base import compat
 
@@ -68,5 +68,6 @@ compat.register_dead_code_rule(_barrier, _drop_unused)
 _delay.def_impl(lambda *pair, **_: pair)
 _delay.def_abstract_eval(lambda *avals, **_: avals)
 batching.primitive_batchers[_delay] = lambda pair, axes, **flag: (_delay.bind(*pair, **flag), axes)
+ad.primitive_jvps[_delay] = lambda pair, tangents, **flag: (_delay.bind(*pair, **flag), tangents)
 mlir.register_lowering(_delay, mlir.lower_fun(_by_barrier))
 mlir.register_lowering(_delay, mlir.lower_fun(_by_reading), platform="cpu")
