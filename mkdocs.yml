@@ -49,6 +49,7 @@ nav:
   - Manual:
       - flax.md
       - any-model.md
+      - frozen.md
       - recipes.md
       - formats.md
       - state.md

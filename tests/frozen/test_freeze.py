@@ -118,6 +118,15 @@ def test_wrong_arguments(options, message):
         nb.freeze(abstract({"head": {"kernel": (128, 128)}}), **{"format": "nvfp4"} | options)
 
 
+def test_leaves_that_a_tree_map_has_cast_are_refused():
+    def cast_and_multiply(params):
+        kernel = jax.tree.map(lambda p: p.astype(BF16), nb.freeze(params, "nvfp4"))["kernel"]
+        return nb.dense(jnp.ones((1, 128)), kernel, recipe=None)
+
+    with pytest.raises(ValueError, match=r"dense: kernel is .* its leaves were cast or cut"):
+        jax.eval_shape(cast_and_multiply, abstract({"kernel": (128, 128)}))
+
+
 def test_only_the_trainable_part_reaches_the_optimizer():
     layer, x = nb.linen.Dense(32, norm="rmsnorm"), normal(4, 32, dtype=F32)
     params = nb.freeze(jax.jit(layer.init)(jax.random.key(0), x), "mxfp8_e4m3", min_features=16)

@@ -103,6 +103,12 @@ def test_own_ops_inside_a_function_get_the_codes():
     assert count_ops(quantized, frozen, X) == {"quantize": 2, "matmul": 2}
 
 
+def test_a_function_that_asks_for_a_tensors_values_gets_the_tensor():
+    frozen = nb.freeze(weights(kernel=(32, 48)), "nvfp4", min_features=16)
+    quantized = nb.quantize_fn(lambda params, x: x @ params["kernel"].dequantize(), None)
+    assert jax.eval_shape(quantized, frozen, X).shape == (2, 4, 48)
+
+
 def test_any_other_use_gets_the_values_and_a_warning():
     def f(params, x):
         return x @ (params["kernel"] + 1)

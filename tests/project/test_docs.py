@@ -14,6 +14,7 @@ PAGES = [
     "docs/experts.md",
     "docs/flax.md",
     "docs/formats.md",
+    "docs/frozen.md",
     "docs/fused.md",
     "docs/layers.md",
     "docs/loss.md",

@@ -91,7 +91,7 @@ class Dot(NamedTuple):
 
     def takes(self, w: Any) -> bool:
         """Whether `w` is frozen, and this matmul can read its codes as they are."""
-        if not is_scaled(w) or w.hadamard or not self.sums or self.refusal():
+        if not is_scaled(w) or not self.sums or self.refusal():
             return False
         lanes, axes = len(w._lanes), self.axes[1]
         if self._ragged:

@@ -63,10 +63,40 @@ def _builder(tree: Any, is_wanted: _Test, is_leaf: _Test, values: list[Any]) -> 
 
 
 class OwnWeightsError(Exception):
-    """The traced function passes frozen weights to narrowbit's ops, which take them as they are."""
+    """The traced function wants frozen weights as they are, as for narrowbit's own ops."""
 
     def __init__(self, paths: frozenset[Path]) -> None:
         self.paths = paths
+
+
+class _Inputs(NamedTuple):
+    """A tree's arrays and frozen weights, as a program's inputs."""
+
+    examples: Arrays
+    """What the function is traced with: arrays in the places of the `hidden` weights."""
+    values: list[Any]
+    parameters: list[Parameter | None]
+    hidden: frozenset[Path]
+
+    @staticmethod
+    def of(
+        tree: Any, of_leaves: Sequence[Parameter | None], own_weights: frozenset[Path]
+    ) -> "_Inputs":
+        nodes = Arrays.of(tree, lambda x: is_array(x) or is_scaled(x), is_scaled)
+        remaining, examples, values, parameters, hidden = iter(of_leaves), [], [], [], set()
+        for node in nodes.values:
+            leaves = jax.tree.leaves(node)
+            own, *_ = [next(remaining) for _ in leaves]
+            if own and is_scaled(node):
+                refuse_training(path_text(own.path), node)
+                # Rotated codes serve only with an operand that is rotated too.
+                if own.path not in own_weights and not node.hadamard:
+                    hidden.add(own.path)
+                    leaves, node = [node], frozen.placeholder(node)
+            examples.append(node)
+            values += leaves
+            parameters += [own] * len(leaves)
+        return _Inputs(nodes._replace(values=examples), values, parameters, frozenset(hidden))
 
 
 class Program(NamedTuple):
@@ -92,39 +122,30 @@ class Program(NamedTuple):
         The function gets arrays in the places of frozen weights, but for those with the paths
         `own_weights`. If that is None and there should be some, `OwnWeightsError` names them.
         """
-        nodes, rebuilders = Arrays.of(tree, lambda x: is_array(x) or is_scaled(x), is_scaled), []
-        each, examples, inputs, described = iter(parameters), [], [], []
-        for node in nodes.values:
-            leaves = jax.tree.leaves(node)
-            of_leaves = [next(each) for _ in leaves]
-            own = of_leaves[0]
-            is_hidden = is_scaled(node) and own and own.path not in (own_weights or ())
-            if own and is_scaled(node):
-                refuse_training(path_text(own.path), node)
-            examples.append(frozen.placeholder(node) if is_hidden else node)
-            inputs += [node] if is_hidden else leaves
-            described += [own] if is_hidden else of_leaves
+        inputs, rebuilders = _Inputs.of(tree, parameters, own_weights or frozenset()), []
 
         def flat(*values: Any) -> list[Any]:
-            results = Arrays.of(function(nodes.replaced(values)), _is_tracer)
+            results = Arrays.of(function(inputs.examples.replaced(values)), _is_tracer)
             rebuilders.append(results.replaced)
             return results.values
 
-        jaxpr = jax.make_jaxpr(flat)(*examples)
-        known = [own for own in described if own]
+        undecided = inputs.hidden if own_weights is None else frozenset()
+        try:
+            jaxpr = jax.make_jaxpr(flat)(*inputs.examples.values)
+        except AttributeError as error:
+            if undecided and hasattr(ScaledTensor, error.name or ""):
+                raise OwnWeightsError(undecided) from error
+            raise
+        known = [own for own in inputs.parameters if own]
         indices = iter(range(len(known)))
-        sources = [Origin(frozenset([next(indices)] if own else [])) for own in described]
-        hidden = {
-            own.path for own, x in zip(described, inputs, strict=True) if own and is_scaled(x)
-        }
-        if hidden and own_weights is None:
-            ops = origins.find(jaxpr, sources, (primitive.name,))
-            read = {known[i].path for op in ops for x in op.operands for i in x.parameters}
-            if hidden & read:
-                raise OwnWeightsError(frozenset(hidden & read))
+        sources = [Origin(frozenset([next(indices)] if own else [])) for own in inputs.parameters]
+        ops = origins.find(jaxpr, sources, (primitive.name,)) if undecided else ()
+        read = {known[index].path for op in ops for x in op.operands for index in x.parameters}
+        if undecided & read:
+            raise OwnWeightsError(undecided & read)
         found = origins.find(jaxpr, sources, (*dots.PRIMITIVES, note.name))
         sites = [site_of(own, known) for own in found if own.eqn.primitive is not note]
-        return Program(jaxpr, inputs, rebuilders[0], found, list(filter(None, sites)))
+        return Program(jaxpr, inputs.values, rebuilders[0], found, list(filter(None, sites)))
 
     @property
     def has_frozen_weights(self) -> bool:
