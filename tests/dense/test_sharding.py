@@ -294,6 +294,20 @@ def test_inside_shard_map_shards_draw_distinct_bits_and_replicas_agree():
     assert differing[1:].min() > 0.2
 
 
+def test_without_check_vma_shards_along_amax_axes_draw_distinct_bits_and_replicas_agree():
+    (x,) = arrays((32, 32))
+    recipe = nb.Recipe(forward=(nb.Quantizer("fp8_e4m3", stochastic=True), None))
+
+    @jax.shard_map(in_specs=P(), out_specs=P("data", "model"), check_vma=False)
+    def rounded(x):
+        return nb.dense(x, jnp.eye(32), recipe=recipe, key=raw_key(1), amax_axes="data")[None, None]
+
+    results = np.asarray(run_sharded(rounded, mesh_of(data=2, model=2), [x], [P()])[0])
+
+    assert_same_bits(results[:, 0], results[:, 1])
+    assert np.mean(results[0] != results[1]) > 0.2
+
+
 def test_amax_axes_without_the_checks_of_shard_map():
     layer, (x, w) = functools.partial(nb.dense, recipe=RECIPES["current"]), arrays((8, 8), (8, 8))
     specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}

@@ -222,6 +222,23 @@ def test_inside_shard_map_shards_draw_distinct_bits():
     assert 0.01 < np.linalg.norm(dx[:4] - dx[4:]) / np.linalg.norm(dx[:4]) < 0.5
 
 
+def test_without_check_vma_equal_experts_on_two_shards_draw_distinct_bits():
+    stochastic = nb.Quantizer("fp8_e4m3", stochastic=True)
+    layer = nb.linen.MoE(2, 1, 16, recipe=nb.Recipe(forward=(stochastic, None)), expert_axis="e")
+    normal = np.random.default_rng(0).standard_normal
+    params = {"gate_up_kernel": normal((1, 16, 2, 16)), "down_kernel": normal((1, 16, 16))}
+    params["router_kernel"] = np.zeros((16, 2))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("e",))
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P(), out_specs=jax.P("e"), check_vma=False)
+    def on_own_expert(x):
+        own = jnp.full((len(x), 1), jax.lax.axis_index("e"))
+        return layer.apply({"params": params}, x, experts=own, rngs={"sr_rng": jax.random.key(0)})
+
+    first, second = np.split(np.asarray(jax.jit(on_own_expert)(normal((8, 16)))), 2)
+    assert 0.01 < np.linalg.norm(first - second) / np.linalg.norm(first) < 0.5
+
+
 def test_bfloat16_gradients_are_summed_beside_automatic_axes():
     """XLA's CPU back end aborts on such a sum in bfloat16."""
 

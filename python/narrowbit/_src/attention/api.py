@@ -13,7 +13,7 @@ from narrowbit._src.attention.explicit_axes import on_any_axes
 from narrowbit._src.attention.positions import natural_indices
 from narrowbit._src.attention.problem import Inputs, Outputs, Settings
 from narrowbit._src.base.arguments import check_flag, check_implementation, float_array
-from narrowbit._src.base.mesh import possibly_varying_axes
+from narrowbit._src.base.mesh import unchecked_axes, varying_axes
 
 
 def dot_product_attention(
@@ -112,7 +112,7 @@ def dot_product_attention(
         natural_indices(places, axis) if axis and places is not None and n is not None else None
         for places, n in zip((query_positions, key_positions), lengths, strict=True)
     )
-    shard_axes = possibly_varying_axes(q, k, v) if settings.dropout_rate else frozenset()
+    shard_axes = varying_axes(q, k, v) | unchecked_axes() if settings.dropout_rate else frozenset()
     inputs = Inputs(
         query=q,
         key=k,

@@ -123,13 +123,10 @@ def varying_axes(*trees: Any) -> frozenset[str]:
     return frozenset().union(*map(compat.varying_axes_of, types))
 
 
-def possibly_varying_axes(*trees: Any) -> frozenset[str]:
-    """The `shard_map` axes along which shards need random bits of their own.
-
-    Without `check_vma` nothing is known to vary, not even an axis's index, so every axis counts.
-    """
-    manual = mesh_of(trees).manual_axes
-    return varying_axes(trees) | {a for a in manual if not varying_axes(jax.lax.axis_index(a))}
+def unchecked_axes() -> frozenset[str]:
+    """The axes of a `shard_map` without `check_vma`, where not even an index is known to vary."""
+    manual = mesh_of().manual_axes
+    return frozenset(axis for axis in manual if not varying_axes(jax.lax.axis_index(axis)))
 
 
 def varying_along(axes: frozenset[str], tree: Any) -> Any:

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from narrowbit._src.base import arguments
+from narrowbit._src.base.mesh import unchecked_axes
 from narrowbit._src.cast.caster import Caster
 from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.quantize import ScaledTensor
@@ -97,7 +98,9 @@ class Options:
                 f"{self.op}: key is None, but {self.recipe} rounds stochastically; pass a fresh "
                 "key=jax.random.key(...) each step, or turn stochastic rounding off."
             )
-        return RandomBits(arguments.seed_of(self.op, self.key))
+        # Without check_vma, other axes may hold replicas, which distinct bits would drive apart.
+        known_to_split = unchecked_axes().intersection(self.mesh_axes())
+        return RandomBits(arguments.seed_of(self.op, self.key)).of_shard(known_to_split)
 
     def weights(self, w: Any, bias: jax.Array | None, groups: Groups | None = None) -> Weights:
         """`w` and `bias`, with the call's checked state and its random bits."""

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from narrowbit._src.base.mesh import gathered, mesh_of, varying_along, varying_axes
+from narrowbit._src.base.arguments import seed_of
+from narrowbit._src.base.mesh import gathered, mesh_of, unchecked_axes, varying_along, varying_axes
 from narrowbit._src.base.stages import counted_once
 from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.dense import vjp
@@ -89,18 +90,23 @@ class Experts:
     ) -> _Link:
         """The rows that the projection multiplies have the dtype and the sharding of `like`."""
         kernel, _, state, key = projection
-        shards, rows = self.shards, self.rows
+        shards = self.shards
         if not shards.is_manual:
             state = counted_once(state, shards.replicas(mesh_of(like)))
         options = Options(OP, self.recipe, state, key, shards.data_axes, None)
         matrices = kernel.reshape(*kernel.shape[:2], -1)
         settings, weights = ragged_matmul(options, like, matrices, self._groups)
-        if weights.random and rows.origins is not None:
-            first_expert = jnp.asarray(rows.first_expert, jnp.uint32)
-            random = RandomBits(weights.random.seed, rows.origins, first_expert)
-            weights = weights._replace(random=random)
+        if weights.random:
+            weights = weights._replace(random=self._random_bits(seed_of(OP, key)))
         step = vjp.Step((settings,), stage, weight_grad_first=True)
         return _Link(step, vjp.StepInputs((weights,), parameters))
+
+    def _random_bits(self, seed: jax.Array) -> RandomBits:
+        """One device's bits; or inside a user's `shard_map`, each shard's own."""
+        rows = self.rows
+        if rows.origins is None:
+            return RandomBits(seed).of_shard(unchecked_axes().intersection(self.shards.token_axes))
+        return RandomBits(seed, rows.origins, jnp.asarray(rows.first_expert, jnp.uint32))
 
     def _run(self, chain: Sequence[_Link], x: jax.Array) -> jax.Array:
         steps, inputs = zip(*chain, strict=True)
