@@ -100,6 +100,23 @@ def test_a_softmax_ignores_a_low_offset_of_all_logits():
     assert_allclose(shifted.weights, plain.weights, rtol=1e-6)
 
 
+def test_a_token_under_added_or_mixed_masks_is_padding():
+    real, inf = np.float32([0, 300, 1, 2]), np.inf
+    logits = np.float32([real, real - 1e9, [-inf, -1e9, -inf, -2e9], [-inf, -1e4, -1e4, -inf]])
+
+    routing = jax.jit(lambda logits: moe.route(logits, 2))(logits)
+
+    assert routing.experts.tolist() == [[1, 3]] + [[-1, -1]] * 3
+    assert routing.z_loss == pytest.approx(300**2)
+
+
+@pytest.mark.parametrize("groups", [{}, {"groups": 2, "top_groups": 1}])
+def test_a_nan_logit_of_either_sign_shows_in_its_token_s_weights(groups):
+    logits = np.float32([[0, np.nan, 3, 4], [0, -np.nan, 3, 4], [-np.nan] * 4, [0, 1, 3, 4]])
+    routing = jax.jit(lambda logits: moe.route(logits, 2, score="sigmoid", **groups))(logits)
+    assert np.isnan(routing.weights).any(axis=-1).tolist() == [True, True, True, False]
+
+
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e9, -1e4])
 def test_a_masked_expert_is_never_chosen(score, low):

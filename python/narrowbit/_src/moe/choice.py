@@ -27,6 +27,7 @@ _LOG_SCORES: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 # A lower score is zero even in float64. Its logit is a mask, such as -inf or -1e9.
 _LOWEST_LOG_SCORE = -1000.0
+_LOWEST_REAL_LOGIT = -(2.0**24)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +72,11 @@ class Rule:
         scores = jnp.exp(log_scores) + (0 if bias is None else lax.stop_gradient(bias))
         # Logits rank the experts as scores do, and still differ where scores have saturated.
         merit = logits if bias is None else scores
-        merit, scores = (jnp.where(is_masked(log_scores), -jnp.inf, x) for x in (merit, scores))
+        merit, scores = (
+            # A NaN is chosen, so that it shows in the weights. A sort would go by its sign bit.
+            jnp.where(is_masked(log_scores), -jnp.inf, jnp.where(jnp.isnan(x), jnp.inf, x))
+            for x in (merit, scores)
+        )
         if self.groups is not None and self.top_groups is not None:
             is_allowed = _is_in_best_groups(scores, self.groups, self.top_groups, self.top_k)
             merit = jnp.where(is_allowed, merit, -jnp.inf)
@@ -81,6 +86,16 @@ class Rule:
 
 def is_masked(log_scores: jax.Array) -> jax.Array:
     return log_scores < _LOWEST_LOG_SCORE
+
+
+def are_all_masked(logits: jax.Array) -> jax.Array:
+    """Whether each token has only masks for logits, [..., 1]. A softmax would hide that.
+
+    Low logits that differ are real ones, since a softmax ignores what they share; unless they are
+    so low that float32 has lost their differences.
+    """
+    is_alike = (logits == logits.max(axis=-1, keepdims=True)) | (logits < _LOWEST_REAL_LOGIT)
+    return (is_masked(logits) & is_alike).all(axis=-1, keepdims=True)
 
 
 def _is_in_best_groups(scores: jax.Array, groups: int, top_groups: int, top_k: int) -> jax.Array:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from narrowbit._src.base.arguments import any_array, float_array, real
 from narrowbit._src.base.limits import MAX_EXPERTS
 from narrowbit._src.base.mesh import gathered, varying_along
-from narrowbit._src.moe.choice import Rule, Score, is_masked
+from narrowbit._src.moe.choice import Rule, Score, are_all_masked, is_masked
 from narrowbit._src.moe.placement import as_keys, checked_experts
 
 
@@ -150,10 +150,7 @@ def routing_of(
 ) -> Routing:
     """`route` of checked arguments. The statistics cover all the shards along `token_axes`."""
     num_experts, tokens = logits.shape[-1], range(logits.ndim - 1)
-    # A softmax would hide that all of a token's experts are masked. Low logits that differ are
-    # real ones, since a softmax ignores what they share.
-    is_mask = is_masked(logits) & (logits == logits[..., :1])
-    is_real = steering.mask[..., None] & ~is_mask.all(axis=-1, keepdims=True)
+    is_real = steering.mask[..., None] & ~are_all_masked(logits)
     logits = jnp.where(is_real, logits, 0)
     log_scores = rule.log_scores(logits)
     experts, bias = steering.experts, steering.selection_bias
