@@ -1,13 +1,14 @@
 """`python -m narrowbit`: the versions, the devices, and which kernels they get.
 
-The exit status is 1 if narrowbit cannot run on one of the devices.
+The exit status is 1 if narrowbit cannot run on one of the devices, or if a check fails.
 """
 
+import argparse
 import collections
 import functools
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -16,17 +17,17 @@ import jax.numpy as jnp
 from jax.extend.backend import backends
 
 import narrowbit as nb
+from narrowbit._src.checkup.cases import all_cases
+from narrowbit._src.checkup.run import report
 from narrowbit._src.dense.matmul_op import Matmul
 from narrowbit._src.runtime import device, explain, native
 from narrowbit._src.runtime.device import Device
 
-_PRESETS = (
-    nb.DelayedScaling(),
-    nb.Float8CurrentScaling(),
-    nb.Float8BlockScaling(),
-    nb.MXFP8BlockScaling(),
-    nb.NVFP4BlockScaling(),
-)
+_PRESETS = [
+    cls()
+    for cls in (getattr(nb, name) for name in nb.__all__)
+    if isinstance(cls, type) and issubclass(cls, nb.Recipe) and cls is not nb.Recipe
+]
 _MATRIX = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
 _HEADS = jax.ShapeDtypeStruct((1, 4096, 8, 128), jnp.bfloat16)
 
@@ -79,7 +80,22 @@ def _routes(target: Device) -> Iterator[str]:
     yield from _rows("dot_product_attention", _both_passes(target, attention, *[_HEADS] * 3))
 
 
-def main() -> int:
+def _test() -> int:
+    """Checks JAX's default device. The reference runs on the CPU, unless JAX is kept off it."""
+    default = jax.local_devices()[0]
+    judge = backends()["cpu"].local_devices()[0] if "cpu" in backends() else default
+    runtime = " ".join(default.client.platform_version.split())
+    print(f"\nChecking the {device.describe(default)} ({runtime}) against the reference:\n")
+    return 1 if report(all_cases(_PRESETS), default, judge) else 0
+
+
+def main(arguments: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser(prog="python -m narrowbit", description=__doc__)
+    parser.add_argument(
+        "--test", action="store_true", help="also check each route against the reference"
+    )
+    wants_test = parser.parse_args(arguments).test
+
     print(_versions())
     devices = _devices()
     needed = {"cpu"} | {target.platform for _, target in devices}
@@ -95,8 +111,8 @@ def main() -> int:
         except (RuntimeError, ValueError) as error:
             print(f"  ERROR: {error}")
             status = 1
-    return status
+    return _test() if wants_test and status == 0 else status
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -65,7 +65,7 @@ def test_the_routes_of_a_gpu_come_with_their_reasons(run_on_gpu, monkeypatch):
 
     assert status == 0
     assert "x sm_89 GPU" in report
-    assert "DelayedScaling cuda, cuBLASLt in FP8 Float8Current" in report
+    assert "DelayedScaling cuda, cuBLASLt in FP8 Float8Block" in report
     assert "NVFP4BlockScaling cuda, dequantized for cuBLASLt in bfloat16 (cuBLASLt has no" in report
     assert report.endswith("dot_product_attention cuda, cuDNN")
 

@@ -1,0 +1,1 @@
+"""`python -m narrowbit --test`: each route of a device, against the reference."""

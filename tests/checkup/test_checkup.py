@@ -1,0 +1,85 @@
+"""`python -m narrowbit --test`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import narrowbit as nb
+import oracle
+from narrowbit import __main__
+from narrowbit._src.checkup import cases, run
+from narrowbit._src.runtime import device
+from support import RECIPES, normal
+
+CASES = {case.name: case for case in cases.all_cases(__main__._PRESETS)}
+
+
+@pytest.fixture
+def table(native, capsys):
+    """Gives the number of failures, and each row's cells."""
+
+    def checked(*chosen):
+        on = jax.devices("cpu" if native == "cpu" else None)[0]
+        failures = run.report(chosen, on, jax.devices("cpu")[0])
+        rows = capsys.readouterr().out.splitlines()[2:-2]
+        return failures, [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
+
+    return checked
+
+
+def test_every_format_and_preset_has_its_cases():
+    for format in oracle.FORMATS:
+        assert {f"quantize, {format}", f"few rows, {format}"} <= CASES.keys()
+    for recipe in RECIPES.values():
+        for op in ("dense", "ragged_dot", "layernorm_mlp"):
+            assert f"{op}, {type(recipe).__name__}" in CASES
+
+
+def test_right_kernels_pass(table, native):
+    names = ["quantize, fp8_e4m3", "attention, decoding", "linear_cross_entropy, unquantized"]
+
+    failures, rows = table(*map(CASES.get, names))
+
+    assert failures == 0
+    assert list(dict.fromkeys(row[0] for row in rows)) == names
+    assert {row[1] for row in rows} == {"ok"}
+    back_ends = [row[4] for row in rows if row[0] == "attention, decoding"]
+    is_hopper = device.describe(next(iter(jnp.zeros(()).devices()))).capability == 90
+    assert back_ends == ["hopper"] * is_hopper + [native]
+
+
+def faulty(fault):
+    """A case of the norm, with `fault` applied to all but the reference's result."""
+
+    def function(x, implementation):
+        y = nb.layernorm(x, jnp.ones(32), jnp.zeros(32), implementation=implementation)
+        return y if implementation == "reference" else fault(y)
+
+    return cases.Case("faulty", function, (normal(200, 32),))
+
+
+def raising(_):
+    raise RuntimeError("no kernel image\nis | available")
+
+
+def test_each_kind_of_fault_fails_and_the_rest_goes_on(table):
+    faults = [lambda y: y.at[-1].set(0), lambda y: y.at[0, 0].set(jnp.nan)]
+    faults += [lambda y: 2 * y - jax.lax.stop_gradient(y), raising, lambda y: y]
+
+    failures, rows = table(*map(faulty, faults))
+
+    assert failures == 4
+    assert [row[1] for row in rows] == ["FAILED"] * 4 + ["ok"]
+    assert rows[3][4] == "RuntimeError: no kernel image is / available"
+
+
+@pytest.mark.parametrize(("bound", "status"), [(0, 0), (-1, 1)])
+def test_the_exit_status(monkeypatch, capsys, bound, status):
+    case = dataclasses.replace(CASES["quantize, fp8_e5m2"], bound=bound)
+    monkeypatch.setattr(__main__, "all_cases", lambda _: [case])
+    monkeypatch.setattr(__main__, "_routes", lambda _: ())
+
+    assert __main__.main(["--test"]) == status
+    assert capsys.readouterr().out.endswith(f"\n{1 - status} of 1 checks passed.\n")
