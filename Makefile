@@ -3,7 +3,8 @@
 #   make train     trains the example; ARGS="--help" lists its flags
 #   make test      runs the C++ and Python tests; ARGS go to pytest
 #   make test-cpp  runs the C++ ones alone, SANITIZE=ON under ASan and UBSan; likewise test-python
-#   make test-clients  runs others' models, such as MaxText, on narrowbit; needs Python 3.12
+#   make test-clients  runs others' models, such as MaxText, and their checkpoint libraries with
+#                  narrowbit (test-client-models, test-client-checkpoints); needs Python 3.12
 #   make bench     times each workload beside its peer
 #   make page      rewrites the performance page; ARGS name new results to merge in
 #   make docs      builds the manual into build/site
@@ -62,7 +63,8 @@ CLANG_CUDA_FLAGS = -xcuda -std=c++20 --cuda-host-only --cuda-path=$(CUDA_ROOT) \
 CPP_FILES = $(filter %.h %.cc %.cu %.cuh,$(shell find examples include src tests -type f))
 
 .DEFAULT_GOAL := build
-.PHONY: train test test-cpp test-python test-clients bench page docs lint format build wheel tools
+.PHONY: train test test-cpp test-python test-clients test-client-models test-client-checkpoints \
+        bench page docs lint format build wheel tools
 # Two pips must not write to one environment. The build and the tests are parallel within.
 .NOTPARALLEL:
 
@@ -87,9 +89,16 @@ test-python: $(call extras,test) build
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -n $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
 
 # The clients pin their own JAX, and must not get the settings of tests/conftest.py.
-test-clients: $(CLIENTS_VENV)/.installed build
-	PYTHONPATH=$(CURDIR)/python JAX_PLATFORMS=cpu \
-	  $(CLIENTS_VENV)/bin/python -m pytest --confcutdir tests/clients tests/clients $(ARGS)
+CLIENTS_PYTEST = PYTHONPATH=$(CURDIR)/python JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest \
+                 --confcutdir tests/clients
+test-clients: test-client-models test-client-checkpoints
+
+test-client-models: $(CLIENTS_VENV)/.installed build
+	$(CLIENTS_PYTEST) tests/clients --ignore tests/clients/checkpoints $(ARGS)
+
+# PyTorch gets an environment apart from the models' TensorFlow and their pins.
+test-client-checkpoints: $(CLIENTS_VENV)-checkpoints/.installed build
+	$(CLIENTS_PYTEST) tests/clients/checkpoints $(ARGS)
 
 bench: $(call extras,examples) build
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -153,8 +162,10 @@ $(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
 	@touch $@
 
 $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt
-	$(CLIENTS_PYTHON) -m venv $(CLIENTS_VENV)
-	$(CLIENTS_VENV)/bin/pip install --quiet --no-compile --requirement $<
+$(CLIENTS_VENV)-checkpoints/.installed: tests/clients/checkpoints/requirements.txt
+$(CLIENTS_VENV)/.installed $(CLIENTS_VENV)-checkpoints/.installed:
+	$(CLIENTS_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 # NVIDIA's wheels lack the folder and the unversioned names that CMake looks for.

@@ -2,7 +2,7 @@
 
 import sys
 
-from narrowbit import _pickles, checkpoint_policies, frozen, linen, moe, nnx, rotary
+from narrowbit import _pickles, checkpoint_policies, checkpoints, frozen, linen, moe, nnx, rotary
 from narrowbit._src.attention.api import dot_product_attention
 from narrowbit._src.attention.token_orders import stripe, unstripe, unzigzag, zigzag
 from narrowbit._src.base.version import VERSION
@@ -50,6 +50,7 @@ __all__ = [
     "all_gather_dense",
     "cast_weights_once",
     "checkpoint_policies",
+    "checkpoints",
     "dense",
     "dense_reduce_scatter",
     "dot_general",
@@ -81,4 +82,4 @@ __all__ = [
     "zigzag",
 ]
 
-_pickles.give_stable_paths(sys.modules[__name__], linen, moe, nnx, rotary)
+_pickles.give_stable_paths(sys.modules[__name__], checkpoints, linen, moe, nnx, rotary)

@@ -10,6 +10,7 @@ PAGES = [
     "README.md",
     "docs/any-model.md",
     "docs/attention.md",
+    "docs/checkpoints.md",
     "docs/context-parallel.md",
     "docs/experts.md",
     "docs/flax.md",
