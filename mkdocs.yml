@@ -50,6 +50,8 @@ nav:
       - flax.md
       - any-model.md
       - frozen.md
+      - checkpoints.md
+      - finetuning.md
       - recipes.md
       - formats.md
       - state.md

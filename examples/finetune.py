@@ -1,25 +1,18 @@
 """Loads a pretrained Llama-family model into narrowbit's layers, and fine-tunes it on a text.
 
-For bf16 and each recipe, it reports the perplexity on the start of the text, before and after a few
-steps on the rest.
+Each run reports the perplexity on the start of the text, before and after a few steps on the rest.
+By default all weights train, in bf16 and in each recipe. With --base or --lora-rank, or from a
+quantized checkpoint, the weights are frozen and low-rank adapters (LoRA) train beside them.
 """
 
 import argparse
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.typing import DTypeLike
-from numpy.typing import NDArray
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -29,78 +22,18 @@ import checkpoints
 import narrowbit as nb
 import pretrained
 import texts
-from llama_config import Config
+from decoder import Decoder, skipped_layers
 from train import RECIPES
+from tuning import Tree, Tuner, Windows, loss
 
-Tree = Any
-Windows = NDArray[np.int32]  # [windows, sequence + 1]
-
-
-class Decoder(nn.Module):
-    """Maps tokens to the last norm's result, and gives the head, [vocabulary, width], beside it."""
-
-    config: Config
-    recipe: nb.Recipe | None = None
-    skipped: frozenset[str] = frozenset()  # the paths of the layers that get no recipe
-    dtype: DTypeLike = jnp.bfloat16
-
-    @nn.compact
-    def __call__(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-        config = self.config
-        embed = nn.Embed(config.vocabulary, config.width, self.dtype, name="embed")
-        head = embed if config.tied_head else nn.Embed(config.vocabulary, config.width, name="head")
-        x = embed(tokens)
-        for index in range(config.layers):
-            x = self.block(index)(x)
-        norm = nb.linen.Norm(epsilon=config.norm_epsilon, dtype=self.dtype, name="norm")
-        return norm(x), head.embedding
-
-    @nn.nowrap
-    def block(self, index: int) -> nn.Module:
-        config, name = self.config, f"layers_{index}"
-        window = None if index in config.unwindowed else config.window
-
-        def options(part: str) -> dict[str, Any]:
-            recipe = None if f"{name}/{part}" in self.skipped else self.recipe
-            # Without a parent, a layer becomes a part of the block.
-            return {
-                "recipe": recipe,
-                "epsilon": config.norm_epsilon,
-                "dtype": self.dtype,
-                "parent": None,
-            }
-
-        attention = nb.linen.Attention(
-            config.heads,
-            config.head_width,
-            num_key_heads=config.key_heads,
-            rotary_base=config.rotary_base,
-            rotary_scaling=config.rotary_scaling,
-            qk_norm=config.qk_norm,
-            local_window_size=window and (window - 1, 0),
-            use_bias=config.qkv_bias,
-            use_out_bias=config.output_bias,
-            **options("attention"),
-        )
-        mlp = nb.linen.MLP(config.hidden_width, use_bias=config.mlp_bias, **options("mlp"))
-        return nb.linen.TransformerBlock(attention, mlp, name=name)
+DEFAULT_RANK = 8
+FULL_RATE, ADAPTER_RATE = 5e-5, 5e-4
 
 
-def skipped_layers(patterns: list[str], blocks: int) -> frozenset[str]:
-    """The paths that the patterns match. One that matches a block covers both of its layers."""
-    layers = [
-        (f"layers_{i}", f"layers_{i}/{x}") for i in range(blocks) for x in ("attention", "mlp")
-    ]
-    skipped: set[str] = set()
-    for pattern in patterns:
-        found = {paths[1] for paths in layers if any(fnmatchcase(x, pattern) for x in paths)}
-        if not found:
-            raise ValueError(
-                f"--skip has {pattern!r}, which matches no layer; the paths run from "
-                f"{layers[0][1]} to {layers[-1][1]}, and * stands for any text"
-            )
-        skipped |= found
-    return frozenset(skipped)
+class Run(NamedTuple):
+    name: str
+    base: str | None  # the format of the frozen weights, if they are frozen
+    recipe: nb.Recipe | None
 
 
 def cut_windows(text: str, tokenizer: Tokenizer, sequence: int, needed: int) -> Windows:
@@ -118,70 +51,6 @@ def cut_windows(text: str, tokenizer: Tokenizer, sequence: int, needed: int) -> 
     return np.hstack([np.tile(start, (len(parts), 1)), parts])
 
 
-def loss(model: Decoder, variables: Tree, window: Windows, key: jax.Array) -> jax.Array:
-    output: Any = model.apply(variables, window[None, :-1], rngs={"sr_rng": key})
-    hidden, head = output
-    return nb.linear_cross_entropy(hidden, head, window[None, 1:], transposed=True)
-
-
-@dataclass(frozen=True)
-class Tuner:
-    model: Decoder
-    learning_rate: float
-
-    def variables(self, params: Tree, window: Windows) -> Tree:
-        """The checkpoint's parameters, and the recipe's state if it has one."""
-        return {"params": jax.device_put(params), **self._fresh_state(window)}
-
-    def perplexity(self, variables: Tree, windows: Windows) -> float:
-        return float(np.exp(np.mean([self._loss(variables, window) for window in windows])))
-
-    def train(
-        self,
-        name: str,
-        variables: Tree,
-        windows: Windows,
-        store: checkpoints.Store,
-        on_step: Callable[[float], None],
-    ) -> Tree:
-        """Takes a step on each window. If `store` has a run of this name, it goes on from there."""
-        (variables, optimizer_state), record = store.restore(
-            name, (variables, self._optimizer.init(variables)), {"losses": []}
-        )
-        losses = record["losses"]
-        for stop in store.stops(len(losses), len(windows)):
-            for step in range(len(losses), stop):
-                value, gradients = self._gradients(variables, windows[step], jax.random.key(step))
-                variables, optimizer_state = self._update(variables, optimizer_state, gradients)
-                losses.append(float(value))
-                on_step(losses[-1])
-            store.save(name, (variables, optimizer_state), record)
-        return variables
-
-    @property
-    def _optimizer(self) -> optax.GradientTransformation:
-        adam = optax.adamw(self.learning_rate)
-        return nb.wrap_optimizer(optax.chain(optax.clip_by_global_norm(1.0), adam))
-
-    @partial(jax.jit, static_argnames="self")
-    def _fresh_state(self, window: Windows) -> Tree:
-        variables = self.model.init(jax.random.key(0), window[None])
-        return {name: tree for name, tree in variables.items() if name != "params"}
-
-    @partial(jax.jit, static_argnames="self")
-    def _loss(self, variables: Tree, window: Windows) -> jax.Array:
-        return loss(self.model, variables, window, jax.random.key(0))
-
-    @partial(jax.jit, static_argnames="self")
-    def _gradients(self, variables: Tree, window: Windows, key: jax.Array) -> Any:
-        return jax.value_and_grad(loss, argnums=1)(self.model, variables, window, key)
-
-    @partial(jax.jit, static_argnames="self", donate_argnames="optimizer_state")
-    def _update(self, variables: Tree, optimizer_state: Tree, gradients: Tree) -> tuple[Tree, Tree]:
-        updates, optimizer_state = self._optimizer.update(gradients, optimizer_state, variables)
-        return optax.apply_updates(variables, updates), optimizer_state
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a text file")
@@ -192,26 +61,54 @@ def make_parser() -> argparse.ArgumentParser:
         help="a folder, or a name on Hugging Face (default: %(default)s)",
     )
     parser.add_argument(
-        "--recipes", nargs="*", choices=RECIPES, default=list(RECIPES), help="default: all"
+        "--recipes", nargs="*", choices=RECIPES, help="default: all; with frozen weights, none"
+    )
+    parser.add_argument(
+        "--base",
+        nargs="+",
+        choices=pretrained.BASES,
+        help="freeze the weights in each of these formats; 'stored' is the checkpoint's own",
     )
     parser.add_argument(
         "--skip",
         nargs="*",
         default=[],
         metavar="PATTERN",
-        help="layers to leave in bf16 beside the output head, such as '*/mlp' or layers_0",
+        help="layers to leave in bf16, such as '*/mlp' or layers_0; for --base, also embed or head",
     )
     parser.add_argument(
         "--numerics", type=Path, metavar="FOLDER", help="write each recipe's numerics report here"
     )
+    parser.add_argument("--generate", metavar="PROMPT", help="continue this text after each run")
+    parser.add_argument(
+        "--export", type=Path, metavar="FOLDER", help="write each run's model here, for serving"
+    )
+    parser.add_argument(
+        "--export-format",
+        choices=pretrained.EXPORTS,
+        default=pretrained.EXPORTS[0],
+        help="of its linear layers (default: %(default)s)",
+    )
     checkpoints.add_flags(parser, every=100)
+    parser.add_argument(
+        "--lora-rank",
+        type=partial(_number, int, 1),
+        metavar="N",
+        help=f"the adapters' rank (default: {DEFAULT_RANK})",
+    )
+    parser.add_argument(
+        "--learning-rate",
+        type=partial(_number, float, 0),
+        metavar="N",
+        help=f"AdamW's (default: {FULL_RATE}; for adapters, {ADAPTER_RATE})",
+    )
     for flag, default, lowest, text in (
         ("--sequence", 256, 1, "tokens in a window"),
         ("--validation-windows", 16, 1, "windows that the perplexity is measured on"),
         ("--steps", 8, 0, "training steps, of one window each"),
-        ("--learning-rate", 5e-5, 0, "AdamW's"),
+        ("--new-tokens", 32, 1, "the most tokens to generate"),
     ):
-        kind = partial(_number, type(default), lowest)
+        kind = partial(_number, int, lowest)
         parser.add_argument(
             flag, type=kind, default=default, metavar="N", help=f"{text} (default: {default})"
         )
@@ -227,40 +124,52 @@ def main(arguments: list[str] | None = None) -> None:
         held_out = args.validation_windows
         windows = cut_windows(text, checkpoint.tokenizer, args.sequence, held_out + 1)
         skipped = skipped_layers(args.skip, checkpoint.config.layers)
-        if args.numerics:
-            args.numerics.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError, pretrained.CheckpointError) as error:
+        _fill_defaults(args, checkpoint)
+        runs = _runs(args.base, args.recipes)
+        prompt = _prompt(args.generate, checkpoint.tokenizer)
+        _prepare_folders(args, runs)
+    except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     validation, training = windows[:held_out], windows[held_out:]
 
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     layers = 2 * checkpoint.config.layers
+    quantized = layers - len(skipped - {"embed", "head"})
     console.print(
-        f"{args.model} on {jax.devices()[0].device_kind}: {layers - len(skipped)} of {layers} "
+        f"{args.model} on {jax.devices()[0].device_kind}: {quantized} of {layers} "
         f"layers quantized; perplexity of {validation[:, 1:].size:,} tokens"
     )
-    names = "model", "skip", "sequence", "validation_windows", "steps", "learning_rate"
+    names = "model", "skip", "sequence", "validation_windows", "steps", "learning_rate", "lora_rank"
     settings = {name: getattr(args, name) for name in names}
     settings["text"] = checkpoints.digest(text.encode())
     store = checkpoints.Store(args.checkpoints, args.save_every, settings)
     batches = training[np.arange(args.steps) % len(training)]
     perplexities: dict[str, list[float]] = {}
-    try:
-        for name in dict.fromkeys(["bf16", *args.recipes]):
-            tuner = Tuner(
-                Decoder(checkpoint.config, RECIPES.get(name), skipped), args.learning_rate
+
+    def perform(name: str, base: str | None, recipe: nb.Recipe | None) -> None:
+        model = Decoder(checkpoint.config, recipe, skipped, lora_rank=args.lora_rank)
+        tuner = Tuner(model, args.learning_rate)
+        variables = tuner.variables(checkpoint.read_params(base, skipped), training[0])
+        perplexities[name] = [tuner.perplexity(variables, validation)]
+        size = f", {_bytes(variables.frozen) / 2**20:,.1f} MiB of frozen weights" if base else ""
+        console.print(f"{name}: perplexity {perplexities[name][0]:.3f}{size}")
+        if args.steps:
+            variables = tuner.train(
+                name, variables, batches, store, lambda x: console.print(f"  loss {x:.3f}")
             )
-            variables = tuner.variables(checkpoint.params, training[0])
-            perplexities[name] = [tuner.perplexity(variables, validation)]
-            console.print(f"{name}: perplexity {perplexities[name][0]:.3f}")
-            if args.steps:
-                variables = tuner.train(
-                    name, variables, batches, store, lambda x: console.print(f"  loss {x:.3f}")
-                )
-                perplexities[name].append(tuner.perplexity(variables, validation))
-            if args.numerics and name in RECIPES and len(skipped) < layers:
-                _save_numerics(tuner.model, variables, validation[0], args.numerics / name)
-    except checkpoints.ResumeError as error:
+            perplexities[name].append(tuner.perplexity(variables, validation))
+        if args.export:
+            checkpoint.export(args.export / name, variables.whole, args.export_format)
+        if prompt:
+            tokens = tuner.generate(variables, prompt, args.new_tokens, checkpoint.end_tokens)
+            console.print(f"  {checkpoint.tokenizer.decode([*prompt, *tokens])}")
+        if args.numerics and recipe and quantized:
+            _save_numerics(model, variables.whole, validation[0], args.numerics / name)
+
+    try:
+        for run in runs:
+            perform(*run)
+    except (OSError, checkpoints.ResumeError, pretrained.CheckpointError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     except KeyboardInterrupt:
         parser.exit(checkpoints.INTERRUPTED, f"{store.advice()}\n")
@@ -270,6 +179,47 @@ def main(arguments: list[str] | None = None) -> None:
             console.print(_table(perplexities, args.steps))
 
 
+def _fill_defaults(args: argparse.Namespace, checkpoint: pretrained.Checkpoint) -> None:
+    """Those that depend on whether the weights are frozen."""
+    if args.base or args.lora_rank or checkpoint.is_quantized:
+        args.base = args.base or ["stored"]
+        args.lora_rank = args.lora_rank or DEFAULT_RANK
+    if args.recipes is None:
+        args.recipes = [] if args.base else list(RECIPES)
+    if args.learning_rate is None:
+        args.learning_rate = ADAPTER_RATE if args.base else FULL_RATE
+    if args.base and args.numerics:
+        raise ValueError("--numerics reports on casts of the weights, but they are frozen")
+
+
+def _runs(bases: list[str] | None, recipes: list[str]) -> list[Run]:
+    runs = []
+    for base in bases or [None]:
+        runs.append(Run(base or "bf16", base, None))
+        runs += [Run(f"{base}+{x}" if base else x, base, RECIPES[x]) for x in recipes]
+    return list({run.name: run for run in runs}.values())
+
+
+def _prompt(text: str | None, tokenizer: Tokenizer) -> list[int]:
+    tokens: list[int] = [] if text is None else tokenizer.encode(text).ids
+    if text is not None and not tokens:
+        raise ValueError(f"--generate is {text!r}, which has no tokens; give the start of a text")
+    return tokens
+
+
+def _prepare_folders(args: argparse.Namespace, runs: list[Run]) -> None:
+    """Finds before any training what would keep its results from being written."""
+    for folder in filter(None, (args.numerics, args.export)):
+        folder.mkdir(parents=True, exist_ok=True)
+    for folder in (args.export / run.name for run in runs if args.export):
+        if folder.exists() and any(folder.iterdir()):
+            raise ValueError(f"{folder} is not empty; remove it, or name another in --export")
+
+
+def _bytes(tree: Tree) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
 def _save_numerics(model: Decoder, variables: Tree, window: Windows, stem: Path) -> None:
     report = nb.linen.report_numerics(loss, model, variables, window, jax.random.key(0))
     stem.with_suffix(".txt").write_text(f"{report}\n", encoding="utf-8")
@@ -277,11 +227,12 @@ def _save_numerics(model: Decoder, variables: Tree, window: Windows, stem: Path)
 
 
 def _table(perplexities: dict[str, list[float]], steps: int) -> Table:
-    headers = ["perplexity", "vs bf16", *[f"after {steps} steps", "vs bf16"] * bool(steps)]
-    table = Table("recipe", *(Column(text, justify="right") for text in headers), box=box.SIMPLE)
+    first = next(iter(perplexities))
+    headers = ["perplexity", f"vs {first}", *[f"after {steps} steps", f"vs {first}"] * bool(steps)]
+    table = Table("run", *(Column(text, justify="right") for text in headers), box=box.SIMPLE)
     for name, own in perplexities.items():
         # An interrupted run lacks its second figure.
-        pairs = zip(own, perplexities["bf16"], strict=False)
+        pairs = zip(own, perplexities[first], strict=False)
         table.add_row(name, *(text for x, y in pairs for text in (f"{x:.3f}", f"{x / y - 1:+.2%}")))
     return table
 

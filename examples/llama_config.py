@@ -33,8 +33,6 @@ _FIXED: Settings = {
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "use_mrope": False,
-    "quantization_config": None,
-    "compression_config": None,
     "per_layer_config": None,
     "auto_map": None,
 }

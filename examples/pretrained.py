@@ -1,79 +1,174 @@
-"""Reads a checkpoint in Hugging Face's format, from a folder or from the hub."""
+"""Reads a checkpoint in Hugging Face's format, from a folder or from the hub, and writes one."""
 
 import json
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-from numpy.typing import NDArray
+import rich.progress
+from flax.traverse_util import flatten_dict, unflatten_dict
+from rich.console import Console
 from tokenizers import Tokenizer
 
 import llama_config
+import llama_tensors
+import narrowbit as nb
 from llama_config import Config
+from llama_tensors import EMBEDDING, HEAD, Source
+from narrowbit.checkpoints import CheckpointError as CheckpointError
+from narrowbit.checkpoints import Reader
 
-# `take(name, *shape)` gives a stored tensor in float32.
-_Take = Callable[..., NDArray[Any]]
+Tree = Any
 
-_INDEX = "model.safetensors.index.json"
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-# Safetensors' own NumPy reader lacks the FP8 types.
-_DTYPES = {
-    "F64": jnp.float64,
-    "F32": jnp.float32,
-    "F16": jnp.float16,
-    "BF16": jnp.bfloat16,
-    "F8_E4M3": jnp.float8_e4m3fn,
-    "F8_E5M2": jnp.float8_e5m2,
-}
+BASES = "stored", "bf16", "fp8_e4m3", "row_e4m3", "block_128x128", "mxfp8_e4m3", "nvfp4", "mxfp4"
+EXPORTS = "row_e4m3", "block_128x128", "bf16"
 
+# What a server needs beside the weights and config.json.
+_COMPANIONS = "tokenizer*.json", "special_tokens_map.json", "generation_config.json", "*.jinja"
+# The ends of the names of tensors that the model does without. It quantizes no activation by a
+# stored scale, and computes the rotary frequencies.
+_IDLE = "inv_freq", "input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale"
 
-class CheckpointError(Exception):
-    """The checkpoint cannot be used."""
+_quantize = jax.jit(nb.quantize, static_argnames="format")
+_thaw = jax.jit(nb.frozen.thaw)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    folder: Path
     config: Config
-    params: dict[str, Any]  # in float32, as narrowbit's layers arrange them
     tokenizer: Tokenizer
+    reader: Reader
+    sources: dict[tuple[str, ...], Source]
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(map(self.reader.format, self.reader))
+
+    @property
+    def end_tokens(self) -> list[int]:
+        return list(np.ravel(self.reader.config.get("eos_token_id", [])))
+
+    def read_params(self, base: str | None = None, skipped: Collection[str] = ()) -> Tree:
+        """The parameters in float32; or with one of `BASES`, the matrices in that format.
+
+        Each is quantized as it is read, so the device never holds the model in a wider format.
+        """
+        console = Console(stderr=True)
+        params = {}
+        for path, source in rich.progress.track(
+            self.sources.items(),
+            "Loading",
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        ):
+            own = "bf16" if base and "/".join(path[:-1]) in skipped else base
+            params[path] = source.arranged(self._read(source, own if source.is_matrix else None))
+        return unflatten_dict(params)
+
+    def _read(self, source: Source, base: str | None) -> Any:
+        read = partial(self.reader.read, *source.stored, groups=source.groups)
+        if base == "stored" and any(map(self.reader.format, source.stored)):
+            try:
+                return read()
+            except CheckpointError as error:
+                raise CheckpointError(f"{error}; --base can quantize them anew") from error
+        if base in ("stored", "bf16"):
+            return read(dtype=jnp.bfloat16)
+        values = read(dtype=jnp.float32)
+        return jax.block_until_ready(_quantize(values, base)) if base else values
+
+    def export(self, folder: Path, variables: Tree, format: str) -> None:
+        """Saves the model with its adapters merged in, and its linear layers in `format`."""
+        params, tensors = flatten_dict(variables["params"]), {}
+        for path, source in self.sources.items():
+            is_quantized = format != "bf16" and path[-1].endswith("kernel")
+            for name, x in source.separated(_merged(params, path)).items():
+                tensor = _quantize(x, format) if is_quantized else x.astype(jnp.bfloat16)
+                tensors[name] = jax.device_get(tensor)
+        if self.config.tied_head and HEAD in tensors:
+            tensors[EMBEDDING] = tensors.pop(HEAD)
+        settings = self.reader.config | {"tie_word_embeddings": self.config.tied_head}
+        settings |= {name: "bfloat16" for name in ("dtype", "torch_dtype") if name in settings}
+        nb.checkpoints.save(folder, tensors, settings)
+        for companion in (path for pattern in _COMPANIONS for path in self.folder.glob(pattern)):
+            shutil.copyfile(companion, folder / companion.name)
 
 
 def load(source: str) -> Checkpoint:
-    """`source` is a folder, or else the name of a model on the hub."""
+    """Checks the files, without reading the weights. `source` is a folder, or a name on the hub."""
     folder = Path(source) if Path(source).is_dir() else _download(source)
-    path = folder / "config.json"
-    try:
-        config = llama_config.parse(_read_json(path))
-        tensors = _read_tensors(folder)
-        if config.tied_head and _HEAD in tensors:
-            # As in Transformers, a stored head that differs from the embedding is used.
-            # A file may also hold the tied pair under the head's name alone.
-            if np.array_equal(tensors[_HEAD], tensors.setdefault(_EMBEDDING, tensors[_HEAD])):
-                del tensors[_HEAD]
-            else:
-                config = replace(config, tied_head=False)
-    except KeyError as error:
-        raise CheckpointError(f"{path} lacks {error}") from error
-    except (ArithmeticError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"{path} does not describe a model that runs here: {error}"
-        ) from error
+    config = _read_config(folder / "config.json")
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
     if (size := tokenizer.get_vocab_size()) > config.vocabulary:
         raise CheckpointError(
             f"the tokenizer in {folder} has {size} tokens, but the model only {config.vocabulary}; "
             "use the model's own tokenizer.json"
         )
-    return Checkpoint(config, _params(folder, tensors, config), tokenizer)
+    reader = Reader(folder)
+    # A file may hold a tied pair under the head's name alone.
+    embedding = HEAD if config.tied_head and HEAD in reader else EMBEDDING
+    if embedding == HEAD and EMBEDDING in reader:
+        embedding = EMBEDDING
+        # As in Transformers, a stored head that differs from the embedding is used.
+        pair = [jax.device_get(reader.read(x, dtype=jnp.float32)) for x in (HEAD, EMBEDDING)]
+        config = replace(config, tied_head=np.array_equal(*pair))
+    checkpoint = Checkpoint(
+        folder, config, tokenizer, reader, llama_tensors.sources(config, embedding)
+    )
+    _check_tensors(checkpoint)
+    return checkpoint
+
+
+def _check_tensors(checkpoint: Checkpoint) -> None:
+    folder, reader = checkpoint.folder, checkpoint.reader
+    wanted = {name: x for own in checkpoint.sources.values() for name, x in own.stored.items()}
+    for name, shape in wanted.items():
+        if name not in reader or reader.shape(name) != shape:
+            found = f"has shape {reader.shape(name)}" if name in reader else "is missing"
+            raise CheckpointError(f"in {folder}, {name} {found}, but config.json asks for {shape}")
+        if not jnp.issubdtype(reader.dtype(name), jnp.floating):
+            raise CheckpointError(
+                f"in {folder}, {name} is of type {reader.dtype(name)}; use a checkpoint whose "
+                "weights are floating-point"
+            )
+    for name in reader:
+        if not (name in wanted or name == HEAD or name.endswith(_IDLE)):
+            raise CheckpointError(f"{folder} holds {name}, for which config.json has no place")
+
+
+def _merged(params: dict[tuple[str, ...], Any], path: tuple[str, ...]) -> np.ndarray:
+    """A parameter's values in float32, with those of its adapter added."""
+    values = np.asarray(_thaw(params[path]), np.float32)
+    factors = [(*path[:-1], path[-1].replace("kernel", f"lora_{x}")) for x in "ab"]
+    if not path[-1].endswith("kernel") or factors[0] not in params:
+        return values
+    update = np.tensordot(params[factors[0]], params[factors[1]], 1)
+    return np.asarray(values + update.reshape(values.shape))
+
+
+def _read_config(path: Path) -> Config:
+    settings = _read_json(path)
+    try:
+        return llama_config.parse(settings)
+    except KeyError as error:
+        raise CheckpointError(f"{path} lacks {error}") from error
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} does not describe a model that runs here: {error}"
+        ) from error
 
 
 def _download(name: str) -> Path:
-    files = ["config.json", "tokenizer.json", "model*.safetensors", _INDEX]
+    files = ["config.json", "hf_quant_config.json", "model*.safetensors*", *_COMPANIONS]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except (OSError, ValueError) as error:
@@ -99,96 +194,3 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
-
-
-def _params(folder: Path, tensors: dict[str, NDArray[Any]], config: Config) -> dict[str, Any]:
-    """Takes the model's parameters out of `tensors`, which must then hold nothing that matters."""
-
-    def take(name: str, *shape: int) -> NDArray[Any]:
-        tensor = tensors.pop(name, None)
-        if tensor is None or tensor.shape != shape:
-            found = "is missing" if tensor is None else f"has shape {tensor.shape}"
-            raise CheckpointError(f"in {folder}, {name} {found}, but config.json asks for {shape}")
-        return tensor.astype(np.float32)
-
-    params: dict[str, Any] = {
-        "embed": {"embedding": take(_EMBEDDING, config.vocabulary, config.width)},
-        "norm": {"scale": take("model.norm.weight", config.width)},
-    }
-    if not config.tied_head:
-        params["head"] = {"embedding": take(_HEAD, config.vocabulary, config.width)}
-    for index in range(config.layers):
-        layer = f"model.layers.{index}"
-        params[f"layers_{index}"] = {
-            "attention": _attention(take, layer, config),
-            "mlp": _mlp(take, layer, config),
-        }
-    if unused := [name for name in tensors if not name.endswith("rotary_emb.inv_freq")]:
-        raise CheckpointError(f"{folder} holds {unused[0]}, for which config.json has no place")
-    return params
-
-
-def _attention(take: _Take, layer: str, config: Config) -> dict[str, NDArray[Any]]:
-    """PyTorch stores a kernel as [out, in]. Ours has each key head's queries, key and value."""
-    own, width, features = f"{layer}.self_attn", config.width, config.head_width
-
-    def by_key_head(kind: str, *inputs: int) -> NDArray[Any]:
-        counts = {"q": config.heads, "k": config.key_heads, "v": config.key_heads}
-        parts = (take(f"{own}.{x}_proj.{kind}", n * features, *inputs) for x, n in counts.items())
-        shape = *inputs, config.key_heads, -1, features
-        return np.concatenate([part.T.reshape(shape) for part in parts], axis=-2)
-
-    params = {"scale": take(f"{layer}.input_layernorm.weight", width)}
-    params["qkv_kernel"] = by_key_head("weight", width)
-    out = take(f"{own}.o_proj.weight", width, config.heads * features)
-    params["out_kernel"] = out.T.reshape(config.heads, features, width)
-    if config.qkv_bias:
-        params["qkv_bias"] = by_key_head("bias")
-    if config.output_bias:
-        params["out_bias"] = take(f"{own}.o_proj.bias", width)
-    if config.qk_norm:
-        params["query_scale"] = take(f"{own}.q_norm.weight", features)
-        params["key_scale"] = take(f"{own}.k_norm.weight", features)
-    return params
-
-
-def _mlp(take: _Take, layer: str, config: Config) -> dict[str, NDArray[Any]]:
-    own, width, hidden = f"{layer}.mlp", config.width, config.hidden_width
-
-    def gate_and_up(kind: str, *inputs: int) -> NDArray[Any]:
-        parts = [take(f"{own}.{x}_proj.{kind}", hidden, *inputs).T for x in ("gate", "up")]
-        return np.stack(parts, axis=-2)
-
-    params = {
-        "scale": take(f"{layer}.post_attention_layernorm.weight", width),
-        "down_kernel": take(f"{own}.down_proj.weight", width, hidden).T,
-        "up_kernel": gate_and_up("weight", width),
-    }
-    if config.mlp_bias:
-        params["up_bias"] = gate_and_up("bias")
-        params["down_bias"] = take(f"{own}.down_proj.bias", width)
-    return params
-
-
-def _read_tensors(folder: Path) -> dict[str, NDArray[Any]]:
-    files = ["model.safetensors"]
-    if (folder / _INDEX).exists():
-        placed = _read_json(folder / _INDEX).get("weight_map")
-        if not isinstance(placed, dict):
-            raise CheckpointError(f"{folder / _INDEX} lacks 'weight_map'")
-        files = sorted(set(map(str, placed.values())))
-    return {name: tensor for file in files for name, tensor in _read_file(folder / file)}
-
-
-def _read_file(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
-    try:
-        stored = safetensors.deserialize(path.read_bytes())
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"cannot read the weights in {path}: {error}") from error
-    for name, tensor in stored:
-        if tensor["dtype"] not in _DTYPES:
-            raise CheckpointError(
-                f"in {path}, {name} is of type {tensor['dtype']}; use a checkpoint whose weights "
-                f"are {', '.join(_DTYPES)}"
-            )
-        yield name, np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])

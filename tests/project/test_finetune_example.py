@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from frozen_support import frozen_paths
 from support import BF16, normal
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -181,7 +182,7 @@ def test_the_logits_are_those_of_an_independent_forward_pass(finetune, tmp_path,
     checkpoint = finetune.pretrained.load(str(tmp_path))
     model = finetune.Decoder(checkpoint.config, dtype=jnp.float32)
     with jax.default_matmul_precision("highest"):
-        output = jax.jit(model.apply)({"params": checkpoint.params}, tokens[None])
+        output = jax.jit(model.apply)({"params": checkpoint.read_params()}, tokens[None])
 
     hidden, head = jax.device_get(output)
     logits = hidden[0] @ head.T
@@ -215,7 +216,8 @@ def test_a_stored_head_stays_tied_only_if_it_equals_the_embedding(finetune, tmp_
 
     checkpoint = loaded(finetune, tmp_path, tied, {})
     assert not checkpoint.config.tied_head
-    np.testing.assert_array_equal(checkpoint.params["head"]["embedding"], stored["lm_head.weight"])
+    head = checkpoint.read_params()["head"]["embedding"]
+    np.testing.assert_array_equal(head, stored["lm_head.weight"])
 
 
 def test_a_tied_embedding_may_be_stored_as_the_head(finetune, tmp_path):
@@ -227,21 +229,21 @@ def test_a_tied_embedding_may_be_stored_as_the_head(finetune, tmp_path):
     checkpoint = finetune.pretrained.load(str(tmp_path))
 
     assert checkpoint.config.tied_head
-    embedding = checkpoint.params["embed"]["embedding"]
+    embedding = checkpoint.read_params()["embed"]["embedding"]
     np.testing.assert_array_equal(embedding, stored["lm_head.weight"])
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, np.float16])
 def test_narrow_weights_load_with_their_values(finetune, tmp_path, dtype):
     head = weights(SETTINGS)["lm_head.weight"].astype(np.float32).astype(dtype)
-    params = loaded(finetune, tmp_path, {}, {"lm_head.weight": head}).params
+    params = loaded(finetune, tmp_path, {}, {"lm_head.weight": head}).read_params()
     np.testing.assert_array_equal(params["head"]["embedding"], head.astype(np.float32))
 
 
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({"lm_head.weight": np.ones((len(WORDS), WIDTH), np.int8)}, "is of type I8"),
+        ({"lm_head.weight": np.ones((len(WORDS), WIDTH), np.int8)}, "is of type int8"),
         ({"lm_head.weight_scale": np.ones(1, np.float32)}, "holds lm_head.weight_scale, for which"),
     ],
 )
@@ -358,4 +360,66 @@ def test_a_bad_file_is_explained(finetune, tmp_path, capsys, file, contents, mes
     (tmp_path / file).write_bytes(contents)
     with pytest.raises(SystemExit, match="2"):
         finetune.main(arguments(tmp_path))
+    assert message in capsys.readouterr().err
+
+
+def test_adapters_train_over_a_4_bit_base_and_the_export_loads_frozen(finetune, tmp_path, capsys):
+    write_checkpoint(tmp_path, SETTINGS | {"tie_word_embeddings": True, "eos_token_id": 7})
+    options = ["--base=nvfp4", "--steps=30", "--learning-rate=0.02", "--lora-rank=4"]
+
+    finetune.main([*arguments(tmp_path), *options, "--generate=a b", f"--export={tmp_path}/out"])
+
+    lines = capsys.readouterr().out.splitlines()
+    (row,) = (line.split() for line in lines if line.split()[:1] == ["nvfp4"])
+    assert float(row[3]) < float(row[1]) / 4
+    # It has learned the text, and stops at the token that ends one.
+    assert "  <s> a b c d e" in lines
+
+    checkpoint = finetune.pretrained.load(f"{tmp_path}/out/nvfp4")
+    params = checkpoint.read_params("stored")
+    assert params["layers_0"]["attention"]["qkv_kernel"].format == "row_e4m3"
+    tuner = finetune.Tuner(finetune.Decoder(checkpoint.config, lora_rank=1), 0)
+    windows = finetune.cut_windows(TEXT, checkpoint.tokenizer, 16, 2)[:2]
+    served = tuner.perplexity(tuner.variables(params, windows[0]), windows)
+    assert served == pytest.approx(float(row[3]), rel=0.05)
+
+
+def test_each_parameter_goes_back_to_the_tensors_it_came_from(finetune, tmp_path):
+    settings = SETTINGS | MODELS["llama"][0]
+    write_checkpoint(tmp_path, settings)
+    checkpoint = finetune.pretrained.load(str(tmp_path))
+
+    checkpoint.export(tmp_path / "out", {"params": checkpoint.read_params()}, "bf16")
+
+    exported = safetensors.load_file(tmp_path / "out" / "model.safetensors")
+    np.testing.assert_equal(exported, weights(settings))
+
+
+def test_a_base_leaves_only_the_skipped_matrices_in_bf16(finetune, tmp_path):
+    write_checkpoint(tmp_path)
+    skipped = finetune.skipped_layers(["*/mlp", "head"], 1)
+    params = finetune.pretrained.load(str(tmp_path)).read_params("nvfp4", skipped)
+    assert frozen_paths(params) == [
+        "embed/embedding",
+        "layers_0/attention/out_kernel",
+        "layers_0/attention/qkv_kernel",
+    ]
+    assert params["head"]["embedding"].dtype == params["layers_0"]["mlp"]["up_kernel"].dtype == BF16
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--base=nvfp4 --numerics=reports", "but they are frozen"),
+        ("--recipes --export=.", "bf16 is not empty"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_training(
+    finetune, tmp_path, capsys, monkeypatch, options, message
+):
+    (tmp_path / "bf16").mkdir()
+    write_checkpoint(tmp_path / "bf16")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        finetune.main([*arguments(tmp_path / "bf16"), *options.split()])
     assert message in capsys.readouterr().err
