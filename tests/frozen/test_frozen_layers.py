@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 import hlo
+import loss_support
 import narrowbit as nb
+import oracle
 from frozen_support import (
     assert_as_thawed,
     assert_close,
@@ -18,7 +20,7 @@ from frozen_support import (
 )
 from layer_support import random_params
 from sharding_support import mesh_of, sampled
-from support import F32, RECIPES, count_ops, normal, primed_state
+from support import F32, RECIPES, count_ops, normal
 
 X = normal(2, 8, 64, dtype=F32)
 LABELS = jnp.arange(16).reshape(2, 8) * 3 - 1
@@ -78,16 +80,23 @@ def test_latent_attention_decodes_over_frozen_kernels():
     assert_close(*both(params))
 
 
-def test_a_tied_head_under_delayed_scaling():
-    recipe, values = RECIPES["delayed"], normal(50, 64, dtype=F32, scale=0.2)
+@pytest.mark.parametrize(
+    ("recipe", "bound"), [(None, 0.01), (RECIPES["delayed"], 0.08)], ids=["unquantized", "delayed"]
+)
+def test_a_tied_head_in_several_chunks(native, recipe, bound):
+    x, kernel, labels = loss_support.head(200)
+    options = {"recipe": recipe, "state": nb.init_state(recipe), "transposed": True}
 
-    def loss(table, x):
-        state = primed_state(recipe, X, values, X)
-        return nb.linear_cross_entropy(
-            x, table, LABELS, transposed=True, recipe=recipe, state=state
-        )
+    @jax.jit
+    def step(x, table):
+        table = nb.quantize(table, "fp8_e4m3")
+        return jax.value_and_grad(loss_support.loss_on, 1)(native, x, table, labels, **options)
 
-    assert_as_thawed(loss, nb.quantize(values, "fp8_e4m3"), X)
+    loss, dx = step(x, kernel.T)
+
+    losses, exact_dx, _ = loss_support.exact(x, oracle.stored(kernel.T, "fp8_e4m3").T, labels)
+    assert loss_support.error(loss, losses.sum() / (labels >= 0).sum()) < bound / 10
+    assert loss_support.error(dx, exact_dx) < bound
 
 
 @pytest.mark.parametrize(
