@@ -176,6 +176,19 @@ def test_a_block_that_names_no_axis_splits_its_work(mode):
     assert mode == "auto" or {c.kind for c in floats} == {"all-reduce"}
 
 
+def test_explicit_axes_may_split_every_logical_axis_and_the_sequence_too():
+    layer = block(use_bias=True, use_router_bias=True, shared_features=FEATURES)
+    boxed = jax.eval_shape(layer.init, jax.random.key(0), X)
+    variables = jax.tree.map(lambda x: normal(*x.shape, dtype=F32, scale=0.1), nn.unbox(boxed))
+    rules = [("embed", "a"), ("mlp", "b")]
+    specs = nn.logical_to_mesh(nn.get_partition_spec(boxed), rules), P(None, "b", "a")
+    step = jax.grad(lambda *arguments: (layer.apply(*arguments) * DY).sum(), (0, 1))
+
+    results, _ = run_sharded(step, mesh_of("explicit", a=2, b=2), (variables, X), specs)
+
+    assert_as_on_one_device(*map(jax.tree.leaves, (results, run_alone(step, variables, X))))
+
+
 @pytest.mark.parametrize(
     ("mode", "tokens", "spec"),
     [

@@ -8,8 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from narrowbit._src.base.mesh import gathered, mesh_of, resharded, spec_of
+from narrowbit._src.base.mesh import (
+    explicit_spec,
+    gathered,
+    mesh_of,
+    resharded,
+    sharding_of,
+    spec_of,
+)
 from narrowbit._src.dense.dot import dense
+from narrowbit._src.dense.options import array_type
 from narrowbit._src.moe.delivery import collect, deliver, travel_format
 from narrowbit._src.moe.gate import gated
 from narrowbit._src.moe.mlp import Experts, Projection
@@ -107,9 +115,14 @@ def shared_expert(
     amax_axes = shards.token_axes if shards.is_manual else None
     project = functools.partial(dense, recipe=recipe, amax_axes=amax_axes)
     spec, x = spec_of(x), _without_padding(x.astype(gate_up.kernel.dtype), mask)
-    hidden = gated(activation, project(x, **gate_up._asdict()), axis=-2)
-    out_sharding = jax.NamedSharding(mesh_of(x), spec) if mesh_of(x).explicit_axes else None
-    return _without_padding(project(hidden, **down._asdict(), out_sharding=out_sharding), mask)
+    mesh, of_hidden, of_y = mesh_of(x), None, None
+    if mesh.explicit_axes:
+        # An axis that splits both, as in sequence parallelism, goes to the hidden width.
+        width = explicit_spec(array_type(gate_up.kernel))[-1]
+        tokens = (tuple(a for a in axes if a not in width) for axes in explicit_spec(x)[:-1])
+        of_hidden, of_y = sharding_of(mesh, (*tokens, (), width)), jax.NamedSharding(mesh, spec)
+    hidden = gated(activation, project(x, **gate_up._asdict(), out_sharding=of_hidden), axis=-2)
+    return _without_padding(project(hidden, **down._asdict(), out_sharding=of_y), mask)
 
 
 def _checked(recipe: Recipe | None, *projections: Projection) -> Iterator[Projection]:

@@ -1,6 +1,7 @@
 """The gated MLPs of one shard's experts, from its tokens to their weighted sums."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +11,20 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from narrowbit._src.base.arguments import seed_of
-from narrowbit._src.base.mesh import gathered, mesh_of, unchecked_axes, varying_along, varying_axes
+from narrowbit._src.base.mesh import (
+    gathered,
+    is_sharded,
+    mesh_of,
+    spec_of,
+    unchecked_axes,
+    varying_along,
+    varying_axes,
+)
 from narrowbit._src.base.stages import counted_once
 from narrowbit._src.cast.copies import RandomBits
+from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.dense import vjp
-from narrowbit._src.dense.options import Options
+from narrowbit._src.dense.options import Options, Tensor
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.fused.activation import ActivationStage
 from narrowbit._src.moe.gate import as_activation, gated
@@ -94,7 +104,7 @@ class Experts:
         if not shards.is_manual:
             state = counted_once(state, shards.replicas(mesh_of(like)))
         options = Options(OP, self.recipe, state, key, shards.data_axes, None)
-        matrices = kernel.reshape(*kernel.shape[:2], -1)
+        matrices = _with_halves_joined(kernel, 2)
         settings, weights = ragged_matmul(options, like, matrices, self._groups)
         if weights.random:
             weights = weights._replace(random=self._random_bits(seed_of(OP, key)))
@@ -121,7 +131,7 @@ class Experts:
             return gate_up
         # As a matmul, since a gather's gradient would add the rows in 16 bits, in no fixed order.
         ones = jnp.ones((len(gate_up), 1), gate_up.dtype)
-        bias = lax.collapse(self.gate_up.bias, 1)[:, None]
+        bias = _with_halves_joined(self.gate_up.bias, 1)[:, None]
         return gate_up + ragged_dot(ones, bias, self.rows.sizes)
 
     def _down_biases(self, weights: jax.Array) -> jax.Array:
@@ -130,6 +140,15 @@ class Experts:
         is_chosen = jax.nn.one_hot(self.rows.kept_choices(), len(bias), dtype=bool)
         by_expert = jnp.where(is_chosen, gathered(weights)[..., None], 0).sum(axis=-2)
         return jnp.dot(by_expert.astype(bias.dtype), bias, precision="highest")
+
+
+def _with_halves_joined(x: Tensor, start: int) -> Any:
+    """`x` with its axes from `start` on as one, which is split as the last of them was."""
+    shape = (*x.shape[:start], math.prod(x.shape[start:]))
+    if isinstance(x, ScaledTensor) or not is_sharded(x):
+        return x.reshape(*shape)
+    spec = jax.P(*spec_of(x)[:start], spec_of(x)[-1])
+    return lax.reshape(x, shape, out_sharding=jax.NamedSharding(mesh_of(x), spec))
 
 
 def _result(matrices: jax.Array) -> jax.Array:

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from narrowbit._src.base.mesh import varying_along, varying_axes
+from narrowbit._src.base.mesh import gathered, resharded, spec_of, varying_along, varying_axes
 
 _dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 
 
 def logits_of(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
     """`x @ kernel + bias`, in float32."""
-    kernel = varying_along(varying_axes(x), kernel)
+    # On explicit axes, only the tokens stay split.
+    x = resharded(x, jax.P(*spec_of(x)[:-1]))
+    kernel = varying_along(varying_axes(x), gathered(kernel))
     if x.dtype == kernel.dtype == jnp.bfloat16:
         logits = _bfloat16_dot(x, kernel)
     elif x.dtype == kernel.dtype == jnp.float16:
@@ -25,7 +27,7 @@ def logits_of(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Ar
         logits = _dot(x, kernel, precision="highest")
     if bias is None:
         return logits
-    return logits + lax.broadcast_to_rank(bias.astype(jnp.float32), logits.ndim)
+    return logits + lax.broadcast_to_rank(gathered(bias).astype(jnp.float32), logits.ndim)
 
 
 @jax.custom_vjp
