@@ -362,6 +362,29 @@ def test_a_transformation_around_the_wrapper_is_refused_if_there_are_states(name
     assert jax.eval_shape(step, W).shape == W.shape
 
 
+def test_a_wrapper_may_get_states_that_another_or_a_mask_has_emptied():
+    state = nb.init_state(nb.DelayedScaling(amax_history_len=2))
+    old = {"w": jnp.zeros(2), "used": state, "frozen": state}
+    gradients = jax.tree.map(jnp.ones_like, old)
+    wrapped = nb.wrap_optimizer(optax.sgd(0.5, momentum=0.9))
+
+    def stepped(tx):
+        def step(old):
+            return optax.apply_updates(old, tx.update(gradients, tx.init(old), old)[0])
+
+        new = jax.jit(step)(old)
+        return new["w"].tolist(), new["used"]["uses"], new["frozen"]["uses"]
+
+    def labelled(labels):
+        return optax.partition({False: optax.set_to_zero(), True: wrapped}, labels)
+
+    labels = {"w": True, "used": dict.fromkeys(state, True), "frozen": dict.fromkeys(state, False)}
+    assert stepped(nb.wrap_optimizer(wrapped)) == ([-0.5, -0.5], 1, 1)
+    assert stepped(labelled(labels)) == ([-0.5, -0.5], 1, 0)
+    with pytest.raises(ValueError, match=r"has 1 arrays in place of 3\. If an Optax mask"):
+        stepped(labelled(jax.tree.map(lambda x: x.ndim == 1, old)))
+
+
 def test_a_chain_is_refused_when_its_state_comes_from_a_checkpoint():
     variables, wrapped = in_jax(once)[0], nb.wrap_optimizer(optax.sgd(1.0))
     stored = CLIP.init(variables), wrapped.init(variables)

@@ -61,6 +61,7 @@ def wrap_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
         if states:
             # An optimizer's state may come from a checkpoint, without `init`.
             _refuse_a_chain()
+        if any(map(is_state, jax.tree.leaves(gradients, is_state))):
             shapes = jax.eval_shape(inner.init, gradients if params is None else params)
             inner_state = _with_keys_of_states(inner_state, shapes)
         updates, inner_state = inner.update(gradients, inner_state, params, **extra_args)

@@ -33,13 +33,24 @@ def split_states(tree: Any) -> tuple[States, Any, Callable[[States, Any], Any]]:
     """
     structure: Any
     nodes, structure = jax.tree.flatten(tree, is_state)
-    states = [dict(zip(KEYS, jax.tree.leaves(x), strict=True)) for x in nodes if is_state(x)]
+    states = [dict(zip(KEYS, jax.tree.leaves(x), strict=True)) for x in nodes if _is_whole(x)]
 
     def join(states: States, rest: Any) -> Any:
         values = ([state[key] for key in KEYS] for state in states)
         return structure.unflatten(
-            jax.tree.unflatten(jax.tree.structure(old), next(values)) if is_state(old) else new
+            jax.tree.unflatten(jax.tree.structure(old), next(values)) if _is_whole(old) else new
             for old, new in zip(nodes, structure.flatten_up_to(rest), strict=True)
         )
 
     return states, without_states(tree), join
+
+
+def _is_whole(node: Any) -> bool:
+    """Whether `node` is a state with its arrays. An Optax mask leaves only the keys."""
+    count = len(jax.tree.leaves(node)) if is_state(node) else 0
+    if count not in (0, len(KEYS)):
+        raise ValueError(
+            f"narrowbit: a scaling state has {count} arrays in place of {len(KEYS)}. If an Optax "
+            "mask or label took it apart, put that transformation inside nb.wrap_optimizer."
+        )
+    return count > 0
