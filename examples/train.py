@@ -109,7 +109,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("--experts", int, "replace each MLP by a mixture of N gated experts"),
         ("--top-k", int, f"experts per token (default: {DEFAULT_TOP_K})"),
         ("--expert-width", int, "of an expert's hidden layer (default: --width)"),
-        ("--balancing-weight", float, f"default: {DEFAULT_BALANCING_WEIGHT}"),
+        ("--balancing-weight", float, f"0 for none (default: {DEFAULT_BALANCING_WEIGHT})"),
     ):
         parser.add_argument(flag, type=kind, metavar="N", help=text)
     return parser
@@ -127,7 +127,8 @@ def chosen_experts(args: argparse.Namespace, width: int) -> Experts | None:
             continue
         if args.experts is None:
             raise ValueError(f"{_flag(name)} is {value}, but there are no experts; add --experts")
-        _check_positive(name, value)
+        if (name, value) != ("balancing_weight", 0):
+            _check_positive(name, value)
     if args.experts is None:
         return None
     if args.experts > MAX_EXPERTS:
@@ -135,8 +136,8 @@ def chosen_experts(args: argparse.Namespace, width: int) -> Experts | None:
     top_k = args.top_k or DEFAULT_TOP_K
     if top_k > args.experts:
         raise ValueError(f"--top-k is {top_k}; it must be at most --experts, {args.experts}")
-    balancing_weight = args.balancing_weight or DEFAULT_BALANCING_WEIGHT
-    return Experts(args.experts, top_k, args.expert_width or width, balancing_weight)
+    weight = DEFAULT_BALANCING_WEIGHT if args.balancing_weight is None else args.balancing_weight
+    return Experts(args.experts, top_k, args.expert_width or width, weight)
 
 
 def train(

@@ -106,6 +106,11 @@ def test_a_text_that_cannot_be_decoded_is_refused_with_the_cause(example, tmp_pa
         example.texts.read(path, flag)
 
 
+def test_balancing_can_be_turned_off(example):
+    args = example.make_parser().parse_args(["--experts=4", "--balancing-weight=0"])
+    assert example.chosen_experts(args, width=8).balancing_weight == 0
+
+
 def test_an_interrupted_command_reports_what_is_finished_and_resumes(
     example, tmp_path, monkeypatch, capsys
 ):
