@@ -55,12 +55,15 @@ def run(workload: str, rounds: int, shape: tuple[int, int] | None = None) -> Ite
     for case, pair in CASES.items():
         *copies, _ = calls[case]()
         quantizer = next(filter(None, pair))
-        measures_first = FORMATS[quantizer.format].has_tensor_scale and quantizer != _DELAYED
+        format = FORMATS[quantizer.format]
+        measures_first = (
+            format.has_tensor_scale or format.has_row_scales
+        ) and quantizer != _DELAYED
         written = sum(leaf.nbytes for leaf in jax.tree.leaves(copies))
         moved[case] = (1 + measures_first) * x.nbytes + written
         for copy, expected in zip(copies, (x, x.mT), strict=True):
             if copy is not None:
-                bound = 0.15 if "nvfp4" in case else 0.06
+                bound = 0.15 if "fp4" in case else 0.06
                 check_close(case, _CASTER.values(copy), expected, bound)
 
     source = copy_source()

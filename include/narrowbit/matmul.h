@@ -10,7 +10,9 @@ namespace narrowbit {
 
 /// How a GPU multiplies two quantized operands, and the buffers that this takes.
 struct MatmulPlan {
-  bool widen;   ///< The GPU has no unit for these formats: they become bfloat16 first, exactly.
+  /// The GPU has no unit for these formats, so they become bfloat16 first. That is exact unless an
+  /// operand `has_arbitrary_scales`.
+  bool widen;
   DType dtype;  ///< Of the result: the one asked for where the kernel can write it, else float32.
   bool fuses_bias;
   int64_t workspace_bytes;
@@ -47,7 +49,8 @@ Status matmul(const MatmulArgs& args, Stream stream);
 }  // namespace cuda
 
 /// narrowbit's own kernel, for compute capability 9.0. It takes two per-tensor, two 128-block or
-/// two MXFP8 operands; for other pairs the plan says `widen`, and `matmul` refuses them.
+/// two MXFP8 operands, kRow counting as 128-blocks; for other pairs the plan says `widen`, and
+/// `matmul` refuses them.
 namespace hopper {
 MatmulPlan plan_matmul(const ScaledView& lhs, const ScaledView& rhs, DType dtype);
 Status matmul(const MatmulArgs& args, cuda::Stream stream);

@@ -31,6 +31,7 @@ int64_t pairs_of_rows(Groups groups, int64_t columns) {
 /// there, and threefold in MXFP8. Folding them away costs a pass over the operands.
 bool is_worth_folding(const ScaledOperands& operands, const Shape& out) {
   const Scaling rhs = operands.rhs.format.scaling;
+  if (has_row_scales(operands.lhs.format, operands.rhs.format)) return true;
   if (operands.lhs.has_arbitrary_scales() || operands.rhs.has_arbitrary_scales()) return false;
   if (!is_block128(rhs)) return rhs == Scaling::kMx;
   const int64_t break_even = rhs == Scaling::kBlock1x128 ? 1400 : 3600;
@@ -101,10 +102,11 @@ int64_t MatmulLayout::take(int64_t bytes) {
 
 void MatmulLayout::take_folded(const ScaledOperands& operands, int64_t segments) {
   folds = true;
+  keeps_codes = has_row_scales(operands.lhs.format, operands.rhs.format);
   const auto take_operand = [&](const ScaledView& operand) {
     const int64_t matrices = operand.shape.matrices();
     const ScaledLayout layout = operand.layout();
-    return Folded{take(matrices * layout.code_bytes()),
+    return Folded{take(keeps_codes ? 0 : matrices * layout.code_bytes()),
                   take(matrices * segments * layout.rows * int64_t{sizeof(FoldedRow)})};
   };
   doubtful = take(pairs);
@@ -135,7 +137,8 @@ bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs) {
   if (layout.folds && scaling == Scaling::kBlock1x128) return fill >= 0.8;
   // Its result would take a pass of its own.
   if (out.columns % 8 != 0) return fill >= 0.85;
-  return (layout.folds || scaling != Scaling::kBlock1x128) && fill >= 0.93;
+  const bool has_slow_loop = scaling == Scaling::kBlock1x128 || scaling == Scaling::kRow;
+  return (layout.folds || !has_slow_loop) && fill >= 0.93;
 }
 
 RaggedMatmulPlan plan_ragged_matmul(const RaggedMatmulArgs& args) {

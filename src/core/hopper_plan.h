@@ -14,6 +14,11 @@ constexpr bool multiplies_codes(Format lhs, Format rhs) {
          rhs.element != Element::kE2M1;
 }
 
+/// Such operands have a scale for each row already, and so count as folded.
+constexpr bool has_row_scales(Format lhs, Format rhs) {
+  return lhs.scaling == Scaling::kRow && rhs.scaling == Scaling::kRow;
+}
+
 /// Those of an H100 SXM or an H200, which the heuristics assume. The kernel runs on any number.
 inline constexpr int kClusters = 66;
 
@@ -57,6 +62,7 @@ struct MatmulLayout {
   int64_t pairs = 0;  ///< Of tiles, whatever the groups' sizes.
   bool folds = false;
   bool folds_in_place = false;
+  bool keeps_codes = false;  ///< Whether folding has only to collect the rows' scales.
   int64_t tally = 0;
   int64_t doubtful = 0;
   Folded lhs;

@@ -11,7 +11,8 @@ namespace {
 bool has_fp8_kernel(Format lhs, Format rhs, int capability) {
   if (lhs.element == Element::kE5M2 && rhs.element == Element::kE5M2) return false;
   if (lhs.scaling == Scaling::kTensor && rhs.scaling == Scaling::kTensor) return capability >= 89;
-  const bool has_rows = lhs.scaling == Scaling::kBlock1x128 || rhs.scaling == Scaling::kBlock1x128;
+  const bool has_rows =
+      lhs.scaling != Scaling::kBlock128x128 || rhs.scaling != Scaling::kBlock128x128;
   return is_block128(lhs.scaling) && is_block128(rhs.scaling) && has_rows && capability == 90;
 }
 

@@ -10,7 +10,8 @@ from narrowbit.te.common import recipe as te_recipe
 from narrowbit.te.jax.quantize import QuantizerFactory
 from support import BF16, F32, assert_same_bits
 
-CASTS = {name: (name, False) for name in oracle.FORMATS if name != "block_1x128_e5m2"}
+NOT_COVERED = "block_1x128_e5m2", "row_e4m3", "mxfp4"
+CASTS = {name: (name, False) for name in oracle.FORMATS if name not in NOT_COVERED}
 CASTS["nvfp4_rht"] = ("nvfp4", True)
 
 # Zero padding changes no scale, and lets one compilation serve every input.

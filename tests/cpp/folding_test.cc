@@ -44,12 +44,17 @@ class HopperFoldingTest : public testing::TestWithParam<Format> {
   }
 
   /// Blocks of 128 are folded only for large results, of which some rows are then checked.
-  static int64_t side() { return GetParam().scaling == Scaling::kMx ? 512 : 3072; }
+  static int64_t side() {
+    return GetParam() == kRowBlocks || GetParam() == kTileBlocks ? 3072 : 512;
+  }
 
-  Outcome multiply(const Shaping& lhs_shaping, const Shaping& rhs_shaping) {
+  /// With `foreign_scales`, those of rhs are no powers of two, and its view does not say so.
+  Outcome multiply(const Shaping& lhs_shaping, const Shaping& rhs_shaping,
+                   bool foreign_scales = false) {
     const Quantized lhs = operand(lhs_shaping, 0, GetParam());
-    const Quantized rhs =
-        operand(rhs_shaping, 1, GetParam() == kTileBlocks ? kRowBlocks : GetParam());
+    const Format rhs_format = GetParam() == kTileBlocks ? kRowBlocks : GetParam();
+    Quantized rhs = operand(rhs_shaping, 1, foreign_scales ? kRows : rhs_format);
+    rhs.format = rhs_format;
     MatmulArgs args{gpu_.upload(lhs), gpu_.upload(rhs),
                     gpu_.poisoned(DType::kFloat32, {1, 1, side(), side()})};
     const hopper::MatmulLayout layout(args.lhs, args.rhs);
@@ -194,6 +199,30 @@ TEST_P(HopperFoldingTest, KeepsInfinityToItsRowAndColumn) {
 
 INSTANTIATE_TEST_SUITE_P(Formats, HopperFoldingTest,
                          testing::Values(kMxfp8, kMxfp8Wide, kRowBlocks, kTileBlocks));
+
+using HopperUndeclaredScalesTest = HopperFoldingTest;
+
+TEST_P(HopperUndeclaredScalesTest, RedoesTheTilesOfScalesThatAreNoPowersOfTwo) {
+  const Outcome outcome = multiply(unchanged, unchanged, true);
+  EXPECT_LE(outcome.worst_row_error, kMaxRowError);
+  EXPECT_EQ(outcome.redone_share, 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(Formats, HopperUndeclaredScalesTest, testing::Values(kRowBlocks));
+
+using HopperRowScalesTest = HopperFoldingTest;
+
+TEST_P(HopperRowScalesTest, StaysOnTheFastPath) {
+  const Shaping zero_and_tiny_rows = [](float value, int64_t row, int64_t) {
+    return row % 3 == 2 ? 0.0F : std::ldexp(value, -static_cast<int>(row % 50));
+  };
+  const Outcome outcome = multiply(zero_and_tiny_rows, zero_and_tiny_rows);
+  EXPECT_LE(outcome.worst_row_error, kMaxRowError);
+  EXPECT_LE(outcome.watched_column_error, kMaxColumnError);
+  EXPECT_EQ(outcome.redone_share, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Formats, HopperRowScalesTest, testing::Values(kRows));
 
 }  // namespace
 }  // namespace narrowbit::test

@@ -74,6 +74,21 @@ TEST(HopperPlanTest, FoldsMxfp8AlwaysAndOtherBlocksForLargeResults) {
   EXPECT_FALSE(folds(kFp8, kFp8, 8192));
 }
 
+TEST(HopperPlanTest, MovesCodesOnlyBetweenPowersOfTwo) {
+  const auto layout = [](Format lhs, Format rhs, bool arbitrary_scales) {
+    const Shape shape{1, 1, 8192, 512};
+    return MatmulLayout({.format = lhs, .shape = shape},
+                        {.format = rhs, .shape = shape, .arbitrary_scales = arbitrary_scales});
+  };
+  EXPECT_FALSE(layout(kRowBlocks, kTileBlocks, true).folds);
+  EXPECT_FALSE(layout(kRowBlocks, kRowBlocks, true).folds);
+  EXPECT_FALSE(layout(kRowBlocks, kRows, false).folds);
+  EXPECT_FALSE(layout(kRows, kTileBlocks, false).folds);
+  EXPECT_FALSE(layout(kRowBlocks, kTileBlocks, false).keeps_codes);
+  EXPECT_TRUE(layout(kRows, kRows, false).keeps_codes);
+  EXPECT_LT(layout(kRows, kRows, false).end, 8192 * 512);
+}
+
 TEST(HopperPlanTest, OverwritesOnlyTheMxfp8CodesOfShortGroupsAndOnlyIfItMay) {
   const auto overwrites = [](Format format, int64_t rows, bool may) {
     const Groups groups{nullptr, 4, rows};

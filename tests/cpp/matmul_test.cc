@@ -29,6 +29,11 @@ constexpr std::pair<Format, Format> kFormatPairs[] = {
     {kMxfp8Wide, kMxfp8},
     {kNvfp4, kNvfp4Tiles},
     {kRowBlocks, kNvfp4},
+    {kRows, kRows},
+    {kRowBlocksWide, kRows},
+    {kRows, kTileBlocks},
+    {kMxfp4, kMxfp4},
+    {kMxfp8, kMxfp4},
 };
 
 struct Product {

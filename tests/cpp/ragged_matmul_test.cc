@@ -40,6 +40,7 @@ constexpr OperandKind kOtherKinds[] = {
     pair_of(kNvfp4, kNvfp4),
     pair_of(kRowBlocks, kNvfp4),
     pair_of(kFp8, kMxfp8),
+    pair_of(kMxfp8, kMxfp4),
 };
 
 struct RaggedBackend {

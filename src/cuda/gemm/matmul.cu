@@ -39,9 +39,9 @@ LtMatrices fp8_matrices(const ScaledView& operand, int64_t tensor, int64_t index
                       rows, layout.columns, layout.code_bytes()};
   if (operand.format.scaling != Scaling::kTensor) {
     matrices.scales = offset(operand.scales, matrix * layout.scale_bytes());
-    matrices.scale_mode = operand.format.scaling == Scaling::kBlock1x128
-                              ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
-                              : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    matrices.scale_mode = operand.format.scaling == Scaling::kBlock128x128
+                              ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+                              : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
   }
   return matrices;
 }
@@ -118,6 +118,10 @@ Status multiply(const MatmulArgs& args, cudaStream_t stream) {
     } else {
       matmul.lhs = fp8_matrices(lhs, tensor, matrix % shape.batch, shape.rows);
       matmul.rhs = fp8_matrices(rhs, tensor, matrix % shape.batch, shape.columns);
+      if (lhs.format.scaling == Scaling::kRow && rhs.format.scaling == Scaling::kRow) {
+        // The scales of the first 128 columns are those of the whole rows.
+        matmul.lhs.scale_mode = matmul.rhs.scale_mode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+      }
     }
     if (reads_scales) {
       matmul.lhs.scales = lhs.tensor_scales;

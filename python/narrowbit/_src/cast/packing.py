@@ -27,12 +27,13 @@ def packed_numbers(
     scales = _floats(op, "scales", scales)
     _check_scales_shape(op, format, axes, scales.shape)
     tensor_scale = _tensor_scale(op, format, tensor_scale)
+    casts_to_powers_of_two = format.has_float32_scales and not format.has_row_scales
     layout = Layout(
         format,
         hadamard=False,
         rows=axes.size(axes.free),
         columns=axes.size(axes.contracting),
-        arbitrary_scales=format.has_float32_scales and scales.dtype != _E8M0,
+        arbitrary_scales=casts_to_powers_of_two and scales.dtype != _E8M0,
     )
     scales = _stored_scales(op, format, scales, is_sound)
     if format.is_per_tensor:

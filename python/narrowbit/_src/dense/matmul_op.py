@@ -12,6 +12,7 @@ import numpy as np
 from narrowbit._src.cast.dequantize import Decoder, native_decoder, reference_decoder
 from narrowbit._src.dense import blackwell
 from narrowbit._src.dense.gpu_matmul import GpuMatmul
+from narrowbit._src.formats import row_scales
 from narrowbit._src.formats.packed import Packed
 from narrowbit._src.runtime.device import HOPPER, Device
 from narrowbit._src.runtime.kernels import Kernel
@@ -109,7 +110,29 @@ class Matmul(MatrixOp[MatmulOperands]):
             if is_our_choice:
                 refusal = "the result has too few tiles to fill the GPU with the hopper kernel"
         yield Kernel("cuda", cublaslt, f"cuBLASLt {in_fp8}", refusal)
+        # Widening rounds the values of arbitrary scales, which only a bfloat16 result can bear.
+        if lhs.layout.arbitrary_scales or rhs.layout.arbitrary_scales:
+            if self.dtype != jnp.bfloat16:
+                run = functools.partial(self._xla, native_decoder, jnp.float32)
+                yield Kernel("cuda", run, "dequantized for XLA's float32 dot")
+        elif lhs.layout.columns > 0 and any(map(row_scales.has_row_scales, (lhs, rhs))):
+            yield from self._with_row_scales_last(device, lhs, rhs)
         yield Kernel("cuda", cublaslt, "dequantized for cuBLASLt in bfloat16")
+
+    def _with_row_scales_last(self, device: Device, lhs: Packed, rhs: Packed) -> Iterator[Kernel]:
+        def run(kernel: Kernel, operands: MatmulOperands) -> Named:
+            lhs, rhs, bias, residual = operands
+            left, right = (row_scales.without_row_scales(x, x.shape[0]) for x in (lhs, rhs))
+            product = kernel.run(MatmulOperands(left, right, None))["out"]
+            return self._finish(row_scales.scaled_product(product, lhs, rhs), bias, residual)
+
+        of_codes = dataclasses.replace(self, dtype=np.dtype(np.float32), has_one_reader=True)
+        codes = jax.eval_shape(
+            lambda *xs: [row_scales.without_row_scales(x, 1) for x in xs], lhs, rhs
+        )
+        for kernel in of_codes._gpu_candidates(device, *codes):
+            details = f"{kernel.details}, with the row scales applied to the result"
+            yield dataclasses.replace(kernel, run=functools.partial(run, kernel), details=details)
 
     def _finish(
         self, product: jax.Array, bias: jax.Array | None, residual: jax.Array | None

@@ -41,7 +41,7 @@ class Layout:
     columns: int
     sharing: Sharing = Sharing.NONE
     arbitrary_scales: bool = False
-    """Whether float32 block scales came from elsewhere, and so may not be powers of two."""
+    """Whether the scales of 128-blocks came from elsewhere, and so may not be powers of two."""
 
     @property
     def has_arbitrary_scales(self) -> bool:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._src.cast.dequantize import Decoder, native_decoder, reference_decoder
+from narrowbit._src.formats import row_scales
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.packed import FlatOperand, Packed
 from narrowbit._src.formats.spread import Quantized
@@ -21,6 +22,8 @@ from narrowbit._src.runtime.kernels import Kernel
 from narrowbit._src.runtime.matrix_op import MatrixOp, Roles, shape_text
 from narrowbit._src.runtime.op import lane_by_lane
 from narrowbit._src.runtime.operands import Named
+
+_DOTS = "XLA's float32 dots, band by band"
 
 
 class RaggedOperands(NamedTuple):
@@ -75,17 +78,16 @@ class RaggedMatmul(MatrixOp[RaggedOperands]):
 
     def candidates(self, device: Device, operands: RaggedOperands) -> Iterator[Kernel]:
         lhs, xla = operands.lhs, _with_lanes(self._xla(native_decoder, jnp.float32))
-        dots = "XLA's float32 dots, band by band"
         if self._is_empty(operands):
             yield Kernel(device.platform, _with_lanes(self._zeros), "zeros")
         elif device.platform == "cpu" and isinstance(lhs, Packed):
             reason = "a CPU has no FP8 or FP4 unit"
-            yield Kernel("cpu", xla, f"dequantized for {dots}", why_not_faster=reason)
+            yield Kernel("cpu", xla, f"dequantized for {_DOTS}", why_not_faster=reason)
         elif device.platform == "cpu":
-            yield Kernel("cpu", xla, dots)
+            yield Kernel("cpu", xla, _DOTS)
         elif not isinstance(lhs, Packed) and lhs.dtype == jnp.float32:
             reason = "the kernels take bfloat16 or float16 values"
-            yield Kernel("cuda", xla, dots, why_not_faster=reason)
+            yield Kernel("cuda", xla, _DOTS, why_not_faster=reason)
         else:
             yield from (self._gpu_kernel(back_end, operands) for back_end in ("hopper", "cuda"))
 
@@ -110,10 +112,35 @@ class RaggedMatmul(MatrixOp[RaggedOperands]):
         run = _with_lanes(matmul.run)
         if not isinstance(operands.lhs, Packed):
             return Kernel(back_end, run, f"in {operands.lhs.dtype}")
-        if matmul.plan(*operands).widen:
-            reason = "Hopper's FP8 units cannot apply these formats' scales"
-            return Kernel(back_end, run, "dequantized to bfloat16", why_not_faster=reason)
-        return Kernel(back_end, run, "in FP8" + ", fast accumulation" * self.fast_accumulation)
+        if not matmul.plan(*operands).widen:
+            return Kernel(back_end, run, "in FP8" + ", fast accumulation" * self.fast_accumulation)
+        reason = "Hopper's FP8 units cannot apply these formats' scales"
+        pair = [x for x in operands[:2] if isinstance(x, Packed)]
+        # Widening rounds the values of arbitrary scales, which only a bfloat16 result can bear.
+        if any(x.layout.arbitrary_scales for x in pair):
+            if self.dtype != jnp.bfloat16:
+                xla = _with_lanes(self._xla(native_decoder, jnp.float32))
+                return Kernel(back_end, xla, f"dequantized for {_DOTS}", why_not_faster=reason)
+        elif any(map(row_scales.has_row_scales, pair)):
+            return self._with_row_scales_last(back_end, operands)
+        return Kernel(back_end, run, "dequantized to bfloat16", why_not_faster=reason)
+
+    def _with_row_scales_last(self, back_end: str, operands: RaggedOperands) -> Kernel:
+        def codes(lhs: Packed, rhs: Packed, groups: Groups) -> RaggedOperands:
+            left, right = (row_scales.without_row_scales(x, groups.count) for x in (lhs, rhs))
+            return RaggedOperands(left, right, groups)
+
+        of_codes = dataclasses.replace(self, dtype=np.dtype(np.float32))
+        kernel = of_codes._gpu_kernel(back_end, jax.eval_shape(codes, *operands))
+        by_rows = self.ragged == Ragged.ROWS
+        scaled = row_scales.scaled_by_rows if by_rows else row_scales.scaled_by_depth
+
+        def multiply(lhs: Packed, rhs: Packed, groups: Groups) -> jax.Array:
+            lane = jax.tree.map(lambda x: x[None], codes(lhs, rhs, groups))
+            return scaled(kernel.run(lane)["out"][0], lhs, rhs, groups).astype(self.dtype)
+
+        details = f"{kernel.details}, with the row scales applied to the result"
+        return dataclasses.replace(kernel, run=_with_lanes(multiply), details=details)
 
     def _xla(self, decode: Decoder, compute_dtype: Any) -> Callable[..., jax.Array]:
         matmul = BandMatmul(decode, compute_dtype, self.dtype)

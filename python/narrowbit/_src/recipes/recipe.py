@@ -183,6 +183,15 @@ class Float8CurrentScaling(_Preset):
 
 
 @dataclasses.dataclass(frozen=True)
+class Float8RowScaling(_Preset):
+    """E4M3 with a float32 scale for each row or channel that a matmul does not contract."""
+
+    def __post_init__(self) -> None:
+        pair = (Quantizer("row_e4m3"),) * 2
+        self._fill(pair, pair, pair)
+
+
+@dataclasses.dataclass(frozen=True)
 class Float8BlockScaling(_Preset):
     """FP8 with a power-of-two scale per 128 elements, and per 128x128 tile of the weights."""
 

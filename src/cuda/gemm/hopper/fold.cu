@@ -19,7 +19,7 @@ constexpr int kChunksPerPanel = kPanelBytes / kChunkBytes;
 
 struct Job {
   Operand source;
-  uint8_t* codes;
+  uint8_t* codes;  ///< The source's own, if its rows have one scale already.
   FoldedRow* rows;
   int32_t lane_shift;  ///< 2^lane_shift lanes share a row.
   uint32_t blocks_per_set;
@@ -59,14 +59,15 @@ struct Stretch {
     return bits == 0;
   }
 
-  /// By a team of `lanes` lanes.
-  __device__ __forceinline__ uint32_t largest_exponent(int lane, int lanes) const {
+  /// By a team of `lanes` lanes. A lane that meets a scale which is no power of two says so.
+  __device__ __forceinline__ uint32_t largest_exponent(int lane, int lanes, bool& is_exact) const {
     uint32_t largest = 0;
 #pragma unroll 2
     for (int chunk = lane * kChunksPerPanel; chunk < chunks; chunk += lanes * kChunksPerPanel) {
       const uint32_t word = scale_word(chunk);
       // A block of zeros has the float32 scale 1, beside which small gradients would vanish.
       if (has_float_scales && word == bits_of(1.0F) && is_zero_panel(chunk)) continue;
+      if (has_float_scales && (word & ~0x7F800000U) != 0) is_exact = false;
       largest = max(largest, has_float_scales ? word >> 23 : largest_byte(word));
     }
     for (int bit = 1; bit < lanes; bit *= 2) {
@@ -92,8 +93,10 @@ __device__ __forceinline__ FoldedRow fold_stretch(const Stretch& stretch, int la
     }
   };
   load(lane);
-  const uint32_t largest = stretch.largest_exponent(lane, lanes);
+  bool is_exact = true;
+  const uint32_t largest = stretch.largest_exponent(lane, lanes, is_exact);
   Folder<kElement> folder;
+  if (!is_exact) folder.give_up();
   const int exponent_shift = stretch.has_float_scales ? 23 : lane % kChunksPerPanel / 2 * 8;
 #pragma unroll 1
   for (int first = lane; first < stretch.chunks; load(first += kInFlight * lanes)) {
@@ -105,6 +108,14 @@ __device__ __forceinline__ FoldedRow fold_stretch(const Stretch& stretch, int la
     }
   }
   return folder.total(largest, lanes);
+}
+
+/// For a stretch of E4M3 codes that has one scale, and so loses nothing.
+__device__ __forceinline__ FoldedRow as_folded(const Stretch& stretch) {
+  const float scale = stretch.chunks > 0 ? float_of(stretch.scale_word(0)) : 1.0F;
+  const auto length = static_cast<float>(stretch.chunks * kChunkBytes);
+  const float error = is_finite(scale) ? 0.0F : quiet_nan();
+  return {scale, max_value(Element::kE4M3) * cuda::ptx::square_root(length), error, error};
 }
 
 __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant__ Params params) {
@@ -148,7 +159,8 @@ __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant
       chunks,
       params.has_float_scales};
   const int lanes = 1 << job.lane_shift;
-  const FoldedRow folded = source.element == Element::kE4M3
+  const FoldedRow folded = job.codes == source.data ? as_folded(stretch)
+                           : source.element == Element::kE4M3
                                ? fold_stretch<Element::kE4M3>(stretch, lanes)
                                : fold_stretch<Element::kE5M2>(stretch, lanes);
   if ((threadIdx.x & (lanes - 1)) == 0) job.rows[int64_t{set} * source.rows + row] = folded;
@@ -158,7 +170,7 @@ Job job_of(const Problem& problem, const Operand& source, const Operand& target)
   const bool ragged_depth = problem.grouping == Grouping::kDepth;
   const int64_t sets = ragged_depth ? problem.groups.count : source.matrices;
   const int64_t length = ragged_depth ? problem.groups.rows / sets : source.columns;
-  const int lane_shift = length > 2048 ? 5 : 3;
+  const int lane_shift = length > 2048 && target.data != source.data ? 5 : 3;
   const int64_t blocks_per_set = ceil_div(int64_t{source.rows} << lane_shift, kThreads);
   return {source,
           static_cast<uint8_t*>(const_cast<void*>(target.data)),

@@ -57,6 +57,9 @@ class Folder {
     return folded;
   }
 
+  /// Makes the error unbounded, so that the guard has the row's tiles done again, unfolded.
+  __device__ __forceinline__ void give_up() { error_ = quiet_nan(); }
+
   __device__ __forceinline__ FoldedRow total(uint32_t largest, int lanes) {
 #pragma unroll
     for (int bit = 1; bit < cuda::kWarpSize; bit *= 2) {

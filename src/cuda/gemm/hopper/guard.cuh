@@ -61,7 +61,8 @@ struct Totals {
 #pragma unroll
     for (int first = 0; first < kRows; first += kWarpSize)
       totals.largest = fmaxf(totals.largest, rows.own(first).scale);
-    totals.largest = float_of(__reduce_max_sync(kAllLanes, bits_of(totals.largest)));
+    // Rounded down to a power of two, which the scales of Scaling::kRow are not.
+    totals.largest = float_of(__reduce_max_sync(kAllLanes, bits_of(totals.largest)) & 0x7F800000);
     const float reciprocal = decode_e8m0(254 - (bits_of(totals.largest) >> 23));
 #pragma unroll kInFlight
     for (int first = 0; first < kRows; first += kWarpSize) {

@@ -88,7 +88,7 @@ Status fold_and_multiply(Problem exact, const MatmulLayout& layout, void* worksp
     if (layout.folds_in_place) {
       operand.overwritten = part<uint8_t>(workspace, parts.codes);
       operand.factors = part<float>(workspace, parts.factors);
-    } else {
+    } else if (!layout.keeps_codes) {
       operand.data = part<uint8_t>(workspace, parts.codes);
     }
   };

@@ -90,7 +90,8 @@ struct Problem {
 Status launch(const Problem& problem, cuda::Stream stream);
 
 /// Enqueues a pass that folds the block-scaled operands of `exact` into the buffers that `folded`
-/// names, and zeroes the tally and the flags.
+/// names, and zeroes the tally and the flags. If it names the same codes, their rows have one
+/// scale.
 Status fold(const Problem& exact, const Problem& folded, cuda::Stream stream);
 
 /// Likewise, but it leaves the codes where they are, and gives the operands `factors`.
