@@ -224,7 +224,14 @@ def test_the_operands_that_blackwell_is_handed(monkeypatch, name):
 
 @pytest.mark.usefixtures("no_gpu_library_needed")
 @pytest.mark.parametrize(
-    "formats", [("mxfp8_e5m2", "block_1x128_e5m2"), ("mxfp8_e4m3", "nvfp4"), ("nvfp4", "fp8_e4m3")]
+    "formats",
+    [
+        ("mxfp8_e5m2", "block_1x128_e5m2"),
+        ("mxfp8_e4m3", "nvfp4"),
+        ("nvfp4", "fp8_e4m3"),
+        ("mxfp4", "mxfp4"),
+        ("mxfp8_e4m3", "row_e4m3"),
+    ],
 )
 def test_blackwell_widens_the_pairs_that_cudnn_lacks(pretend, formats):
     pretend(100)

@@ -16,12 +16,12 @@ import numpy as np
 from flax.core import freeze, lift
 from flax.linen import transforms
 from jax._src import core, source_info_util
-from jax._src.lib import _jax
 from jax._src.mesh import get_concrete_mesh
 from jax.extend.backend import get_default_device
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, AxisType, Mesh
+from jaxlib import _jax
 
 from flax import nnx, traverse_util
 

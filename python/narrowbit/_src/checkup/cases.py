@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._src.attention.api import dot_product_attention
-from narrowbit._src.cast.quantize import quantize
+from narrowbit._src.cast.quantize import ScaledTensor, quantize
 from narrowbit._src.dense.dot import dense
 from narrowbit._src.flax.linen_modules import MoE
+from narrowbit._src.formats.packed import TILE, ceil_div
 from narrowbit._src.formats.table import FORMATS
 from narrowbit._src.fused.activation import Activation
 from narrowbit._src.fused.layers import layernorm_mlp
@@ -21,7 +22,7 @@ from narrowbit._src.fused.rotary import HeadNorm, split_heads
 from narrowbit._src.fused.rotary_ops import Rotation
 from narrowbit._src.loss.api import linear_cross_entropy
 from narrowbit._src.ragged.api import ragged_dot
-from narrowbit._src.recipes.recipe import MXFP8BlockScaling, Recipe, quantizers
+from narrowbit._src.recipes.recipe import Float8BlockScaling, MXFP8BlockScaling, Recipe, quantizers
 from narrowbit._src.recipes.state import init_state
 
 # Two results that each went through bfloat16 differ by about a third of this.
@@ -77,6 +78,11 @@ def _stored(format: str, x: jax.Array, w: jax.Array, implementation: str | None)
     return dense(x, weight, recipe=None, implementation=implementation)
 
 
+def _packed(x: jax.Array, codes: jax.Array, scales: jax.Array, **options: Any) -> jax.Array:
+    weight = ScaledTensor.pack(codes, scales, format="block_128x128", axis=0, **options)
+    return dense(x, weight, recipe=Float8BlockScaling(), **options)
+
+
 def _dense(recipe: Recipe, *arrays: jax.Array, **options: Any) -> jax.Array:
     return dense(*arrays, recipe=recipe, state=init_state(recipe), key=jax.random.key(0), **options)
 
@@ -92,6 +98,9 @@ def _matmuls(presets: Sequence[Recipe]) -> Iterator[Case]:
         cast, stored = (functools.partial(function, format) for function in (_cast, _stored))
         yield Case(f"quantize, {format}", cast, (x,), bound=0, has_gradients=False)
         yield Case(f"few rows, {format}", stored, (x[:4], w), has_gradients=False)
+    codes = normal(*w.shape, dtype=jnp.float8_e4m3fn)
+    scales = np.abs(normal(*(ceil_div(extent, TILE) for extent in w.shape), dtype=np.float32))
+    yield Case("dense, a checkpoint's scales", _packed, (x, codes, scales), has_gradients=False)
     for recipe in presets:
         yield Case(f"dense, {_name(recipe)}", functools.partial(_dense, recipe), (x, w, w[0]))
     experts = _kernel(len(_GROUP_SIZES), _DEPTH, _FEATURES)
@@ -132,7 +141,7 @@ def _mlp(recipe: Recipe, x: jax.Array, scale: jax.Array, *kernels: Any, **option
 
 
 def _gated_formula(x: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
-    return (jax.nn.silu(x @ gate_up[:, 0]) * (x @ gate_up[:, 1])) @ down
+    return jnp.dot(jax.nn.silu(x @ gate_up[:, 0]) * (x @ gate_up[:, 1]), down)
 
 
 def _mlp_formula(x: jax.Array, scale: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:

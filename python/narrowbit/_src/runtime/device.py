@@ -36,7 +36,7 @@ def describe(device: jax.Device) -> Device:
 
 def _mesh_kind() -> str | None:
     abstract = jax.sharding.get_abstract_mesh().abstract_device
-    return abstract and abstract.device_kind
+    return str(abstract.device_kind) if abstract else None
 
 
 def named_gpu() -> Device | None:
