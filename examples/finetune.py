@@ -211,8 +211,11 @@ def _prepare_folders(args: argparse.Namespace, runs: list[Run]) -> None:
     """Finds before any training what would keep its results from being written."""
     for folder in filter(None, (args.numerics, args.export)):
         folder.mkdir(parents=True, exist_ok=True)
-    for folder in (args.export / run.name for run in runs if args.export):
-        if folder.exists() and any(folder.iterdir()):
+    for run in runs if args.export else ():
+        folder = args.export / run.name
+        # A resumed run may have been exported before, and is exported again.
+        is_resumed = args.checkpoints and (args.checkpoints / run.name).exists()
+        if not is_resumed and folder.exists() and any(folder.iterdir()):
             raise ValueError(f"{folder} is not empty; remove it, or name another in --export")
 
 

@@ -83,8 +83,10 @@ class Checkpoint:
                 raise CheckpointError(f"{error}; --base can quantize them anew") from error
         if base in ("stored", "bf16"):
             return read(dtype=jnp.bfloat16)
-        values = read(dtype=jnp.float32)
-        return jax.block_until_ready(_quantize(values, base)) if base else values
+        if base is None:
+            return read(dtype=jnp.float32)
+        is_bf16 = all(self.reader.dtype(name) == jnp.bfloat16 for name in source.stored)
+        return jax.block_until_ready(_quantize(read(dtype=None if is_bf16 else jnp.float32), base))
 
     def export(self, folder: Path, variables: Tree, format: str) -> None:
         """Saves the model with its adapters merged in, and its linear layers in `format`."""
@@ -98,7 +100,7 @@ class Checkpoint:
             tensors[EMBEDDING] = tensors.pop(HEAD)
         settings = self.reader.config | {"tie_word_embeddings": self.config.tied_head}
         settings |= {name: "bfloat16" for name in ("dtype", "torch_dtype") if name in settings}
-        nb.checkpoints.save(folder, tensors, settings)
+        nb.checkpoints.save(folder, tensors, settings, overwrite=True)
         for companion in (path for pattern in _COMPANIONS for path in self.folder.glob(pattern)):
             shutil.copyfile(companion, folder / companion.name)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import checkpoint_support as stored
 import narrowbit as nb
@@ -105,11 +106,19 @@ def test_weights_that_no_one_tensor_can_hold_are_joined_only_dequantized(tmp_pat
     np.testing.assert_array_equal(joined, np.vstack([NVFP4[1], values]))
 
 
-@pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x")], ids=str)
-def test_each_tensor_goes_to_its_devices(tmp_path, spec):
-    tensors, values = stored.modelopt_nvfp4(W, (64, 128))
+@pytest.mark.parametrize(
+    ("shape", "spec", "kind"),
+    [
+        ((64, 128), jax.P("x"), AxisType.Explicit),
+        ((64, 128), jax.P(None, "x"), AxisType.Auto),
+        ((4, 16, 128), jax.P("x"), AxisType.Explicit),
+    ],
+    ids=str,
+)
+def test_each_tensor_goes_to_its_devices(tmp_path, shape, spec, kind):
+    tensors, values = stored.modelopt_nvfp4(W, shape)
     devices = jax.devices("cpu")
-    split = jax.NamedSharding(jax.sharding.Mesh(devices[:4], "x"), spec)
+    split = jax.NamedSharding(jax.sharding.Mesh(devices[:4], "x", (kind,)), spec)
 
     loaded = nb.checkpoints.load(
         write(tmp_path, tensors | NORM),
@@ -166,6 +175,11 @@ def without(tensors, ending):
 def test_a_weight_that_cannot_be_read_is_named(tmp_path, tensors, scheme, message):
     with pytest.raises(CheckpointError, match=message):
         nb.checkpoints.load(write(tmp_path, tensors, scheme))
+
+
+def test_a_name_on_the_hub_is_no_path(tmp_path):
+    with pytest.raises(CheckpointError, match="does not exist; for a model on Hugging Face"):
+        Reader(tmp_path / "Qwen" / "Qwen3-0.6B-FP8")
 
 
 def placing(name, file):

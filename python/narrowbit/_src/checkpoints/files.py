@@ -57,6 +57,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def find_tensors(path: Path) -> dict[str, Stored]:
     """The tensors of a folder, of the shards that an index lists, or of one file."""
+    if not path.exists():
+        raise CheckpointError(
+            f"{path} does not exist; for a model on Hugging Face, pass the folder that "
+            "huggingface_hub.snapshot_download gives"
+        )
     if path.is_dir():
         path = _main_file(path)
     return _sharded_tensors(path) if path.suffix == ".json" else _file_tensors(path)
