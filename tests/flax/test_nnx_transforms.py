@@ -106,6 +106,12 @@ def test_a_pickle_holds_no_jitted_function():
     assert b"silu" not in pickle.dumps(moe())
 
 
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.sigmoid, jnp.tanh])
+def test_a_pickle_keeps_an_activation_of_jax(activation):
+    layer = nb.nnx.MoE(WIDTH, 4, 2, 8, activation=activation, **INIT, rngs=nnx.Rngs(0))
+    assert pickle.loads(pickle.dumps(layer))._definition.activation is activation
+
+
 def stacked(model):
     return jax.tree.map(lambda leaf: jnp.stack([leaf] * LANES), model)
 

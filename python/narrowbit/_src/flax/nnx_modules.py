@@ -57,7 +57,7 @@ class _Layer(nnx.Module):
 
     @property
     def _definition(self) -> Definition:
-        return self._define(**dict(self._settings))
+        return self._define(**{name: _value_of(stored) for name, stored in self._settings})
 
     def __call__(self, x: ArrayLike, **keywords: Any) -> jax.Array:
         layer = self._definition
@@ -116,8 +116,25 @@ def _settings_of_calls(layer: Definition) -> tuple[tuple[str, Any], ...]:
         value = getattr(layer, field.name)
         is_jitted_default = value is field.default and isinstance(value, jax.stages.Wrapped)
         if not (field.name.endswith("_init") or is_jitted_default):
-            settings.append((field.name, tuple(value) if isinstance(value, list) else value))
+            settings.append((field.name, _stored(value)))
     return tuple(settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class _JaxFunction:
+    """Names a function of `jax.nn`. Pickle refuses many of them, such as `relu`."""
+
+    name: str
+
+
+def _stored(value: Any) -> Any:
+    if callable(value) and value is vars(jax.nn).get(getattr(value, "__name__", "")):
+        return _JaxFunction(value.__name__)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _value_of(stored: Any) -> Any:
+    return getattr(jax.nn, stored.name) if isinstance(stored, _JaxFunction) else stored
 
 
 class Norm(_Layer, definition=dense.Norm):
