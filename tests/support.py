@@ -126,11 +126,21 @@ def on_topology(major, spec):
           shared_memory_per_block: 49152 shared_memory_per_block_optin: 166912
           shared_memory_per_core: 167936 registers_per_block_limit: 65536
           registers_per_core_limit: 65536 l2_cache_size: 41943040 clock_rate_ghz: 1.41
-          memory_bandwidth: 2039000000000 device_memory_size: 85051572224
+          memory_bandwidth: 2039000000000 device_memory_size: 85051572224 dnn_version: "9.14.0"
         }}"""
     shape = "1x1x2" if spec else "1x1x1"
     gpus = topologies.get_topology_desc("name", "cuda", target_config=config, topology=shape)
     return jax.NamedSharding(jax.sharding.Mesh(gpus.devices, "a"), spec)
+
+
+def compiled_with_cudnn(function, *args):
+    """The optimized text of a program that calls cuDNN, for arguments on a topology."""
+    try:
+        return jax.jit(function).lower(*args).compile().as_text()
+    except jax.errors.JaxRuntimeError as error:
+        if "deviceless cuDNN" in str(error):
+            pytest.skip("this XLA compiles a call of cuDNN only on its GPU")
+        raise
 
 
 def in_new_process(function, *args, platform="cpu"):

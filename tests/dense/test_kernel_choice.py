@@ -21,6 +21,7 @@ from support import (
     RECIPES,
     assert_accurate,
     assert_same_bits,
+    compiled_with_cudnn,
     every_recipe,
     for_gpu,
     gpu_program,
@@ -249,12 +250,7 @@ def test_blackwell_gets_the_call_that_xla_would_make(gpu, format, scale_dtype, b
 
     def compiled(function, *args):
         args = jax.tree.map(lambda x: x.update(sharding=on_target), args)
-        try:
-            text = jax.jit(function).lower(*args).compile().as_text()
-        except jax.errors.JaxRuntimeError as error:
-            if "deviceless cuDNN" not in str(error):
-                raise
-            pytest.skip("this XLA compiles a call of cuDNN only on its GPU")
+        text = compiled_with_cudnn(function, *args)
         [(results, names)] = re.findall(r'= (.*) custom-call\((.*?)\), \w+="__cudnn.blockS', text)
         types = [re.search(rf"{name} = (\S+)", text)[1] for name in names.split(", ")]
         return [results, *types], re.findall(r"= (\w+)\S* fusion\(", text)

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import narrowbit as nb
+from narrowbit._src.base import compat
 from narrowbit._src.moe import exchange
 from narrowbit._src.runtime import device
-from support import BF16, for_gpu, gpu_program, on_topology, with_gradients
+from support import BF16, compiled_with_cudnn, for_gpu, gpu_program, on_topology, with_gradients
 
 RECIPE = nb.MXFP8BlockScaling()
 X = jax.ShapeDtypeStruct((4096, 4096), BF16)
@@ -83,6 +84,20 @@ def test_a_topology_gets_its_own_kernels_and_none_of_cudnn(gpu, major, calls):
     assert set(re.findall(r'target="narrowbit_(\w+)"', compiled.as_text())) == calls | {"quantize"}
     assert compiled.memory_analysis().temp_size_in_bytes > 0
     assert nb.explain(model, x).count("cuDNN needs the GPU itself") == (2 if major == 10 else 0)
+
+
+def test_each_shard_calls_cudnn(gpu, monkeypatch):
+    def model(x):
+        return nb.dot_product_attention(*[layer(x, x).reshape(32, 128, 32, 128)] * 3, scale=1)
+
+    monkeypatch.setattr(compat, "is_compile_only", lambda _: False)
+
+    text = compiled_with_cudnn(model, X.update(sharding=on_topology(10, jax.P("a"))))
+
+    assert re.findall(r'= \(bf16(\[.*?]).*target="__cudnn.(\w+)"', text) == [
+        ("[1,2048,4096]", "blockScaledDot"),
+        ("[16,32,128,128]", "fmhaSoftmax"),
+    ]
 
 
 SYMBOLIC_CALLS = {

@@ -212,11 +212,12 @@ def cudnn_scaled_matmul(
     """The call that XLA makes of `jax.nn.scaled_matmul` on Blackwell, after tiling the scales."""
     product = jax.ShapeDtypeStruct((*lhs.shape[:2], rhs.shape[1]), dtype)
     workspace = jax.ShapeDtypeStruct((0,), np.uint8)  # XLA finds its size.
+    # On a mesh, XLA would fill an empty config with that of the partitioned call, which is no JSON.
     call = jax.ffi.ffi_call(
         "__cudnn$blockScaledDot",
         [product, workspace],
         custom_call_api_version=1,
-        legacy_backend_config="",
+        legacy_backend_config="{}",
     )
     return call(lhs, rhs, lhs_scales, rhs_scales)[0]
 
