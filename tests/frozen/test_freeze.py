@@ -36,7 +36,8 @@ def test_names_and_shapes_show_the_kernels(stack):
     shapes = {
         "embed": {"embedding": (1000, 256)},
         "attention": layers(q=(256, 2, 128), k=(256, 1, 128), o=(2, 128, 256)),
-        "mlp": layers(gate=(256, 512), narrow=(256, 8), lora_a=(256, 128), Conv_0=(3, 256, 256)),
+        "mlp": layers(gate=(256, 512), narrow=(256, 8), lora_a=(256, 128)),
+        "stem": layers(Conv_0=(3, 256, 256)),
         "moe": layers(gate=(256, 128), experts=(128, 256, 512)),
         "biased": {"kernel": (*stack, 16, 16, 256), "bias": (*stack, 256)},
         "own": {

@@ -126,7 +126,7 @@ def mlp(recipe, x, own):
 @pytest.mark.parametrize("recipe", [None, MXFP8], ids=["unquantized", "mxfp8"])
 @pytest.mark.parametrize("loop", ["unrolled", "scanned", "closed_over"])
 def test_no_wide_copy_outlives_its_matmul(recipe, loop):
-    """A copy of the stack's codes alone would take the room of eight wide matrices."""
+    """Either the wide copies or a copy of the stack's codes would take the room of 8 matrices."""
 
     def unrolled(params, x):
         return functools.reduce(functools.partial(mlp, recipe), params, x)
@@ -139,7 +139,7 @@ def test_no_wide_copy_outlives_its_matmul(recipe, loop):
 
     shape = (16, 512, 512) if loop == "scanned" else (512, 512)
     layer = {"up_kernel": shape, "down_kernel": shape}
-    assert wide_copies(locals()[loop], layer if loop == "scanned" else [layer] * 2) < 3
+    assert wide_copies(locals()[loop], layer if loop == "scanned" else [layer] * 4) < 4
 
 
 def test_no_wide_copy_of_experts_outlives_its_matmul():
@@ -148,7 +148,7 @@ def test_no_wide_copy_of_experts_outlives_its_matmul():
             x = nb.ragged_dot(x, own["kernel"], [1, 1], recipe=MXFP8)
         return x
 
-    assert wide_copies(layers, [{"kernel": (2, 512, 512)}] * 4) < 2 * 2
+    assert wide_copies(layers, [{"kernel": (2, 512, 512)}] * 6) < 8
 
 
 @sampled([("auto", "block"), ("explicit", None)], mode=["auto", "explicit"], recipe=["block", None])
@@ -160,8 +160,6 @@ def test_sharded_layers(mode, recipe):
     mesh = mesh_of(mode, data=2, model=2)
     shardings = nn.logical_to_mesh_sharding(specs, mesh, rules)
     shardings["MoE_0"] = nn.logical_to_mesh_sharding(specs["MoE_0"], mesh, [("expert", "data")])
-    if mode == "explicit":  # There a sum over shards needs an out_sharding, which layers lack.
-        shardings["MLP_0"] = shardings["Attention_0"] = jax.NamedSharding(mesh, jax.P())
     expected = jax.jit(value_and_input_grad(applied(Model(recipe))))(frozen, X)
 
     with jax.set_mesh(mesh):

@@ -207,4 +207,4 @@ def test_a_scanned_function_holds_no_wide_copy(recipe):
     def f(params, x):
         return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["kernel"])[0]
 
-    assert wide_copies(nb.quantize_fn(f, recipe), {"kernel": (16, 512, 512)}) < 3
+    assert wide_copies(nb.quantize_fn(f, recipe), {"kernel": (32, 512, 512)}) < 4
