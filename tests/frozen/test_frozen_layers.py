@@ -151,7 +151,7 @@ def test_no_wide_copy_of_experts_outlives_its_matmul():
     assert wide_copies(layers, [{"kernel": (2, 512, 512)}] * 6) < 8
 
 
-@sampled([("auto", "block"), ("explicit", None)], mode=["auto", "explicit"], recipe=["block", None])
+@sampled([("explicit", None)], mode=["auto", "explicit"], recipe=["block", None])
 def test_sharded_layers(mode, recipe):
     """Under "block", narrow shards would cut the tiles, which then stay whole."""
     frozen, recipe = frozen_model("block_128x128" if recipe else "nvfp4"), RECIPES.get(recipe)

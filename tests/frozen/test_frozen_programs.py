@@ -109,6 +109,16 @@ def test_a_function_that_asks_for_a_tensors_values_gets_the_tensor():
     assert jax.eval_shape(quantized, frozen, X).shape == (2, 4, 48)
 
 
+def test_a_frozen_table_serves_as_an_embedding_and_its_head():
+    def f(params, x):
+        ids = jnp.array([[-1, 0, 39, 40]])
+        rows = params["table"][ids] + jnp.nan_to_num(jnp.take(params["table"], ids, axis=0), nan=2)
+        return (x + rows) @ params["table"].T
+
+    table = jax.jit(lambda table: nb.quantize(table, "mxfp8_e4m3"))(PLAIN["table"])
+    assert_as_thawed(nb.quantize_fn(f, None), {"table": table}, X, f)
+
+
 def test_any_other_use_gets_the_values_and_a_warning():
     def f(params, x):
         return x @ (params["kernel"] + 1)

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from narrowbit._src.base import compat
 from narrowbit._src.base.dtypes import DTYPES
 from narrowbit._src.base.mesh import resharded, varying_along
+from narrowbit._src.cast.lookup import lookup
 from narrowbit._src.cast.matrices import Axes
 from narrowbit._src.cast.quantize import ScaledTensor, is_scaled
 from narrowbit._src.cast.relayout import obstacle_to, stacked
@@ -84,6 +86,23 @@ def _reshaped(tensor: ScaledTensor, shape: tuple[int, ...]) -> ScaledTensor | No
 
             return jax.tree.map(restacked, tensor)._reshaped(shape)  # type: ignore[no-any-return]
     return None
+
+
+def looked_up(eqn: core.JaxprEqn, operands: Sequence[Any]) -> jax.Array | None:
+    """The equation's result if it takes whole rows of a frozen table, which alone are decoded."""
+    if eqn.primitive.name != "gather" or not is_scaled(table := operands[0]):
+        return None
+    params, ids = eqn.params, operands[1]
+    result: Any = eqn.outvars[0].aval
+    of_rows = jax.lax.GatherDimensionNumbers((result.ndim - 1,), (0,), (0,))
+    takes_rows = params["dimension_numbers"] == of_rows and result.shape[-1:] == table.shape[1:]
+    if not takes_rows or table._lanes or table._axes.contracting != (1,):
+        return None
+    inside = ids.clip(0, min(table.shape[0] - 1, jnp.iinfo(ids.dtype).max))
+    rows = lookup(table, inside[..., 0], result.dtype)
+    if params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+        rows = jnp.where(inside == ids, rows, params["fill_value"])
+    return resharded(rows, result.sharding.spec)  # type: ignore[no-any-return]
 
 
 def placeholder(tensor: ScaledTensor) -> Any:

@@ -105,6 +105,8 @@ class Rewrite:
         has_frozen = any(map(is_scaled, operands))
         if has_frozen and (view := frozen.view(eqn, operands)):
             return [view]
+        if has_frozen and (rows := frozen.looked_up(eqn, operands)) is not None:
+            return [rows]
         if bodies.bodies_of(eqn) and (sites or has_frozen) and not bodies.barrier(eqn):
             named = self.names_results or bool(eqn.params.get("policy"))
             inner = tuple(bodies.bodies_of(eqn))
