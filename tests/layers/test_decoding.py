@@ -86,6 +86,15 @@ def test_a_document_starts_where_the_positions_fall(native):
     assert relative_error(np.concatenate(parts, axis=1), expected[:, :6]) < 1e-5
 
 
+def test_tokens_that_share_a_position_stay_in_their_document_as_in_training():
+    params, _ = whole(ATTENTION)
+    positions = np.array([[0, 1, 2, 2, 3, 3], [0, 0, 1, 1, 2, 0]], np.int32)
+    expected = jax.jit(ATTENTION.apply)({"params": params}, X[:, :6], positions=positions)
+    decode = decoder(ATTENTION, params, 6)
+    parts = [decode(X[:, part], positions=positions[:, part]) for part in (slice(4), slice(4, 6))]
+    assert relative_error(np.concatenate(parts, axis=1), expected) < 1e-5
+
+
 def test_a_scanned_stack_decodes_from_the_empty_cache_of_init():
     class Layer(nn.Module):
         @nn.compact

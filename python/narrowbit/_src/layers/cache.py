@@ -16,6 +16,8 @@ from narrowbit._src.runtime.tracing import is_traced
 
 Arrays = Mapping[str, jax.Array]
 
+_HIGHEST = jnp.iinfo(jnp.int32).max
+
 
 class Placed(NamedTuple):
     """A call's tokens, each array [batch, length]."""
@@ -108,11 +110,16 @@ def _place_row(
     last_position = jnp.where(used > 0, row["positions"][last], -1)
     is_real = jnp.ones(length, bool) if segment_ids is None else segment_ids != 0
     counts = jnp.cumsum(is_real, dtype=jnp.int32)
+    last_id = jnp.where(used > 0, row["segment_ids"][last], 1)
     if positions is None:
         positions = last_position + counts
+        segment_ids = jnp.full(length, last_id) if segment_ids is None else segment_ids
     if segment_ids is None:
-        restarts = jnp.cumsum(jnp.diff(positions, prepend=last_position) <= 0, dtype=jnp.int32)
-        last_id = jnp.where(used > 0, row["segment_ids"][last], 1)
+        # As in `document_ids`, a position may repeat within a document, unless it is the least.
+        least = row["positions"].min(where=row["segment_ids"] != 0, initial=_HIGHEST)
+        is_least = positions <= jnp.minimum(least, positions.min(initial=_HIGHEST))
+        falls = jnp.diff(positions, prepend=last_position) < 0
+        restarts = jnp.cumsum(falls | is_least, dtype=jnp.int32)
         segment_ids = jnp.where(restarts, row["segment_ids"].max(initial=1) + restarts, last_id)
     return Placed(segment_ids, positions, jnp.where(is_real, used + counts - 1, capacity))
 
