@@ -156,6 +156,7 @@ def test_labels_of_any_integer_type_never_wrap_around():
     assert_same_bits(losses(np.array([255, 2**32 + 5, 5 - 2**32])), expected)
     assert_same_bits(losses(np.array([255, 2**32 - 1, 0], np.uint32))[:2], expected[:2])
     assert_same_bits(losses(np.array([255, 0, 0], np.uint8))[0], expected[0])
+    assert np.isnan(jax.jit(lambda: nb.linear_cross_entropy(x[0], kernel, np.int64(2**32 + 5)))())
 
 
 def test_huge_logits_keep_a_small_loss_exact(native):

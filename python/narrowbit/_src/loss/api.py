@@ -163,8 +163,8 @@ def _per_token(op: str, name: str, array: jax.Array, x: jax.Array) -> jax.Array:
 
 def _checked_labels(op: str, labels: ArrayLike, x: jax.Array, vocabulary: int) -> jax.Array:
     """In int32. Wider ones are clipped first, so that none wraps around into the vocabulary."""
-    if isinstance(labels, np.ndarray) and labels.dtype in (np.int64, np.uint64):
-        labels = labels.clip(-(labels.dtype == np.int64), vocabulary)
+    if isinstance(labels, np.ndarray | np.generic) and labels.dtype in (np.int64, np.uint64):
+        labels = np.asarray(labels).clip(-(labels.dtype == np.int64), vocabulary)
     labels = arguments.any_array(op, "labels", labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"{op}: the dtype of labels is {labels.dtype}; pass the classes' indices.")
