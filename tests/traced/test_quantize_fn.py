@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 import narrowbit as nb
 import oracle
 from support import (
+    BF16,
     F32,
     RECIPES,
     assert_accurate,
@@ -173,6 +174,23 @@ def test_each_matmul_and_each_step_rounds_with_bits_of_its_own():
 
     assert len({np.asarray(y).tobytes() for seed in (0, 1) for y in run(raw_key(seed))}) == 8
     assert_same_bits(run(raw_key(0)), run(raw_key(0)))
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_a_float32_parameter_is_quantized_without_its_16_bit_copy(is_ragged):
+    x, dy, sizes = X.astype(BF16), DY.astype(BF16), np.array([len(X)])
+
+    def rounding(w, x):
+        w = w.astype(BF16).T
+        return lax.ragged_dot(x, w.reshape(1, *w.shape), sizes) if is_ragged else x @ w
+
+    f = quantize(rounding, CURRENT)
+    y, dw, dx = jax.jit(with_gradients(f))(dy, W.T, x)
+    expected_y, expected_dx, expected_dw = oracle.layer(CURRENT, x, W, dy)
+    assert_accurate((y, dx, dw.T.astype(BF16)), (expected_y, expected_dx, expected_dw))
+    assert_same_bits(dw, dw.astype(BF16).astype(F32))
+    program = jax.jit(f).lower(W.T, x).compile().as_text()
+    assert not re.search(r"bf16\[(1,)*(32,40|40,32)]", program)
 
 
 def test_matmuls_that_read_one_activation_cast_it_once():

@@ -33,6 +33,8 @@ class Contraction(NamedTuple):
     """What the matmuls that the recipe leaves unquantized compute in."""
     bias: jax.Array | None = None
     """Has the shape of the free axes of `rhs`."""
+    unrounded_rhs: jax.Array | None = None
+    """See `Weights.unrounded`."""
 
     @staticmethod
     def dense(x: Tensor, kernel: Tensor, bias: jax.Array | None, dtype: np.dtype) -> "Contraction":
@@ -71,11 +73,13 @@ def _matrix_products(product: Product, calls: Sequence[Call]) -> tuple[jax.Array
     x = _operand(options.op, options.operand_names[0], lhs, lhs_axes, rank)
 
     def matmul(options: Options, contraction: Contraction) -> tuple[MatmulSettings, vjp.Weights]:
-        _, _, rhs, rhs_axes, dtype, unquantized_dtype, bias = contraction
+        _, _, rhs, rhs_axes, dtype, unquantized_dtype, bias, unrounded = contraction
         w = _weight(options.op, options.operand_names[1], rhs, rhs_axes, rank)
         lengths = map(len, (lhs_axes.batch, lhs_axes.free, rhs_axes.free))
         bias = None if bias is None else bias.reshape(rhs_axes.matrix_shape(rank, rhs_axes.free))
         out_spec, weights = options.matrix_spec(rank, *lengths), options.weights(w, bias)
+        if unrounded is not None:
+            weights = weights._replace(unrounded=rhs_axes.matrices(unrounded, rank))
         settings = options.settings(
             product,
             OperandInfo.of(x, lhs_axes.depth_last),
@@ -108,7 +112,7 @@ def contract_together(calls: Sequence[Call]) -> list[jax.Array]:
 
 def contract(options: Options, contraction: Contraction) -> jax.Array:
     """The product of two tensors: its batch axes, then the free axes of lhs, then of rhs."""
-    lhs, lhs_axes, rhs, rhs_axes, dtype, unquantized_dtype, bias = contraction
+    lhs, lhs_axes, rhs, rhs_axes, dtype, unquantized_dtype, bias, _ = contraction
 
     def unquantized(lhs: Any, rhs: Any) -> jax.Array:
         operands = lhs.astype(unquantized_dtype), rhs.astype(unquantized_dtype)

@@ -92,6 +92,8 @@ class Weights(NamedTuple):
     random: RandomBits | None = None
     residual: Any = None
     """An array to add to the result of a last step: see `Factors.residual`."""
+    unrounded: jax.Array | None = None
+    """What w was rounded from. The casts read it in place of w, which keeps the gradient."""
 
 
 class StepInputs(NamedTuple):
@@ -263,7 +265,8 @@ def _step_forward(
             w_for_y, x_for_y = weights.w.matrices(xs.rowwise, is_backward=False)
             w, seen = weights.w, settings.named_residuals((xs.peak, None))
         else:
-            request = _request(settings, residuals[index], Role.W, weights.w, groups, for_backward)
+            source = weights.w if weights.unrounded is None else weights.unrounded
+            request = _request(settings, residuals[index], Role.W, source, groups, for_backward)
             ws = settings.product.cast(settings, Role.W, request)
             w_for_y, x_for_y = ws.rowwise, xs.rowwise
             w, seen = settings.named_residuals((ws.columnwise, (xs.peak, ws.peak)))

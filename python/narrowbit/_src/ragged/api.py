@@ -67,12 +67,26 @@ def ragged_dot(
             f"{_OP}: group_offset is {group_offset!r}, but offsets are not supported; pass None, "
             "with only the rows and the sizes of the groups that rhs holds."
         )
+    return ragged_product(options, lhs, rhs, group_sizes, preferred_element_type)
+
+
+def ragged_product(
+    options: Options,
+    lhs: ArrayLike,
+    rhs: ArrayLike | ScaledTensor,
+    group_sizes: Any,
+    dtype: DTypeLike | None,
+    unrounded_rhs: jax.Array | None = None,
+) -> jax.Array:
+    """`ragged_dot`. See `Weights.unrounded` for the last argument."""
     lhs, rhs = _checked_operands(lhs, rhs)
     groups = _checked_groups(group_sizes, rhs.shape, len(lhs))
-    if out_sharding is None and (rows := spec_of(lhs)[0]):
+    if options.out_sharding is None and (rows := spec_of(lhs)[0]):
         sharding = jax.NamedSharding(mesh_of(lhs), jax.P(rows))
         options = dataclasses.replace(options, out_sharding=sharding)
-    settings, weights = ragged_matmul(options, lhs, rhs, groups, preferred_element_type)
+    settings, weights = ragged_matmul(options, lhs, rhs, groups, dtype)
+    if unrounded_rhs is not None:
+        weights = weights._replace(unrounded=unrounded_rhs[:, None])
     return options.result(vjp.apply_one(settings, lhs[None], weights, groups).squeeze(0))
 
 

@@ -16,7 +16,7 @@ from narrowbit._src.dense.contraction import Call, Contraction, contract_togethe
 from narrowbit._src.dense.dot import dot_general
 from narrowbit._src.dense.lanes import contract_lanes
 from narrowbit._src.dense.options import Options
-from narrowbit._src.ragged.api import ragged_dot
+from narrowbit._src.ragged.api import ragged_product
 
 PRIMITIVES = "dot_general", "ragged_dot_general"
 
@@ -30,6 +30,8 @@ class Dot(NamedTuple):
     """Which of the equation's operands is the weight."""
     w_minor_axis: int = -1
     """The axis along which the weight's parameter lies in memory."""
+    unrounded_w: jax.Array | None = None
+    """The weight before the program rounds it to 16 bits, if the casts are to read that."""
 
     @property
     def x(self) -> Any:
@@ -139,10 +141,22 @@ class Dot(NamedTuple):
     def _dtype(self) -> Any:
         return self.eqn.outvars[0].aval.dtype
 
+    def _options(self, op: str, order: Sequence[int], arguments: Arguments) -> Options:
+        return Options(
+            op,
+            amax_axes=None,
+            implementation=None,
+            precision=self.eqn.params["precision"],
+            out_sharding=self._out_sharding(order),
+            **arguments,
+        )
+
     def ragged(self, x: Any, w: Any, sizes: Any, arguments: Arguments) -> jax.Array:
         w = w._transposed(self._ragged_order) if is_scaled(w) else w.transpose(self._ragged_order)
-        precision, sharding = self.eqn.params["precision"], self._out_sharding(range(2))
-        return ragged_dot(x, w, sizes, precision, self._dtype, out_sharding=sharding, **arguments)
+        if (unrounded := self.unrounded_w) is not None:
+            unrounded = unrounded.transpose(self._ragged_order)
+        options = self._options("ragged_dot", range(2), arguments)
+        return ragged_product(options, x, w, sizes, self._dtype, unrounded)
 
     def tapped(self, tap: Callable[..., jax.Array], x: Any, w: Any, arguments: Arguments) -> Any:
         """Lets `tap(dot_general, *args, **kwargs)` run the matmul."""
@@ -154,22 +168,17 @@ class Dot(NamedTuple):
         return y.transpose(order)
 
     def call(self, x: jax.Array, x_axes: Axes, w: Any, arguments: Arguments) -> Call:
-        options = Options(
-            "dot_general",
-            amax_axes=None,
-            implementation=None,
-            precision=self.eqn.params["precision"],
-            out_sharding=self._out_sharding(self.order),
-            **arguments,
-        )
+        options = self._options("dot_general", self.order, arguments)
         # The casts read either order. This one undoes a `w.T`, which XLA would otherwise write, and
         # whose gradient it would transpose back.
-        w_axes = self.axes[1]
+        w_axes, unrounded = self.axes[1], self.unrounded_w
         if not is_scaled(w):
             is_depth_last = w.ndim + self.w_minor_axis not in w_axes.free
+            if unrounded is not None:
+                unrounded = _arranged(unrounded, w_axes, is_depth_last)[0]
             w, w_axes = _arranged(jnp.asarray(w), w_axes, is_depth_last)
         common = jnp.promote_types(x.dtype, w.dtype)
-        return options, Contraction(x, x_axes, w, w_axes, self._dtype, common)
+        return options, Contraction(x, x_axes, w, w_axes, self._dtype, common, None, unrounded)
 
 
 def _arranged(x: jax.Array, axes: Axes, depth_last: bool) -> tuple[jax.Array, Axes]:

@@ -13,12 +13,14 @@ from jax.extend import core, source_info_util
 
 from narrowbit._src.cast.quantize import is_scaled
 from narrowbit._src.recipes.recipe import is_stochastic
+from narrowbit._src.recipes.resolved import Role, resolve
 from narrowbit._src.traced import bodies, dots, frozen, scopes
 from narrowbit._src.traced.bodies import Address, Extras
 from narrowbit._src.traced.dots import Dot
 from narrowbit._src.traced.report import Matmul, noted
 from narrowbit._src.traced.schedule import schedule
 from narrowbit._src.traced.sites import Site
+from narrowbit._src.traced.unrounded import Unrounded
 
 Tap = Callable[..., jax.Array]
 """Runs a dense matmul for whoever watches it: `tap(site, op, *args, **kwargs)`."""
@@ -44,6 +46,7 @@ class Rewrite:
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, core.Literal) else values[atom]
 
+        unrounded = Unrounded(jaxpr, values)
         sites: dict[int, list[Site]] = {}
         for site in self.sites:
             if site.address[self.depth] == body:
@@ -54,7 +57,7 @@ class Rewrite:
             eqns = [jaxpr.eqns[index] for index in group]
             own = [site for index in group for site in sites.get(index, ())]
             with _context_of(eqns[0]):
-                results = self._results(eqns, own, extras, read)
+                results = self._results(eqns, own, extras, read, unrounded)
             values.update(zip((var for eqn in eqns for var in eqn.outvars), results, strict=True))
             # Outside jit, this frees the arrays.
             for var in dead:
@@ -98,7 +101,12 @@ class Rewrite:
         }
 
     def _results(
-        self, eqns: list[core.JaxprEqn], sites: list[Site], extras: Extras, read: Callable[..., Any]
+        self,
+        eqns: list[core.JaxprEqn],
+        sites: list[Site],
+        extras: Extras,
+        read: Callable[..., Any],
+        unrounded: Unrounded,
     ) -> Sequence[Any]:
         eqn = eqns[0]
         operands = list(map(read, eqn.invars))
@@ -125,10 +133,7 @@ class Rewrite:
             first = Dot(eqn, sites[0].w_side)
             if not (sites[0].matmul.recipe or (_is_dot(eqn) and first.takes(read(first.w)))):
                 return noted(_bound(eqn, read), (site.matmul for site in sites))
-            each = [
-                Dot(eqn, site.w_side, site.w_minor_axis)
-                for eqn, site in zip(eqns, sites, strict=True)
-            ]
+            each = [_dot(eqn, site, unrounded) for eqn, site in zip(eqns, sites, strict=True)]
             ys = self._quantized(each, sites, extras, read)
             if self.names_results:
                 ys = list(map(checkpoint_name, ys, map(_name, sites)))
@@ -143,6 +148,14 @@ class Rewrite:
             x = frozen.thawed(dot.eqn, dot.x, read(dot.x))
             return [dot.tapped(functools.partial(self.tap, sites[0]), x, w, arguments[0])]
         return _multiplied(each, arguments, read)
+
+
+def _dot(eqn: core.JaxprEqn, site: Site, unrounded: Unrounded) -> Dot:
+    dot = Dot(eqn, site.w_side, site.w_minor_axis)
+    # A matmul that leaves w unquantized needs the rounded copy anyway.
+    if all(cell.quantizer for cell in resolve(site.matmul.recipe).cells(Role.W)):
+        return dot._replace(unrounded_w=unrounded.of(dot.w))
+    return dot
 
 
 def _multiplied(
