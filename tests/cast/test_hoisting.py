@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import io_callback
 
 import narrowbit as nb
 from support import F32, RECIPES, assert_same_bits, normal
@@ -40,6 +41,26 @@ def test_micro_batches_share_the_casts_of_stacked_weights(native, name, transfor
     assert not passes_over_weights(hoisted, xs[0])
     step = jax.jit(lambda *weights: [jax.lax.map(way, xs) for way in both_ways(*weights)])
     assert_same_bits(*step(*weights))
+
+
+def test_a_mutable_array_changes_once_in_each_call():
+    def calls(x):
+        count = jax.new_ref(0.0)
+
+        def counted(x):
+            count[...] += 1
+            return x * count[...]
+
+        hoisted = nb.cast_weights_once(counted, x)
+        return hoisted(x), hoisted(x), count[...]
+
+    assert jax.jit(calls)(jnp.float32(10)) == (10, 20, 2)
+
+
+def test_a_side_effect_that_would_leave_the_loop_is_refused():
+    x = jnp.float32(1)
+    with pytest.raises(ValueError, match="cast_weights_once: f has a side effect"):
+        nb.cast_weights_once(lambda x: x + io_callback(lambda: x, x), x)
 
 
 def test_arguments_must_be_like_the_examples():

@@ -93,21 +93,26 @@ def without_dead_code(jaxpr: Jaxpr, keeps_inputs: bool = False) -> Jaxpr:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), keeps_inputs)[0]
 
 
-def hoisted(traced: Any, is_kept: Callable[..., bool]) -> Callable[..., list[Any]]:
+def hoisted(traced: Any, is_kept: Callable[..., bool]) -> Callable[..., list[Any]] | None:
     """Runs the part of a closed jaxpr that needs no argument, and returns the rest as a function.
 
     `is_kept` is a policy as for `jax.checkpoint`. The rest computes again what it does not keep.
+    A mutable array counts as an argument. None if the first part would have any other side effect.
     """
+    from jax._src.effects import remat_allowed_effects
     from jax._src.interpreters.partial_eval import (
         convert_constvars_jaxpr,
         partial_eval_jaxpr_custom,
     )
 
     constants = list(traced.consts)
-    is_argument = [False] * len(constants) + [True] * len(traced.in_avals)
+    is_argument = [isinstance(own, jax.Ref) for own in constants] + [True] * len(traced.in_avals)
     whole = without_dead_code(convert_constvars_jaxpr(traced.jaxpr), keeps_inputs=True)
     first, rest, *_ = partial_eval_jaxpr_custom(whole, is_argument, True, True, True, is_kept)
-    kept = core.eval_jaxpr(without_dead_code(first, keeps_inputs=True), (), *constants)
+    if remat_allowed_effects.filter_not_in(first.effects):
+        return None
+    known = [own for own in constants if not isinstance(own, jax.Ref)]
+    kept = core.eval_jaxpr(without_dead_code(first, keeps_inputs=True), (), *known)
     rest = without_dead_code(rest, keeps_inputs=True)
     return functools.partial(core.eval_jaxpr, rest, (), *kept, *constants)
 

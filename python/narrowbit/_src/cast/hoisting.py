@@ -28,6 +28,11 @@ def cast_weights_once(f: Callable[..., _Result], *examples: Any) -> Callable[...
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(*examples)
     expected = _types(examples)
     rest = compat.hoisted(traced, lambda primitive, *_, **__: primitive is op.primitive)
+    if rest is None:
+        raise ValueError(
+            f"{_OP}: f has a side effect, such as an io_callback, that does not depend on its "
+            "arguments, and so would run only once; run it outside f, and pass its result in."
+        )
 
     def with_cast_weights(*args: Any) -> Any:
         if (found := _types(args)) != expected:
