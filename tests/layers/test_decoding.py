@@ -161,6 +161,7 @@ def test_an_overflow_raises_where_the_lengths_are_known():
         ({}, X[:1, :1], {"cache_length": 8}, r"\(1, 8\), but the cache was made for \(2, 8\)"),
         ({}, X[:, :1], {"cache_length": True}, "cache_length is True; pass an integer"),
         ({}, X[:, :1], {"cache_length": 8, "mutable": False}, "'cache' is not mutable"),
+        ({}, X[:, :1], {"cache_length": 8, "segment_ids": (None, None)}, "segment_ids is a tuple"),
         ({"dtype": BF16}, X[:, :1], {"cache_length": 8}, "cache's key is float32.*is bfloat16"),
         ({"is_causal": False}, X[:, :1], {"cache_length": 8}, "but is_causal is False"),
     ],

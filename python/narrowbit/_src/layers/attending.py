@@ -107,7 +107,7 @@ class Attending(Projecting, abc.ABC):
         pairs = len(x), self.num_heads, x.shape[1], x.shape[1]
         positions = per_token("positions", positions, pairs)[0]
         if cache_length is not None:
-            self._check_decoding(cache_length)
+            self._check_decoding(cache_length, segment_ids)
             ids = per_token("segment_ids", segment_ids, pairs)[0]
             placed = cache.placed(self._title, scope.cache.load(), cache_length, x, ids, positions)
             return Tokens(**placed._asdict())
@@ -186,7 +186,12 @@ class Attending(Projecting, abc.ABC):
         elif (shape := jnp.shape(positions)) != x.shape[:2]:
             raise ValueError(f"{self._title}: positions has shape {shape}; pass {x.shape[:2]}.")
 
-    def _check_decoding(self, cache_length: object) -> None:
+    def _check_decoding(self, cache_length: object, segment_ids: object) -> None:
+        if isinstance(segment_ids, tuple):
+            raise TypeError(
+                f"{self._title}: segment_ids is a tuple, but the cache holds the keys' ids; pass "
+                "one array, for the tokens of x."
+            )
         arguments.check_integer(self._title, "cache_length", cache_length, 1, MAX_ATTENTION_LENGTH)
         for name, needed in (("is_causal", True), ("context_axis", None)):
             if (value := getattr(self, name)) != needed:
