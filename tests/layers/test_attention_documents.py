@@ -7,6 +7,7 @@ import pytest
 from jax import P
 
 import narrowbit as nb
+from layer_support import random_params
 from sharding_support import MODES, mesh_of
 from support import F32, normal, raw_key
 
@@ -63,3 +64,12 @@ def test_interleaved_documents_raise_where_the_positions_are_known(variables):
         pytest.raises(ValueError, match=r"Attention: segment_ids is None.*pass segment_ids"),
     ):
         layer.apply(variables, X[:1], positions=np.asarray(positions))
+
+
+def test_a_block_with_experts_takes_segment_ids_in_every_form_that_attention_does():
+    block = nb.linen.TransformerBlock(nb.linen.Attention(2, 8), nb.linen.MoE(2, 1, 8))
+    row = np.int32([1, 1, 1, 2, 2, 2, 0, 0])
+    rows, own = np.tile(row, (len(X), 1)), {"params": random_params(block, X)}
+    apply = jax.jit(lambda ids: block.apply(own, X, segment_ids=ids))
+    for ids in (row, (rows, rows)):
+        np.testing.assert_array_equal(apply(ids), apply(rows))
