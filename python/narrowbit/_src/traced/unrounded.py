@@ -1,7 +1,7 @@
 """Finds the float32 parameter behind a weight that a program rounds to 16 bits.
 
 Casts that read the parameter itself leave the rounded copy unused, so it is never written. The
-gradient still goes to that copy, and so takes the memory and the traffic that the program chose.
+gradient still goes to that copy, and so takes no more memory than the program chose.
 """
 
 from collections.abc import Mapping
