@@ -1,5 +1,6 @@
 """The single ops of `cpp_extensions`, and the small helpers beside them."""
 
+import functools
 import importlib
 import json
 import re
@@ -239,6 +240,22 @@ def test_inspect_array(tmp_path, monkeypatch):
     assert_same_bits(tools.load_array_dump("my_tensor_gpu0_a_b.bin", x.shape, x.dtype), x)
     meta = json.loads(Path("my_tensor_gpu0_a_b_meta.json").read_text())
     assert (meta["name"], meta["shape"], meta["max"]) == ("a/b", [3, 4], float(x.max()))
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "home"),
+    [
+        ("quantize.scaling_modes", "ScalingMode", te.quantize),
+        ("quantize.quantizer", "QuantizerFactory", te.quantize),
+        ("cpp_extensions.ep", "ep_prepare", te.ep),
+        ("cpp_extensions.router", "ScoreFunction", te.router),
+        ("debug.experimental.inspect", "inspect_array", te.debug.experimental),
+    ],
+)
+def test_a_name_is_also_where_transformer_engine_defines_it(module, name, home):
+    imported = importlib.import_module(f"narrowbit.te.jax.{module}")
+    assert getattr(imported, name) is getattr(home, name)
+    assert functools.reduce(getattr, module.split("."), te) is imported
 
 
 @pytest.mark.parametrize(

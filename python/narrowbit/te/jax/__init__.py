@@ -1,6 +1,7 @@
 """Transformer Engine's JAX interface."""
 
 from narrowbit.te.jax import (
+    _aliases,
     _left_out,
     activation,
     attention,
@@ -55,4 +56,5 @@ __all__ = [
     "version_utils",
 ]
 
+_aliases.install()
 _left_out.install()

@@ -10,10 +10,11 @@ from narrowbit._src.fused.norm import NormStage, Parameters, checked_norm
 from narrowbit.te.jax.cpp_extensions.amax import AmaxScope
 from narrowbit.te.jax.cpp_extensions.quantization import cast_result, widened
 from narrowbit.te.jax.layernorm import canonicalize_norm_type
-from narrowbit.te.jax.quantize import NoScaleTensor, Quantizer
+from narrowbit.te.jax.quantize import NoScaleTensor, Quantizer, ScalingMode
 from narrowbit.te.jax.quantize._tensor import Tensor, array_of
 
 __all__ = [
+    "is_norm_zero_centered_gamma_in_weight_dtype",
     "layernorm_bwd",
     "layernorm_fwd",
     "normalization_bwd",
@@ -127,6 +128,11 @@ def normalization_bwd(
     dx, (dgamma, dbeta) = stage.backward(caster, saved, dz.astype(x.dtype).reshape(matrices.shape))
     dbeta = None if beta is None or dbeta is None else dbeta.ravel().astype(beta.dtype)
     return dx.reshape(x.shape), dgamma.ravel().astype(gamma.dtype), dbeta
+
+
+def is_norm_zero_centered_gamma_in_weight_dtype(scaling_mode: ScalingMode) -> bool:
+    """False: a zero-centred gamma gets its 1 in float32, whatever the cast."""
+    return False
 
 
 # gamma, beta, zero_centered_gamma, epsilon and norm_type.
