@@ -1,7 +1,7 @@
 """The single ops of `cpp_extensions`, and the small helpers beside them."""
 
 import functools
-import importlib
+import importlib.util
 import json
 import re
 import subprocess
@@ -264,6 +264,9 @@ def test_a_name_is_also_where_transformer_engine_defines_it(module, name, home):
         ("te.jax", "mhc", "te_mhc=false"),
         ("te.jax.cpp_extensions.gemm", "GemmPrimitive", "functions of cpp_extensions"),
         ("te.jax.attention", "fused_attn_thd", "attention.fused_attn"),
+        ("te.jax.cpp_extensions.ep", "ep_dispatch_fwd", "under jax.vjp"),
+        ("te.jax.quantize", "hadamard", "use_rht"),
+        ("te.jax.sharding", "get_mesh_axis_rank", "has only BATCH_AXES"),
         ("te_jax", "registrations", "has only DType"),
     ],
 )
@@ -276,6 +279,10 @@ def test_a_name_that_is_left_out_says_what_to_use(module, name, advice):
     ):
         with pytest.raises(ImportError, match=advice):
             exec(statement)
+
+
+def test_a_probe_for_a_newer_module_finds_none():
+    assert importlib.util.find_spec("narrowbit.te.jax.newer") is None
 
 
 def test_the_manuals_line_replaces_whole_words_only(tmp_path):

@@ -21,20 +21,21 @@ _ADVICE = {
     "*Dequantizer ScalingModeToDequantizerMap dequantizer": "the tensor's dequantize method",
     "is_v2_grouped_gemm_supported": "grouped_gemm, which takes every shape",
     "EpConfig ?et_ep_config reset_ep_config get_ep_num_local_experts": "ep.ep_bootstrap",
-    "all_reduce_*": "jax.lax.psum or jax.lax.pmax, inside jax.shard_map",
+    "all_reduce_* lax_paral_op": "jax.lax.psum or jax.lax.pmax, inside jax.shard_map",
+    "hadamard apply_rht calculate_*amax": "a quantizer's use_rht, and the amax of its result",
+    "*QuantizeConfig get_quantize_config*": "get_quantize_config_with_recipe",
 }
-_PACKAGE = "narrowbit.te"
+_PACKAGE = "narrowbit.te.jax"
 
 
 def _message(module: str, name: str) -> str | None:
-    if module == "narrowbit.te_jax" and not name.startswith("_"):
-        return (
-            f"{module} has only {', '.join(sys.modules[module].__all__)}; for {name}, use {_OPS}."
-        )
     for patterns, advice in _ADVICE.items():
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
             return f"{module} leaves out Transformer Engine's {name}; use {advice}."
-    return None
+    # Programs probe the top package for newer modules, and expect Python's own answer.
+    if name.startswith("_") or module == _PACKAGE:
+        return None
+    return f"{module} has only {', '.join(sys.modules[module].__all__)}; for {name}, use {_OPS}."
 
 
 class _Finder:
@@ -43,8 +44,10 @@ class _Finder:
     @staticmethod
     def find_spec(fullname: str, path: Any = None, target: Any = None) -> None:
         module, _, name = fullname.rpartition(".")
-        if module.startswith(_PACKAGE) and (message := _message(module, name)):
-            raise ImportError(message, name=fullname)
+        is_ours = module.startswith((_PACKAGE, "narrowbit.te_jax"))
+        if is_ours and (message := _message(module, name)):
+            # With the module's `name`, `from ... import` would put its own message in its place.
+            raise ModuleNotFoundError(message)
 
 
 def explain(module: ModuleType) -> None:
@@ -63,5 +66,5 @@ def install() -> None:
     """Covers the public modules that are imported by now."""
     sys.meta_path.append(_Finder)
     for name, module in list(sys.modules.items()):
-        if name.startswith(f"{_PACKAGE}.jax") and "._" not in name:
+        if name.startswith(_PACKAGE) and "._" not in name:
             explain(module)

@@ -4,6 +4,14 @@ import re
 
 import jax
 
+__all__ = [
+    "TRITON_EXTENSION_MIN_JAX_VERSION",
+    "is_collective_stream_supported",
+    "is_triton_extension_supported",
+    "is_xla_ffi_collectives_supported",
+    "jax_version_meet_requirement",
+]
+
 TRITON_EXTENSION_MIN_JAX_VERSION = "0.8.0"
 
 
