@@ -230,3 +230,11 @@ def test_ep_does_not_drop_rows_unasked(bootstrap):
         rows()
     bootstrap()
     assert np.isnan(jax.jit(rows)()).all()
+
+
+def test_ep_refuses_a_resource_without_an_axis_for_the_experts(bootstrap):
+    with (
+        te.sharding.global_shard_guard(te.MeshResource(dp_resource="data")),
+        pytest.raises(ValueError, match="as its ep_resource"),
+    ):
+        bootstrap()

@@ -71,6 +71,12 @@ def ep_bootstrap(
     global _bootstrap
     check_integer("ep_bootstrap", "num_experts", num_experts, 1, MAX_EXPERTS)
     check_integer("ep_bootstrap", "max_tokens_per_rank", max_tokens_per_rank, 1, MAX_COUNT)
+    resource = sharding.active_resource()
+    if sharding.has_resource() and resource.ep_resource is None:
+        raise ValueError(
+            f"ep_bootstrap: the MeshResource is {resource}; name the mesh axis of the experts as "
+            "its ep_resource."
+        )
     _bootstrap = _Bootstrap(num_experts, max_tokens_per_rank, drop_on_overflow)
 
 

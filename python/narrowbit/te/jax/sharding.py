@@ -89,9 +89,13 @@ def global_shard_guard(resource: MeshResource | None) -> Iterator[None]:
         yield
 
 
+def has_resource() -> bool:
+    return _resource.value is not None
+
+
 def global_mesh_resource() -> MeshResource:
     """That of the enclosing `global_shard_guard` or `autocast`."""
-    if _resource.value is None:
+    if not has_resource():
         raise AssertionError(
             "global_mesh_resource: no MeshResource is set; enclose the call in "
             "global_shard_guard(MeshResource(...)), or pass autocast a mesh_resource."
