@@ -47,6 +47,13 @@ def test_the_router(settings):
     assert_same_function(ours, lambda logits: sum(routed(logits, **settings)), LOGITS)
 
 
+def test_a_partly_masked_group_comes_before_a_wholly_masked_one():
+    logits = np.array([[-np.inf, -np.inf, -np.inf, 1]], np.float32)
+    choose = functools.partial(router.fused_topk_with_score_function, num_groups=2, group_topk=1)
+    probs, _ = jax.jit(choose, static_argnums=1)(logits, 2)
+    assert probs.tolist() == [[0, 0, 0, 1]]
+
+
 def test_the_auxiliary_scores_and_their_loss():
     options = {"compute_aux_scores": True, "routing_map_format": "bitmap_u8", "score_function": 0}
     shares, bits = jax.jit(lambda: router.fused_topk_with_score_function(LOGITS, 3, **options))()

@@ -78,7 +78,7 @@ class Rule:
             for x in (merit, scores)
         )
         if self.groups is not None and self.top_groups is not None:
-            is_allowed = _is_in_best_groups(scores, self.groups, self.top_groups, self.top_k)
+            is_allowed = is_in_best_groups(scores, self.groups, self.top_groups, self.top_k)
             merit = jnp.where(is_allowed, merit, -jnp.inf)
         best, experts = sorting.top_k(merit, self.top_k)
         return jnp.where(best == -jnp.inf, -1, experts)
@@ -98,7 +98,7 @@ def are_all_masked(logits: jax.Array) -> jax.Array:
     return (is_masked(logits) & is_alike).all(axis=-1, keepdims=True)
 
 
-def _is_in_best_groups(scores: jax.Array, groups: int, top_groups: int, top_k: int) -> jax.Array:
+def is_in_best_groups(scores: jax.Array, groups: int, top_groups: int, top_k: int) -> jax.Array:
     """Masked experts add nothing to a group's rating, and a group with no others comes last."""
     size = scores.shape[-1] // groups
     by_group = scores.reshape(*scores.shape[:-1], groups, size)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import narrowbit
 from narrowbit._src.base.arguments import float_array
-from narrowbit._src.moe.choice import Rule
+from narrowbit._src.moe.choice import Rule, is_in_best_groups
 
 __all__ = [
     "RoutingMapFormat",
@@ -18,6 +18,7 @@ __all__ = [
 ]
 
 _Enum = TypeVar("_Enum", bound=enum.IntEnum)
+_LOWEST_LOGIT = -1e30
 
 
 class ScoreFunction(enum.IntEnum):
@@ -129,11 +130,10 @@ def _in_groups_of_best_logits(
     logits: jax.Array, topk: int, groups: int, top_groups: int
 ) -> jax.Array:
     """Where the softmax follows the choice, a group is rated by its logits, not by scores."""
-    by_group = logits.astype(jnp.float32).reshape(*logits.shape[:-1], groups, -1)
-    ratings = jax.lax.top_k(by_group, max(1, topk // top_groups))[0].sum(axis=-1)
-    is_best = jax.nn.one_hot(jax.lax.top_k(ratings, top_groups)[1], groups, dtype=bool).any(-2)
-    allowed = jnp.where(is_best[..., None], by_group, -jnp.inf).reshape(logits.shape)
-    return narrowbit.moe.route(allowed, topk).experts
+    # A logit of -inf must lower its group's rating, where a score of -inf would add nothing.
+    finite = jnp.maximum(jax.lax.stop_gradient(logits).astype(jnp.float32), _LOWEST_LOGIT)
+    is_allowed = is_in_best_groups(finite, groups, top_groups, topk)
+    return narrowbit.moe.route(jnp.where(is_allowed, logits, -jnp.inf), topk).experts
 
 
 def score_name(op: str, score_function: ScoreFunction | str) -> Any:
