@@ -12,7 +12,7 @@ __all__ = ["get_cudnn_version", "get_min_device_compute_capability", "get_xla_fl
 
 
 def get_cudnn_version() -> tuple[int, int, int]:
-    """narrowbit uses no cuDNN. Clients gate attention's features on this, so it passes them all."""
+    """Not the real one: clients gate attention's features on it, and here all of them run."""
     return 9, 99, 0
 
 
