@@ -191,6 +191,20 @@ def test_a_recorded_choice_is_replayed_and_padding_reaches_nothing():
     assert_allclose(first[4], np.mean(np.log(np.exp(logits).sum(axis=1)) ** 2), rtol=1e-5)
 
 
+def test_a_transformer_block_replays_a_choice():
+    mlp = nb.linen.MoE(EXPERTS, 2, FEATURES, record_choice=True)
+    block = nb.linen.TransformerBlock(nb.linen.Attention(2, 8), mlp)
+    shapes = nn.unbox(jax.eval_shape(block.init, jax.random.key(0), X))
+    variables = jax.tree.map(lambda x: np.zeros(x.shape, F32), shapes)
+    choice = np.random.default_rng(0).integers(EXPERTS, size=(*X.shape[:-1], 2))
+
+    @jax.jit
+    def recorded(choice):
+        return block.apply(variables, X, experts=choice, mutable="intermediates")[1]
+
+    assert_array_equal(recorded(choice)["intermediates"]["mlp"]["choice"][0], choice)
+
+
 @sampled(
     [("auto", None, 3), ("explicit", None, 4), ("manual", "delayed", 4)],
     mode=["auto", "explicit"],

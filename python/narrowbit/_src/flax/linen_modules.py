@@ -130,7 +130,7 @@ class TransformerBlock(nn.Module):
     Attributes:
         attention: An `Attention` or a `LatentAttention`, which gets the call's keywords.
         mlp: An `MLP`; or an `MoE`, which leaves out the tokens of segment 0, and alone gets the
-            call's `selection_bias`.
+            call's `selection_bias` and `experts`.
         mlp_norm: A `Norm` before an `mlp` that has none.
         attention_post_norm: A `Norm` of the result of `attention`, before it is added to x.
         mlp_post_norm: Likewise for `mlp`.
@@ -149,8 +149,10 @@ class TransformerBlock(nn.Module):
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
         selection_bias: ArrayLike | None = None,
+        experts: ArrayLike | None = None,
         **keywords: Any,
     ) -> jax.Array:
+        of_router = {"selection_bias": selection_bias, "experts": experts}
         return transformer_block(
-            self, (Attention, MLP), x, segment_ids, selection_bias, positions=positions, **keywords
+            self, (Attention, MLP), x, segment_ids, of_router, positions=positions, **keywords
         )

@@ -190,8 +190,10 @@ class TransformerBlock(nnx.Module):
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
         selection_bias: ArrayLike | None = None,
+        experts: ArrayLike | None = None,
         **keywords: Any,
     ) -> jax.Array:
+        of_router = {"selection_bias": selection_bias, "experts": experts}
         return transformer_block(
-            self, (Attention, MLP), x, segment_ids, selection_bias, positions=positions, **keywords
+            self, (Attention, MLP), x, segment_ids, of_router, positions=positions, **keywords
         )

@@ -15,7 +15,7 @@ def transformer_block(
     adding_types: tuple[type, ...],
     x: ArrayLike,
     segment_ids: ArrayLike | None,
-    selection_bias: ArrayLike | None,
+    of_router: dict[str, ArrayLike | None],
     **of_attention: Any,
 ) -> jax.Array:
     """Runs `block`, which has the modules of a `TransformerBlock`.
@@ -32,7 +32,7 @@ def transformer_block(
 
     of_attention["segment_ids"] = segment_ids
     x = connected(jnp.asarray(x), None, block.attention, block.attention_post_norm, **of_attention)
-    of_mlp = _steering(block, x, segment_ids, selection_bias)
+    of_mlp = _steering(block, x, segment_ids, of_router)
     return connected(x, block.mlp_norm, block.mlp, block.mlp_post_norm, **of_mlp)
 
 
@@ -46,10 +46,10 @@ def _normalized(norm: Callable[..., jax.Array] | None, x: jax.Array) -> jax.Arra
 
 
 def _steering(
-    block: Any, x: jax.Array, segment_ids: Any, selection_bias: ArrayLike | None
+    block: Any, x: jax.Array, segment_ids: Any, of_router: dict[str, ArrayLike | None]
 ) -> dict[str, Any]:
     """The keywords of the block's `mlp`."""
-    keywords = {} if selection_bias is None else {"selection_bias": selection_bias}
+    keywords = {name: value for name, value in of_router.items() if value is not None}
     ids = segment_ids[0] if isinstance(segment_ids, tuple) else segment_ids
     if ids is not None and isinstance(_definition(block.mlp), MoE):
         keywords["mask"] = jnp.broadcast_to(ids, x.shape[:-1]) != 0
