@@ -8,7 +8,7 @@ namespace narrowbit {
 
 /// Decodes the stored values. A Hadamard transform stays applied.
 struct DequantizeArgs {
-  /// Null `tensor_scales` leaves them out; what remains is exact in bfloat16.
+  /// Null `tensor_scales` leaves them out. The rest fits bfloat16, unless `has_arbitrary_scales`.
   ScaledView input;
   /// bfloat16 or float32. Any top-left part of the padded matrices that is a multiple of 8 wide.
   View out;

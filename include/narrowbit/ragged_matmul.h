@@ -59,7 +59,7 @@ struct RaggedMatmulArgs {
 
 /// How a back end multiplies. Planning reads no pointer.
 struct RaggedMatmulPlan {
-  bool widen = false;  ///< Quantized operands become bfloat16 first, exactly.
+  bool widen = false;  ///< Quantized operands become bfloat16 first, as in `MatmulPlan`.
   bool overwrites_codes = false;
   int64_t workspace_bytes = 0;
 };

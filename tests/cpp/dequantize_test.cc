@@ -72,8 +72,11 @@ TEST_P(DequantizeTest, IsExactInBfloat16WithoutTensorScales) {
     quantized.tensor_scales.clear();
     const View out = backend().poisoned(DType::kBfloat16, input.shape);
     ASSERT_TRUE(succeeded(backend().dequantize({backend().upload(quantized), out})));
-    EXPECT_TRUE(identical(backend().download(out).values, oracle::dequantize(quantized).values))
-        << format;
+    std::vector<float> expected = oracle::dequantize(quantized).values;
+    if (format == kRows) {  // Its scales are no powers of two, so it rounds to nearest.
+      for (float& value : expected) value = float_of(bfloat16_bits(value) << 16);
+    }
+    EXPECT_TRUE(identical(backend().download(out).values, expected)) << format;
   }
 }
 
