@@ -67,4 +67,5 @@ nav:
   - Internals:
       - architecture.md
       - matmul.md
+      - few-rows.md
       - glossary.md

@@ -15,6 +15,7 @@ import attention
 import block
 import casts
 import context
+import decode
 import dense
 import fused
 import grouped
@@ -30,6 +31,7 @@ from measure import Result
 _GPU_WORKLOADS = (
     "casts",
     *dense.GPU_SHAPES,
+    "decode-dense",
     "residuals",
     "fused",
     *block.WORKLOADS,
@@ -68,6 +70,10 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return step.run(workload, rounds)
     if workload == "head" or (kind == "head" and len(shape) == 3 and all(shape)):
         return loss.run(workload, rounds, loss.Shape(*shape) if extents else None)
+    if (on_gpu and workload == "decode-dense") or (
+        kind == "decode-dense" and len(shape) == 3 and all(shape)
+    ):
+        return decode.run(workload, rounds, shape if extents else None)
     if workload == "te":
         return te.run(workload, rounds)
     if on_gpu and workload in grouped.GPU_SHAPES:
@@ -120,7 +126,7 @@ def main() -> None:
         "shape, as dense:TOKENSxINxOUT, moe:EXPERTSxTOKENSxINxOUT, casts:ROWSxCOLUMNS, "
         "fused:ROWSxCOLUMNS, block:BATCHxLENGTHxHEADSxKEYHEADSxHEADWIDTHxMLPWIDTH, "
         "moe-layer:EXPERTSxTOPKxTOKENSxWIDTHxEXPERTWIDTH, "
-        "head:TOKENSxWIDTHxVOCABULARY or "
+        "decode-dense:ROWSxINxOUT, head:TOKENSxWIDTHxVOCABULARY or "
         "attn:BATCHxLENGTHxHEADSxKEYHEADSxWIDTHxVALUEWIDTH[xWINDOW] "
         "(default: all for this machine)",
     )

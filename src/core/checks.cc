@@ -33,14 +33,6 @@ Status check_codes_and_blocks(const char* name, const ScaledView& view) {
   return check_buffer(name, "scales", view.scales, matrices * view.layout().scale_bytes());
 }
 
-Status check_scaled(const char* name, const ScaledView& view, int64_t tensors) {
-  NARROWBIT_RETURN_IF_ERROR(check_codes_and_blocks(name, view));
-  if (has_tensor_scale(view.format.scaling) && tensors > 0 && view.tensor_scales == nullptr) {
-    return Status::invalid_argument(name, " has null tensor_scales; its format needs one a tensor");
-  }
-  return {};
-}
-
 Status check_input(const char* name, const ConstView& input, const char* groups_name,
                    const std::optional<Groups>& groups) {
   NARROWBIT_RETURN_IF_ERROR(check_view(name, input));
@@ -105,6 +97,14 @@ Status check(const char* name, const Groups& groups) {
 }
 
 Status check(const char* name, const ConstView& view) { return check_view(name, view); }
+
+Status check_scaled(const char* name, const ScaledView& view, int64_t tensors) {
+  NARROWBIT_RETURN_IF_ERROR(check_codes_and_blocks(name, view));
+  if (has_tensor_scale(view.format.scaling) && tensors > 0 && view.tensor_scales == nullptr) {
+    return Status::invalid_argument(name, " has null tensor_scales; its format needs one a tensor");
+  }
+  return {};
+}
 
 Status check_cast(const char* name, const Cast& cast, const Shape& expected, int64_t tensors) {
   NARROWBIT_RETURN_IF_ERROR(check_scaled(name, cast.out, tensors));

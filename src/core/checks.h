@@ -34,6 +34,7 @@ Status check(const char* name, const Shape& shape);
 Status check(const char* name, Format format);
 Status check(const char* name, const Groups& groups);
 Status check(const char* name, const ConstView& view);
+Status check_scaled(const char* name, const ScaledView& view, int64_t tensors);
 Status check_cast(const char* name, const Cast& cast, const Shape& expected, int64_t tensors);
 /// Whether `peaks` and `measured_peaks` go with the copies.
 Status check_peaks(const char* op, const QuantizeArgs& args);

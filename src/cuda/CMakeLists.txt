@@ -15,7 +15,7 @@ add_library(narrowbit_cuda STATIC attention/ampere/attention.cc attention/ampere
                                   attention/row_stats.cu attention/tile_map.cu
                                   fused/fused.cu fused/norm.cu fused/norm_cast.cu fused/rotary.cu
                                   gemm/ampere/ragged_matmul.cu
-                                  gemm/crop.cu gemm/cublaslt.cc gemm/matmul.cu
+                                  gemm/crop.cu gemm/cublaslt.cc gemm/few_rows/matmul.cc gemm/matmul.cu
                                   gemm/value_product.cc loss/cross_entropy.cu quantize/amax.cu
                                   quantize/dequantize.cu quantize/quantize.cu quantize/recast.cu
                                   fused/gathered.cu fused/streamed.cu fused/swiglu.cu
@@ -33,7 +33,8 @@ add_library(narrowbit_hopper OBJECT attention/hopper/attention.cu
             attention/hopper/key_grads.cu attention/hopper/mask_tiles.cu
             attention/hopper/merge_splits.cu attention/hopper/query_grad.cu
             attention/hopper/tensor_maps.cu gemm/hopper/fold.cu gemm/hopper/fold_in_place.cu
-            gemm/hopper/kernel.cu gemm/hopper/matmul.cu hopper/tensor_map.cu)
+            gemm/hopper/kernel.cu gemm/hopper/matmul.cu hopper/tensor_map.cu
+            gemm/few_rows/kernel.cu gemm/few_rows/merge_tiles.cu gemm/few_rows/stage_rows.cu)
 target_link_libraries(narrowbit_hopper PRIVATE narrowbit_core)
 set_target_properties(narrowbit_hopper PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
                                                   CUDA_ARCHITECTURES OFF)

@@ -70,6 +70,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_cuda_ragged_matmul,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_hopper_ragged_matmul,
                               (handle<kRaggedMatmul, hopper::ragged_matmul>), binding(),
                               {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_hopper_few_rows_matmul,
+                              (handle<kFewRows, hopper::few_rows_matmul>), binding(),
+                              {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_top_k, (handle<kTopK, cuda::top_k>), binding(),
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(narrowbit_place, (handle<kPlace, cuda::place>), binding(),

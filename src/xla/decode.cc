@@ -332,6 +332,23 @@ RaggedMatmulArgs decode_ragged_matmul(Call& call) {
   return args;
 }
 
+FewRowsArgs decode_few_rows(Call& call) {
+  FewRowsArgs args;
+  args.groups = optional_groups(call);
+  if (call.has("lhs_element")) {
+    args.lhs = call.scaled(kOperand, "lhs", call.shape("lhs"), args.groups);
+  } else {
+    args.lhs = values(call, "lhs");
+  }
+  args.rhs = call.scaled(kOperand, "rhs", call.shape("rhs"));
+  args.out = call.view(kResult, "out");
+  if (call.flag("bias")) {
+    args.bias = call.array(kOperand, "bias", data_type(args.out.dtype), args.out.shape.columns);
+  }
+  take_workspace(call, args);
+  return args;
+}
+
 }  // namespace
 
 const Decoder<AmaxArgs> kAmax{"amax", decode_amax};
@@ -345,5 +362,6 @@ const Decoder<RotateGradArgs> kRotateGrad{"rotate_grad", decode_rotate_grad};
 const Decoder<FusedArgs> kFused{"fused", decode_fused};
 const Decoder<MatmulArgs> kMatmul{"matmul", decode_matmul};
 const Decoder<RaggedMatmulArgs> kRaggedMatmul{"ragged_matmul", decode_ragged_matmul};
+const Decoder<FewRowsArgs> kFewRows{"few_rows_matmul", decode_few_rows};
 
 }  // namespace narrowbit::ffi

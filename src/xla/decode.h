@@ -4,6 +4,7 @@
 #include "narrowbit/amax.h"
 #include "narrowbit/cross_entropy.h"
 #include "narrowbit/dequantize.h"
+#include "narrowbit/few_rows.h"
 #include "narrowbit/fused.h"
 #include "narrowbit/matmul.h"
 #include "narrowbit/norm.h"
@@ -46,5 +47,6 @@ extern const Decoder<RotateGradArgs> kRotateGrad;
 extern const Decoder<FusedArgs> kFused;
 extern const Decoder<MatmulArgs> kMatmul;
 extern const Decoder<RaggedMatmulArgs> kRaggedMatmul;
+extern const Decoder<FewRowsArgs> kFewRows;
 
 }  // namespace narrowbit::ffi

@@ -7,6 +7,7 @@
 
 #include "core/fused_formats.h"
 #include "core/hopper_plan.h"
+#include "narrowbit/few_rows.h"
 #include "narrowbit/matmul.h"
 #include "narrowbit/ragged_matmul.h"
 #include "xla/attention.h"
@@ -70,6 +71,13 @@ struct RaggedMatmulSpec {
   bool may_overwrite_codes;
 };
 
+struct FewRowsSpec {
+  ArraySpec lhs;
+  ArraySpec rhs;
+  ArraySpec out;
+  bool is_grouped;
+};
+
 extern "C" [[gnu::visibility("default")]] void narrowbit_plan_fused_cast(const FusedCastSpec* spec,
                                                                          FusedCastPlan* plan) {
   plan->has_kernel = has_fused_kernel(spec->format, spec->is_plain);
@@ -101,12 +109,27 @@ extern "C" [[gnu::visibility("default")]] void narrowbit_plan_ragged_matmul(
   *plan = spec->on_hopper ? hopper::plan_ragged_matmul(args) : cuda::plan_ragged_matmul(args);
 }
 
+extern "C" [[gnu::visibility("default")]] void narrowbit_plan_few_rows_matmul(
+    const FewRowsSpec* spec, FewRowsPlan* plan) {
+  FewRowsArgs args;
+  args.lhs = spec->lhs.values<const void>();
+  if (spec->lhs.is_quantized) args.lhs = spec->lhs.scaled();
+  args.rhs = spec->rhs.scaled();
+  args.out = spec->out.values<void>();
+  if (spec->is_grouped) {
+    args.groups = Groups{.count = args.rhs.shape.tensors, .rows = args.out.shape.rows};
+  }
+  *plan = hopper::plan_few_rows_matmul(args);
+}
+
 /// The size of a spec or a plan, which a test compares with its mirror's. 0 for an unknown name.
 extern "C" [[gnu::visibility("default")]] int32_t narrowbit_struct_bytes(const char* name) {
   constexpr std::pair<std::string_view, int32_t> kSizes[] = {
       {"ArraySpec", sizeof(ArraySpec)},
       {"AttentionPlan", sizeof(AttentionPlan)},
       {"AttentionSpec", sizeof(AttentionSpec)},
+      {"FewRowsPlan", sizeof(FewRowsPlan)},
+      {"FewRowsSpec", sizeof(FewRowsSpec)},
       {"FusedCastPlan", sizeof(FusedCastPlan)},
       {"FusedCastSpec", sizeof(FusedCastSpec)},
       {"MatmulPlan", sizeof(MatmulPlan)},

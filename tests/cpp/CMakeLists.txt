@@ -21,6 +21,7 @@ add_executable(
   cross_entropy_test.cc
   dequantize_test.cc
   dropout_test.cc
+  few_rows_plan_test.cc
   fused_checks_test.cc
   grouped_cast_test.cc
   guess_test.cc
@@ -47,7 +48,8 @@ if(NARROWBIT_SANITIZE)
 endif()
 
 if(TARGET narrowbit_cuda)
-  target_sources(narrowbit_tests PRIVATE ragged_matmul_test.cc support/ragged_problem.cc)
+  target_sources(narrowbit_tests PRIVATE few_rows_test.cc ragged_matmul_test.cc
+                                         support/ragged_problem.cc)
   target_sources(narrowbit_tests PRIVATE folding_test.cc matmul_test.cc shared_scales_test.cc
                                          support/conditional_graph.cc support/cuda_backend.cc)
   target_link_libraries(narrowbit_tests PRIVATE narrowbit_cuda)

@@ -164,6 +164,7 @@ struct Fp8Wgmma;
   NARROWBIT_TYPED_FP8_WGMMA(kE5M2, kE5M2, "e5m2.e5m2", __VA_ARGS__)
 
 // NOLINTBEGIN(readability-non-const-parameter): the assembly writes the sums.
+NARROWBIT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 NARROWBIT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 NARROWBIT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 NARROWBIT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +23,9 @@ from narrowbit._src.runtime.operands import Named
 Decoder = Callable[[Packed], jax.Array]
 
 
-def native_decoder(x: Packed) -> jax.Array:
+def native_decoder(x: Packed, dtype: Any = jnp.float32) -> jax.Array:
     shape = (*x.shape[:-1], round_up(x.layout.columns, RUN_LENGTH))
-    values = jax.ShapeDtypeStruct(shape, jnp.float32)
+    values = jax.ShapeDtypeStruct(shape, dtype)
     return native.call("dequantize", values, [x], native.operand_attributes("input", x))  # type: ignore[no-any-return]
 
 

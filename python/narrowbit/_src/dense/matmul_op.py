@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._src.cast.dequantize import Decoder, native_decoder, reference_decoder
-from narrowbit._src.dense import blackwell
+from narrowbit._src.dense import blackwell, few_rows
 from narrowbit._src.dense.gpu_matmul import GpuMatmul
 from narrowbit._src.formats import row_scales
 from narrowbit._src.formats.packed import Packed
@@ -21,7 +21,8 @@ from narrowbit._src.runtime.operands import Named
 
 
 class MatmulOperands(NamedTuple):
-    lhs: Packed
+    lhs: Any
+    """A `Packed`, or values for `WeightOnlyMatmul`."""
     rhs: Packed
     bias: jax.Array | None
     residual: jax.Array | None = None
@@ -86,7 +87,24 @@ class Matmul(MatrixOp[MatmulOperands]):
         ):
             refusal = blackwell.refusal(device, lhs.layout, rhs.layout)
             yield Kernel("cuda", self._scaled_matmul, "cuDNN's block-scaled matmul", refusal)
+        if device.capability == HOPPER and not (kernel := self._few_rows_kernel(operands)).refusal:
+            yield kernel
         yield from self._gpu_candidates(device, lhs, rhs)
+
+    def _few_rows_kernel(self, operands: MatmulOperands) -> Kernel:
+        def run(lanes: MatmulOperands) -> Named:
+            lhs, rhs, bias, residual = lanes
+            shape = (max(lhs.shape[0], rhs.shape[0]), *out.shape)
+            # The kernel takes one bias for all lanes. Others are added before the rounding too.
+            if bias is not None and len(bias) > 1:
+                matmul = few_rows.FewRowsMatmul(lhs, rhs, jax.ShapeDtypeStruct(shape, jnp.float32))
+                return self._finish(matmul.run(), bias, residual)
+            matmul = few_rows.FewRowsMatmul(lhs, rhs, jax.ShapeDtypeStruct(shape, self.dtype))
+            return self._finish(matmul.run(bias), None, residual)
+
+        out = self.results(operands)["out"]
+        refusal = few_rows.FewRowsMatmul(operands.lhs, operands.rhs, out).refusal()
+        return Kernel("hopper", run, few_rows.DETAILS, refusal)
 
     def _gpu_candidates(self, device: Device, lhs: Packed, rhs: Packed) -> Iterator[Kernel]:
         matmul = GpuMatmul(

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from narrowbit._src.base.mesh import spec_of, varying_axes
+from narrowbit._src.base.mesh import resharded, spec_of, varying_axes
 from narrowbit._src.cast.caster import Caster, CastRequest, Casts, Operand
 from narrowbit._src.cast.frozen import Frozen
 from narrowbit._src.dense.matmul_op import Matmul, MatmulOperands
+from narrowbit._src.dense.weight_only import WeightOnlyMatmul
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.spread import Quantized, grouped
 from narrowbit._src.recipes.recipe import Recipe
@@ -52,6 +54,10 @@ class Factors(NamedTuple):
     @property
     def are_quantized(self) -> bool:
         return isinstance(self.lhs, Quantized) and isinstance(self.rhs, Quantized)
+
+    @property
+    def are_weight_only(self) -> bool:
+        return not isinstance(self.lhs, Quantized) and isinstance(self.rhs, Quantized)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,14 +162,43 @@ class DenseProduct(Product):
                 has_one_reader=gradient_of == Role.W,
             )
             return caster.placed(op).single_result(MatmulOperands(lhs, rhs, bias, factors.residual))
+        if gradient_of is None and factors.are_weight_only:
+            return _weight_only_product(settings, factors._replace(bias=bias))
+        return _product_of_values(settings, dtype, Factors(lhs, rhs, None, bias, factors.residual))
 
-        common = settings.common_dtype(lhs, rhs)
-        lhs, rhs = (
-            (caster.values(x) if isinstance(x, Quantized) else x).astype(common) for x in (lhs, rhs)
-        )
-        batch, _, depth = grouped(range(lhs.ndim))
-        dimensions = (depth, depth), (batch, batch)
-        product = jax.lax.dot_general(lhs, rhs, dimensions, settings.precision, dtype)
-        if bias is not None:
-            product += jax.lax.broadcast_to_rank(bias, product.ndim)
-        return product if factors.residual is None else product + factors.residual
+
+def _product_of_values(settings: MatmulSettings, dtype: np.dtype, factors: Factors) -> jax.Array:
+    """XLA's dot."""
+    caster, common = settings.caster, settings.common_dtype(factors.lhs, factors.rhs)
+    lhs, rhs = (
+        (caster.values(x) if isinstance(x, Quantized) else x).astype(common) for x in factors[:2]
+    )
+    batch, _, depth = grouped(range(lhs.ndim))
+    dimensions = (depth, depth), (batch, batch)
+    product = jax.lax.dot_general(lhs, rhs, dimensions, settings.precision, dtype)
+    if factors.bias is not None:
+        product += jax.lax.broadcast_to_rank(factors.bias, product.ndim)
+    return product if factors.residual is None else product + factors.residual
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _weight_only_product(settings: MatmulSettings, factors: Factors) -> jax.Array:
+    (x, w, _, bias, residual), caster = factors, settings.caster
+    op = WeightOnlyMatmul(
+        caller=caster.caller,
+        implementation=caster.implementation,
+        dtype=settings.dtype,
+        fast_accumulation=False,
+        precision=settings.precision,
+    )
+    operands = MatmulOperands(x.astype(settings.common_dtype(x, w)), w, bias, residual)
+    return caster.placed(op).single_result(operands)
+
+
+@_weight_only_product.defjvp
+def _weight_only_tangent(
+    settings: MatmulSettings, primals: tuple[Factors], tangents: tuple[Factors]
+) -> tuple[jax.Array, jax.Array]:
+    """Only higher derivatives come here. They exist, since x is not quantized."""
+    y, linear = _weight_only_product(settings, *primals), tangents[0]._replace(rhs=primals[0].rhs)
+    return y, resharded(_product_of_values(settings, settings.dtype, linear), spec_of(y))

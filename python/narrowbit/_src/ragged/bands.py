@@ -34,6 +34,8 @@ class BandMatmul:
 
         def write_group(group: jax.Array, out: jax.Array) -> Any:
             span, weights = _entry(spans, group), self._expert(rhs, group)
+            if not isinstance(lhs, Packed) and isinstance(rhs, Packed):
+                weights = weights[:, : lhs.shape[-1]]  # Decoding gives whole runs.
 
             def write_band(band: jax.Array, out: jax.Array) -> jax.Array:
                 product = _dot(read_band(group, span, band), weights, 1, int(depth_last))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._src.cast.dequantize import Decoder, native_decoder, reference_decoder
+from narrowbit._src.dense import few_rows
 from narrowbit._src.formats import row_scales
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.packed import FlatOperand, Packed
@@ -89,6 +90,9 @@ class RaggedMatmul(MatrixOp[RaggedOperands]):
             reason = "the kernels take bfloat16 or float16 values"
             yield Kernel("cuda", xla, _DOTS, why_not_faster=reason)
         else:
+            may_be_few = isinstance(lhs, Packed) and self.ragged == Ragged.ROWS
+            if may_be_few and not (kernel := self._few_rows_kernel(operands)).refusal:
+                yield kernel
             yield from (self._gpu_kernel(back_end, operands) for back_end in ("hopper", "cuda"))
 
     def _extents(self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups) -> tuple[int, int, int]:
@@ -103,6 +107,20 @@ class RaggedMatmul(MatrixOp[RaggedOperands]):
 
     def _zeros(self, lhs: FlatOperand, rhs: FlatOperand, groups: Groups) -> jax.Array:
         return jnp.zeros(self.results(RaggedOperands(lhs, rhs, groups))["out"].shape, self.dtype)
+
+    def _few_rows_kernel(self, operands: RaggedOperands) -> Kernel:
+        def multiply(lhs: FlatOperand, rhs: Packed, groups: Groups) -> jax.Array:
+            if not isinstance(lhs, Packed):
+                lhs = lhs[None]
+            else:
+                lhs = dataclasses.replace(lhs, codes=lhs.codes[None])
+            result = jax.ShapeDtypeStruct((1, *out.shape), out.dtype)
+            return few_rows.FewRowsMatmul(lhs, rhs, result, groups).run()[0]
+
+        (lhs, rhs, groups), out = operands, self.results(operands)["out"]
+        assert isinstance(rhs, Packed)
+        refusal = few_rows.FewRowsMatmul(lhs, rhs, out, groups).refusal()
+        return Kernel("hopper", _with_lanes(multiply), few_rows.DETAILS, refusal)
 
     def _gpu_kernel(self, back_end: str, operands: RaggedOperands) -> Kernel:
         out = self.results(operands)["out"]

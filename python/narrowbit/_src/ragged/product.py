@@ -16,6 +16,7 @@ from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.spread import Quantized
 from narrowbit._src.ragged.native import Ragged
 from narrowbit._src.ragged.op import RaggedMatmul, RaggedOperands
+from narrowbit._src.ragged.weight_only import WeightOnlyRaggedMatmul
 from narrowbit._src.recipes.resolved import Role
 
 
@@ -62,7 +63,8 @@ class RaggedProduct(Product):
         assert dtype is not None
         settings.check_hadamard(lhs, rhs)
         caster, by_depth = settings.caster, gradient_of == Role.W
-        op = RaggedMatmul(
+        only_weights = gradient_of is None and factors.are_weight_only
+        op = (WeightOnlyRaggedMatmul if only_weights else RaggedMatmul)(
             caller=caster.caller,
             implementation=caster.implementation,
             ragged=Ragged.DEPTH if by_depth else Ragged.ROWS,
@@ -70,7 +72,9 @@ class RaggedProduct(Product):
             dtype=dtype,
             fast_accumulation=settings.accumulates_fast(gradient_of, factors),
         )
-        if not factors.are_quantized:
+        if only_weights:
+            lhs = lhs.astype(settings.common_dtype(lhs, rhs))
+        elif not factors.are_quantized:
             common = settings.common_dtype(lhs, rhs)
             lhs = values_of_rows(caster, lhs, groups, by_depth).astype(common)
             rhs = values_of_rows(caster, rhs, groups, True) if by_depth else _weights(caster, rhs)

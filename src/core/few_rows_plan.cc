@@ -1,0 +1,177 @@
+#include "core/few_rows_plan.h"
+
+#include <algorithm>
+#include <utility>
+#include <variant>
+
+#include "core/checks.h"
+#include "core/hopper_plan.h"
+#include "core/matmul_plan.h"
+
+namespace narrowbit::hopper {
+namespace few_rows {
+namespace {
+
+constexpr const char* kLhs = "few_rows_matmul: lhs";
+constexpr const char* kRhs = "few_rows_matmul: rhs";
+constexpr const char* kOut = "few_rows_matmul: out";
+
+/// The rows that a matrix of weights meets, on average.
+int64_t rows_per_matrix(const FewRowsArgs& args) {
+  const int64_t rows = args.out.shape.rows;
+  return args.groups ? ceil_div(rows, std::max<int64_t>(args.groups->count, 1)) : rows;
+}
+
+int32_t slab_rows_for(const FewRowsArgs& args) {
+  const int64_t rows = std::max<int64_t>(args.out.shape.rows, 1);
+  // Every further slab reads the weights again, so groups get room to be larger than the average.
+  const int64_t wanted = args.groups ? std::min(rows, 2 * rows_per_matrix(args))
+                                     : ceil_div(rows, ceil_div(rows, kMaxSlabRows));
+  return *std::ranges::lower_bound(kSlabRows, std::min<int64_t>(wanted, kMaxSlabRows));
+}
+
+int64_t most_slabs_for(const FewRowsArgs& args, int64_t slab_rows) {
+  const Shape& out = args.out.shape;
+  if (!args.groups) return out.matrices() * ceil_div(out.rows, slab_rows);
+  const int64_t nonempty = std::min(args.groups->count, out.rows);
+  return nonempty + (out.rows - nonempty) / slab_rows;
+}
+
+/// Planning comes before the checks, and the sizes that they refuse may overflow.
+bool is_sized(const FewRowsArgs& args) {
+  const Shape& rhs = args.rhs.shape;
+  if (!is_within_limits(args.out.shape) || !is_within_limits(rhs)) return false;
+  if (args.groups && !is_within_limits({args.groups->count, 1, 1, 1})) return false;
+  const auto slabs = static_cast<double>(most_slabs_for(args, slab_rows_for(args)));
+  const int64_t steps =
+      ceil_div(rhs.rows, kMaxTileColumns / 2) * ceil_div(rhs.columns, kPanelDepth);
+  return slabs * static_cast<double>(std::max<int64_t>(steps, 1)) <= kMaxSteps;
+}
+
+/// Whether the rows fit bfloat16 exactly, apart from a scale for each whole one.
+bool is_widened_exactly(const ScaledView& lhs) {
+  return !lhs.has_arbitrary_scales() || lhs.format.scaling == Scaling::kRow;
+}
+
+bool is_faster(const FewRowsArgs& args) {
+  // Small weights are widened within the L2 cache, in less time than a launch takes.
+  constexpr int64_t kFewestWeights = int64_t{1} << 20;
+  const Shape& rhs = args.rhs.shape;
+  if (rhs.rows * rhs.columns < kFewestWeights || args.out.shape.size() == 0) return false;
+  const int64_t rows = rows_per_matrix(args);
+  const auto* const lhs = std::get_if<ScaledView>(&args.lhs);
+  if (lhs != nullptr && !is_widened_exactly(*lhs)) return false;
+  if (lhs == nullptr || !multiplies_codes(lhs->format, args.rhs.format)) return rows <= 256;
+  // The FP8 units take these pairs, at twice the rate. MXFP8 must be folded for them first.
+  if (args.rhs.format.scaling == Scaling::kMx) return rows <= (args.groups ? 64 : 256);
+  return !args.groups && is_block128(args.rhs.format.scaling) && rows <= 32;
+}
+
+Status check_lhs(const FewRowsArgs& args, const ConstView& lhs) {
+  NARROWBIT_RETURN_IF_ERROR(narrowbit::check(kLhs, lhs));
+  if (lhs.dtype != DType::kBfloat16) {
+    return Status::invalid_argument(kLhs, " has dtype ", static_cast<int>(lhs.dtype),
+                                    "; make it kBfloat16, or quantize it");
+  }
+  if (!args.rhs.hadamard) return {};
+  return Status::invalid_argument(kRhs, " has the Hadamard transform; quantize lhs with it too");
+}
+
+Status check_lhs(const FewRowsArgs& args, const ScaledView& lhs) {
+  NARROWBIT_RETURN_IF_ERROR(check_scaled(kLhs, lhs, tensor_count(lhs.shape, args.groups)));
+  if (!is_widened_exactly(lhs)) {
+    return Status::invalid_argument(kLhs, " has arbitrary_scales, whose values bfloat16 would ",
+                                    "round; use matmul or ragged_matmul");
+  }
+  if (lhs.hadamard == args.rhs.hadamard) return {};
+  return Status::invalid_argument(kOp, ": only ", lhs.hadamard ? "lhs" : "rhs",
+                                  " has the Hadamard transform; apply it to both or to neither");
+}
+
+Status check_shapes(const FewRowsArgs& args) {
+  const Shape lhs = std::visit([](const auto& view) { return view.shape; }, args.lhs);
+  const Shape& rhs = args.rhs.shape;
+  Shape out = result_shape(lhs, rhs);
+  bool agree = lhs.columns == rhs.columns && lhs.batch == rhs.batch &&
+               (lhs.tensors == rhs.tensors || lhs.tensors == 1 || rhs.tensors == 1);
+  if (const auto& groups = args.groups) {
+    const bool is_banded = std::holds_alternative<ScaledView>(args.lhs);
+    agree = lhs == Shape{1, 1, is_banded ? groups->banded_rows() : groups->rows, rhs.columns} &&
+            rhs.tensors == groups->count && rhs.batch == 1;
+    out = {1, 1, groups->rows, rhs.rows};
+  }
+  if (!agree) {
+    return Status::invalid_argument(kLhs, " has shape ", lhs, " and rhs ", rhs,
+                                    "; shape them as the table in few_rows.h says");
+  }
+  if (args.out.shape != out) {
+    return Status::invalid_argument(kOut, " has shape ", args.out.shape, "; make it ", out);
+  }
+  if (rhs.columns == 0 || !is_sized(args)) {
+    return Status::invalid_argument(kRhs, " has shape ", rhs, " and out ", out, ", which is no ",
+                                    "depth or too much work; use matmul or ragged_matmul");
+  }
+  return {};
+}
+
+}  // namespace
+
+Layout::Layout(const FewRowsArgs& args) {
+  const ScaledLayout weights = args.rhs.layout();
+  tiling.slab_rows = slab_rows_for(args);
+  tiling.panels = static_cast<int32_t>(ceil_div(weights.columns, kPanelDepth));
+  tiling.steps_per_tile = static_cast<int32_t>(ceil_div(weights.row_bytes(), kStepBytes));
+  most_slabs = most_slabs_for(args, tiling.slab_rows);
+  // A block's partial sums are as large as a tile. Narrow ones pay if it has little else to move.
+  const int64_t wide_steps =
+      most_slabs * ceil_div(weights.rows, kMaxTileColumns) * tiling.steps_per_tile;
+  const bool is_narrow = 8 * wide_steps < int64_t{kPlannedProcessors} * tiling.slab_rows;
+  tiling.tile_columns = is_narrow ? kMaxTileColumns / 2 : kMaxTileColumns;
+  tiling.tiles_per_slab = static_cast<int32_t>(ceil_div(weights.rows, tiling.tile_columns));
+
+  const auto take = [&](int64_t bytes) {
+    constexpr int64_t kAlignment = 256;
+    return std::exchange(end, end + round_up(bytes, kAlignment));
+  };
+  const int64_t rows = most_slabs * tiling.slab_rows;
+  slab_count = take(sizeof(uint32_t));
+  slabs = take(most_slabs * int64_t{sizeof(Slab)});
+  factors = take(rows * int64_t{sizeof(float)});
+  values = take(rows * tiling.panels * kPanelDepth * size_of(DType::kBfloat16));
+  partial_sums = take(int64_t{2} * kPlannedProcessors * tiling.slab_rows * tiling.tile_columns *
+                      int64_t{sizeof(float)});
+}
+
+Status check(const FewRowsArgs& args) {
+  if (args.groups) {
+    NARROWBIT_RETURN_IF_ERROR(narrowbit::check("few_rows_matmul: groups", *args.groups));
+  }
+  NARROWBIT_RETURN_IF_ERROR(
+      std::visit([&](const auto& lhs) { return check_lhs(args, lhs); }, args.lhs));
+  NARROWBIT_RETURN_IF_ERROR(check_scaled(kRhs, args.rhs, args.rhs.shape.tensors));
+  const View& out = args.out;
+  NARROWBIT_RETURN_IF_ERROR(narrowbit::check(kOut, ConstView{out.data, out.dtype, out.shape}));
+  NARROWBIT_RETURN_IF_ERROR(check_shapes(args));
+  if (args.bias != nullptr) {
+    if (args.groups) {
+      return Status::invalid_argument(kOp, ": groups take no bias; add it to the result");
+    }
+    NARROWBIT_RETURN_IF_ERROR(
+        check_buffer("few_rows_matmul: bias", "data", args.bias, out.shape.columns));
+  }
+  const int64_t needed = Layout(args).end;
+  if (args.workspace_bytes < needed) {
+    return Status::invalid_argument(kOp, ": workspace_bytes is ", args.workspace_bytes,
+                                    "; plan_few_rows_matmul asks for ", needed);
+  }
+  return check_buffer("few_rows_matmul: workspace", "data", args.workspace, needed);
+}
+
+}  // namespace few_rows
+
+FewRowsPlan plan_few_rows_matmul(const FewRowsArgs& args) {
+  if (!few_rows::is_sized(args)) return {};
+  return {few_rows::is_faster(args), few_rows::Layout(args).end};
+}
+
+}  // namespace narrowbit::hopper

@@ -1,0 +1,109 @@
+// How the matmul for few rows divides its work and its workspace, in one copy for host and device.
+//
+// A *slab* is some rows of lhs that meet one matrix of weights, and a *tile* is a slab's product
+// with some rows of that matrix. A tile is summed in *steps*, each over 128 bytes of those rows:
+// one *panel* of 128 codes in FP8, and two in FP4.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/processors.h"
+#include "narrowbit/few_rows.h"
+
+namespace narrowbit::hopper::few_rows {
+
+inline constexpr const char* kOp = "few_rows_matmul";
+
+inline constexpr int kPanelDepth = 128;
+inline constexpr int kStepBytes = 128;
+inline constexpr int kMaxTileColumns = 256;
+/// The kernel's variants.
+inline constexpr std::array kSlabRows{16, 32, 64, 96, 128};
+inline constexpr int kMaxSlabRows = kSlabRows.back();
+
+struct alignas(16) Slab {
+  int64_t first_row;  ///< Counted through all matrices of the result.
+  int32_t rows;
+  int32_t matrix;  ///< Of the weights.
+};
+
+/// The steps of all tiles, in one line, and cut into an equal share for each thread block.
+struct Shares {
+  uint32_t steps;
+  uint32_t blocks;
+
+  [[nodiscard]] NARROWBIT_INLINE uint32_t start(uint32_t block) const {
+    return block * steps / blocks;
+  }
+  [[nodiscard]] NARROWBIT_INLINE uint32_t owner(uint32_t step) const {
+    return ((step + 1) * blocks - 1) / steps;
+  }
+
+  /// Where a block leaves its sums of a tile that it shares. Only its first and last can be shared.
+  [[nodiscard]] NARROWBIT_INLINE uint32_t slot(uint32_t block, uint32_t tile_start) const {
+    return 2 * block + (start(block) < tile_start ? 1 : 0);
+  }
+};
+
+/// Keeps the products in `Shares` within 32 bits.
+inline constexpr int64_t kMaxSteps = int64_t{1} << 24;
+
+struct Tiling {
+  int32_t slab_rows;
+  int32_t tile_columns;
+  int32_t tiles_per_slab;
+  int32_t panels;
+  int32_t steps_per_tile;
+
+  [[nodiscard]] NARROWBIT_INLINE Shares shares(uint32_t slabs, uint32_t processors) const {
+    const uint32_t tiles = slabs * tiles_per_slab;
+    const uint32_t steps = tiles * steps_per_tile;
+    if (steps < 2) return {steps, 1};
+    const uint32_t blocks = steps / 2 < processors ? steps / 2 : processors;
+    // A few idle multiprocessors cost less than blocks that each take a part of two tiles.
+    const uint32_t even = blocks / tiles * tiles;
+    return {steps, 6 * even >= 5 * blocks ? even : blocks};
+  }
+};
+
+/// A thread decodes 32 neighbouring weights of a panel, two at a time. Of a run of eight, this is
+/// the element in `half` of `pair`: for FP4, those that lie 16 bits apart.
+NARROWBIT_INLINE constexpr int element_of_pair(bool is_fp4, int pair, int half) {
+  return is_fp4 ? pair + 4 * half : 2 * pair + half;
+}
+
+/// That pair of a word of E2M1 codes, as two bfloat16 values that are 2^126 times too small. One
+/// multiplication makes two copies of a code: one for its magnitude, and one for its sign.
+NARROWBIT_INLINE constexpr uint32_t tiny_fp4_pair(uint32_t word, int pair) {
+  const int shift = pair % 2 * 4;
+  return ((word >> pair / 2 * 8) & (0x000F000FU << shift)) * (0x1040U >> shift) & 0x81C081C0U;
+}
+
+/// The word of a slab's panel that must hold the values which meet `pair` of a row's `run` of eight
+/// weights. The tensor cores take word t of each 16-byte chunk from thread t of a row's four, and
+/// read the chunks from two swizzled halves.
+NARROWBIT_INLINE constexpr int word_of_pair(int slab_rows, int row, int run, int pair) {
+  const int chunk = run % 4 * 4 + pair;
+  return (chunk / 8 * slab_rows + row) * 32 + (chunk % 8 ^ row % 8) * 4 + run / 4;
+}
+
+/// For arguments whose sizes are within the limits.
+struct Layout {
+  explicit Layout(const FewRowsArgs& args);
+
+  Tiling tiling{};
+  int64_t most_slabs = 0;  ///< Whatever the groups' sizes.
+
+  // The parts of the workspace, as byte offsets.
+  int64_t slab_count = 0;
+  int64_t slabs = 0;
+  int64_t factors = 0;
+  int64_t values = 0;
+  int64_t partial_sums = 0;
+  int64_t end = 0;
+};
+
+Status check(const FewRowsArgs& args);
+
+}  // namespace narrowbit::hopper::few_rows

@@ -1,0 +1,55 @@
+// The entry point of the matmul for few rows.
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/gemm/few_rows/problem.h"
+#include "cuda/launch.cuh"
+
+namespace narrowbit::hopper {
+namespace {
+
+template <typename Part>
+Part* part(void* workspace, int64_t offset) {
+  return reinterpret_cast<Part*>(static_cast<char*>(workspace) + offset);
+}
+
+}  // namespace
+
+Status few_rows_matmul(const FewRowsArgs& args, cuda::Stream stream) {
+  using few_rows::kOp;
+  NARROWBIT_RETURN_IF_ERROR(few_rows::check(args));
+  if (args.out.shape.size() == 0) return {};
+  int device = 0;
+  int processors = 0;
+  NARROWBIT_RETURN_IF_ERROR(cuda::checked(kOp, cudaGetDevice(&device)));
+  NARROWBIT_RETURN_IF_ERROR(cuda::checked(
+      kOp, cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device)));
+
+  const few_rows::Layout layout(args);
+  const auto slabs = static_cast<uint32_t>(layout.most_slabs);
+  const few_rows::Problem problem{
+      .tiling = layout.tiling,
+      .processors = static_cast<uint32_t>(std::min(processors, kPlannedProcessors)),
+      .known_slabs = !args.groups && args.rhs.shape.matrices() == 1 ? slabs : 0,
+      .weights = args.rhs,
+      .weight_layout = args.rhs.layout(),
+      .weight_scales = few_rows::WeightScales::of(args.rhs.layout()),
+      .out = args.out,
+      .bias = args.bias,
+      .slab_count = part<uint32_t>(args.workspace, layout.slab_count),
+      .slabs = part<few_rows::Slab>(args.workspace, layout.slabs),
+      .factors = part<float>(args.workspace, layout.factors),
+      .values = part<uint32_t>(args.workspace, layout.values),
+      .partial_sums = part<float>(args.workspace, layout.partial_sums)};
+  NARROWBIT_RETURN_IF_ERROR(few_rows::stage_rows(args, problem, stream));
+  if (slabs == 0) return {};
+
+  // How groups share the work is known only on the device, where spare blocks end at once.
+  const uint32_t blocks =
+      args.groups ? problem.processors : layout.tiling.shares(slabs, problem.processors).blocks;
+  NARROWBIT_RETURN_IF_ERROR(few_rows::multiply(problem, blocks, stream));
+  const bool has_whole_tiles = !args.groups && slabs * layout.tiling.tiles_per_slab % blocks == 0;
+  return has_whole_tiles ? Status{} : few_rows::merge_tiles(problem, blocks, stream);
+}
+
+}  // namespace narrowbit::hopper

@@ -1,0 +1,257 @@
+#include "narrowbit/few_rows.h"
+
+#include <cuda_runtime_api.h>
+
+#include <cmath>
+#include <cstring>
+#include <optional>
+
+#include "core/checks.h"
+#include "core/matmul_plan.h"
+#include "support/cuda_backend.h"
+#include "support/formats.h"
+
+namespace narrowbit::test {
+namespace {
+
+constexpr Format kMxfp4{Element::kE2M1, Scaling::kMx};
+constexpr Format kRowScaled{Element::kE4M3, Scaling::kRow};
+
+struct Product {
+  Shape lhs;
+  Shape rhs;
+  Format format = kMxfp8;
+  std::optional<Format> lhs_format;
+  DType dtype = DType::kFloat32;
+  bool bias = false;
+  bool hadamard = false;
+};
+
+/// Neighbouring tensors, rows and blocks differ in size, so that mixing their scales up shows.
+Array uneven(const Shape& shape) {
+  Array array = Array::normal(DType::kBfloat16, shape);
+  for (int64_t i = 0; i < shape.size(); ++i) {
+    const int64_t row = i / shape.columns;
+    const int64_t column = i % shape.columns;
+    const int64_t exponent =
+        row / shape.rows % 3 + row % 3 + row / 128 % 2 + column / 16 % 3 + column / 128 % 3;
+    array.values[i] = std::ldexp(array.values[i], static_cast<int>(exponent) - 6);
+  }
+  return array;
+}
+
+/// Float32 block scales are made arbitrary, as in checkpoints, and some zero or negative.
+Quantized weights_for(const Product& product) {
+  Quantized weights = oracle::quantize(uneven(product.rhs), {product.format, product.hadamard});
+  const Scaling scaling = product.format.scaling;
+  if (!is_block128(scaling) || scaling == Scaling::kRow) return weights;
+  for (size_t i = 0; i < weights.scales.size() / sizeof(float); ++i) {
+    float scale = 0;
+    std::memcpy(&scale, &weights.scales[i * sizeof(float)], sizeof(float));
+    scale *= 0.37F * static_cast<float>(static_cast<int>((i + 3) % 7) - 1);
+    std::memcpy(&weights.scales[i * sizeof(float)], &scale, sizeof(float));
+  }
+  return weights;
+}
+
+/// Compares rows of the result with float64 products. Decoding is exact, so that only the float32
+/// sums and the result's type may round.
+class Comparison {
+ public:
+  Comparison(Array out, Array lhs, Array rhs, Array bias)
+      : out_(std::move(out)), lhs_(std::move(lhs)), rhs_(std::move(rhs)), bias_(std::move(bias)) {}
+
+  /// Rows count through all of an array's matrices, padding included.
+  void add_row(int64_t out_row, int64_t lhs_row, int64_t rhs_matrix, double factor = 1) {
+    const double rounding = std::array{0x1p-8, 0x1p-11, 0.0}.at(static_cast<int>(out_.dtype));
+    const int64_t depth = std::min(lhs_.shape.columns, rhs_.shape.columns);
+    const float* const left = &lhs_.values[lhs_row * lhs_.shape.columns];
+    for (int64_t column = 0; column < out_.shape.columns; ++column) {
+      const float* const right =
+          &rhs_.values[(rhs_matrix * rhs_.shape.rows + column) * rhs_.shape.columns];
+      double sum = bias_.at(0, 0, column);
+      double magnitude = std::abs(sum);
+      for (int64_t k = 0; k < depth; ++k) {
+        const double term = factor * left[k] * right[k];
+        sum += term;
+        magnitude += __builtin_fabs(term);
+      }
+      const float actual = out_.values[out_row * out_.shape.columns + column];
+      if (std::abs(actual - sum) <= 1e-5 * magnitude + rounding * std::abs(sum)) continue;
+      if (++wrong_ <= 3) {
+        ADD_FAILURE() << "row " << out_row << ", column " << column << " is " << actual << ", not "
+                      << sum;
+      }
+    }
+  }
+
+  [[nodiscard]] int64_t wrong() const { return wrong_; }
+
+ private:
+  Array out_;
+  Array lhs_;
+  Array rhs_;
+  Array bias_;
+  int64_t wrong_ = 0;
+};
+
+class HopperFewRowsTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (CudaBackend::capability() != 90) GTEST_SKIP() << "This machine has no Hopper GPU";
+  }
+
+  void expect_accurate(const Product& product) {
+    SCOPED_TRACE(testing::Message() << product.lhs << " in " << product.lhs_format.value_or(kFp8)
+                                    << (product.lhs_format ? "" : " (not quantized)") << " by "
+                                    << product.rhs << " in " << product.format);
+    Array lhs = uneven(product.lhs);
+    const Quantized weights = weights_for(product);
+    const Array bias = Array::normal(product.dtype, {1, 1, 1, product.bias ? product.rhs.rows : 0});
+    const Shape shape = result_shape(product.lhs, product.rhs);
+    FewRowsArgs args{.lhs = gpu_.upload(lhs),
+                     .rhs = gpu_.upload(weights),
+                     .out = gpu_.poisoned(product.dtype, shape),
+                     .bias = gpu_.upload(bias).data};
+    if (product.lhs_format) {
+      const Quantized rows = oracle::quantize(lhs, {*product.lhs_format, product.hadamard});
+      args.lhs = gpu_.upload(rows);
+      lhs = oracle::dequantize(rows);
+    }
+    Comparison comparison(multiply(args), lhs, oracle::dequantize(weights), bias);
+    for (int64_t matrix = 0; matrix < shape.matrices(); ++matrix) {
+      for (int64_t row = 0; row < shape.rows; ++row) {
+        comparison.add_row(matrix * shape.rows + row,
+                           matrix % product.lhs.matrices() * lhs.shape.rows + row,
+                           matrix % product.rhs.matrices());
+      }
+    }
+    EXPECT_EQ(comparison.wrong(), 0);
+  }
+
+  void expect_accurate(const Division& division, Format format, std::optional<Format> lhs_format) {
+    SCOPED_TRACE(testing::Message()
+                 << division << " by " << format << ", quantized " << lhs_format.has_value());
+    constexpr int64_t kDepth = 270;
+    constexpr int64_t kColumns = 21;
+    Array lhs = division.spoil_unused_rows(uneven({1, 1, division.rows, kDepth}));
+    const Quantized weights =
+        weights_for({.rhs = {std::ssize(division.sizes), 1, kColumns, kDepth}, .format = format});
+    FewRowsArgs args{.lhs = gpu_.upload(lhs),
+                     .rhs = gpu_.upload(weights),
+                     .groups = gpu_.upload(division),
+                     .out = gpu_.poisoned(DType::kFloat32, {1, 1, division.rows, kColumns})};
+    std::vector<float> group_scales;
+    if (lhs_format) {
+      Quantized rows = oracle::quantize_groups(lhs, division, false, {*lhs_format}, kPoison);
+      args.lhs = gpu_.upload(rows);
+      group_scales.swap(rows.tensor_scales);
+      lhs = oracle::dequantize(rows);
+    }
+    const Array out = multiply(args);
+    Comparison comparison(out, lhs, oracle::dequantize(weights), Array{});
+    int64_t used = 0;
+    for (int64_t index = 0; const Division::Group& group : division.groups()) {
+      for (int64_t row = 0; row < group.rows; ++row, ++used) {
+        comparison.add_row(used, lhs_format ? group.banded_row + row : used, index,
+                           group_scales.empty() ? 1 : group_scales[index]);
+      }
+      ++index;
+    }
+    EXPECT_EQ(comparison.wrong(), 0);
+    const std::vector<float> rest(out.values.begin() + used * kColumns, out.values.end());
+    EXPECT_TRUE(identical(rest, std::vector<float>(rest.size())));
+  }
+
+  /// The workspace starts as NaN, which must reach no result.
+  Array multiply(FewRowsArgs args) {
+    args.workspace_bytes = hopper::plan_few_rows_matmul(args).workspace_bytes;
+    args.workspace = gpu_.upload(Bytes(args.workspace_bytes, 0xFF));
+    EXPECT_TRUE(succeeded(hopper::few_rows_matmul(args, nullptr)));
+    EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+    return gpu_.download(args.out);
+  }
+
+  CudaBackend gpu_;
+};
+
+TEST_F(HopperFewRowsTest, DecodesEveryFormatOfWeights) {
+  for (const Format format : kFormats) {
+    expect_accurate({{1, 1, 3, 5}, {1, 1, 7, 5}, format});
+    expect_accurate({{1, 1, 13, 1100}, {1, 1, 139, 1100}, format});
+  }
+}
+
+TEST_F(HopperFewRowsTest, TakesRowsInEveryFormat) {
+  for (const Format format : kFormats) {
+    expect_accurate({{2, 1, 19, 300}, {2, 1, 27, 300}, format, format});
+  }
+  expect_accurate({.lhs = {1, 1, 19, 37},
+                   .rhs = {1, 1, 27, 37},
+                   .format = kNvfp4,
+                   .lhs_format = kRowBlocks,
+                   .hadamard = true});
+}
+
+TEST_F(HopperFewRowsTest, RunsEveryVariant) {
+  for (const Format format : {kTileBlocks, kMxfp8Wide, kNvfp4, kMxfp4}) {
+    for (const int64_t rows : {32, 50, 128, 190}) {
+      expect_accurate({{1, 1, rows, 330}, {1, 1, 70, 330}, format});
+      expect_accurate({{1, 1, rows, 900}, {1, 1, 20, 900}, format});
+    }
+  }
+}
+
+/// So many tiles are wide, and a thread block sums some alone and shares others.
+TEST_F(HopperFewRowsTest, SharesManyTilesAmongBlocks) {
+  for (const Format format : {kTileBlocks, kRowScaled, kNvfp4, kMxfp4}) {
+    expect_accurate({.lhs = {170, 1, 1, 850}, .rhs = {1, 1, 261, 850}, .format = format});
+  }
+}
+
+TEST_F(HopperFewRowsTest, WritesEveryDTypeWithBias) {
+  for (const DType dtype : kDTypes) {
+    for (const int64_t depth : {100, 600}) {
+      expect_accurate(
+          {.lhs = {1, 1, 9, depth}, .rhs = {1, 1, 43, depth}, .dtype = dtype, .bias = true});
+    }
+  }
+}
+
+TEST_F(HopperFewRowsTest, MultipliesBatchesAndSharesEitherOperand) {
+  expect_accurate({{3, 2, 19, 140}, {3, 2, 27, 140}, kNvfp4, kFp8});
+  expect_accurate({{1, 2, 19, 140}, {3, 2, 27, 140}, kFp8, kNvfp4});
+  expect_accurate({{3, 2, 19, 140}, {1, 2, 27, 140}, kTileBlocks});
+  expect_accurate({{1, 1, 0, 40}, {1, 1, 27, 40}});
+}
+
+TEST_F(HopperFewRowsTest, MultipliesGroups) {
+  std::vector<Division> divisions = degenerate_divisions();
+  divisions.push_back(awkward_division());
+  divisions.push_back(sparse_division(300));
+  for (const Division& division : divisions) {
+    expect_accurate(division, kMxfp4, std::nullopt);
+    expect_accurate(division, kTileBlocks, kNvfp4);
+  }
+  expect_accurate(awkward_division(), kFp8, kRowScaled);
+}
+
+TEST_F(HopperFewRowsTest, KeepsANanWeightToItsColumn) {
+  for (const Format format : kFormats) {
+    SCOPED_TRACE(testing::Message() << format);
+    Array weights = uneven({1, 1, 24, 200});
+    weights.values[5 * 200 + 150] = kNan;
+    const Quantized stored = oracle::quantize(weights, {format});
+    const Array values = oracle::dequantize(stored);
+    const Array out = multiply({.lhs = gpu_.upload(uneven({1, 1, 1, 200})),
+                                .rhs = gpu_.upload(stored),
+                                .out = gpu_.poisoned(DType::kFloat32, {1, 1, 1, 24})});
+    EXPECT_TRUE(std::isnan(out.values[5]));
+    for (int64_t column = 0; column < 24; ++column) {
+      EXPECT_EQ(std::isnan(out.values[column]), std::isnan(values.at(0, column, 150))) << column;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace narrowbit::test

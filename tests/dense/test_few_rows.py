@@ -1,0 +1,118 @@
+"""A few rows against frozen weights, dense and grouped. Hopper has a kernel for them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import narrowbit as nb
+import oracle
+from support import BF16, F32, RECIPES, assert_accurate, for_gpu, gpu_program, normal
+
+# Just large enough for that kernel, and aligned to nothing.
+DEPTH, WIDTH = 1001, 1051
+FEW_ROWS = "few rows, decoding"
+
+
+def frozen(w, format, implementation=None):
+    quantize = functools.partial(nb.quantize, format=format, axis=0, implementation=implementation)
+    return (jax.vmap(quantize) if w.ndim == 3 else quantize)(w)
+
+
+@pytest.mark.parametrize(
+    ("format", "recipe", "rows"),
+    [
+        ("fp8_e4m3", None, 1),
+        ("row_e4m3", None, 40),
+        ("mxfp4", None, 256),
+        ("mxfp4", None, 300),
+        ("block_128x128", "block", 16),
+        ("nvfp4", "mxfp8", 130),
+    ],
+)
+def test_dense(any_native, format, recipe, rows):
+    x, w, bias = normal(rows, DEPTH), normal(DEPTH, WIDTH, scale=0.05), normal(WIDTH)
+    recipe = RECIPES.get(recipe)
+
+    @jax.jit
+    def layer(x, w, bias):
+        return nb.dense(
+            x, frozen(w, format, any_native), bias, recipe=recipe, implementation=any_native
+        )
+
+    pair = recipe and recipe.forward[0], nb.Quantizer(format)
+    assert_accurate(layer(x, w, bias), oracle.matmul(pair, x, w.T) + bias.astype(F32))
+
+
+@pytest.mark.parametrize(("format", "recipe"), [("mxfp4", None), ("nvfp4", "current")])
+def test_grouped(any_native, format, recipe):
+    x, w = normal(45, DEPTH), normal(3, DEPTH, WIDTH, scale=0.05)
+    sizes, recipe = np.array([37, 0, 5], np.int32), RECIPES.get(recipe)
+
+    @jax.jit
+    def layer(x, w, sizes):
+        kernels = frozen(w, format, any_native)
+        return nb.ragged_dot(x, kernels, sizes, recipe=recipe, implementation=any_native)
+
+    pair = recipe and recipe.forward[0], nb.Quantizer(format)
+    products = oracle.matmul(pair, x[:37], w[0].T), oracle.matmul(pair, x[37:42], w[2].T)
+    assert_accurate(layer(x, w, sizes), np.concatenate([*products, np.zeros((3, WIDTH))]))
+
+
+def test_lanes_with_a_bias_each(any_native):
+    x, w, bias = normal(2, 5, DEPTH), normal(DEPTH, WIDTH, scale=0.05), normal(2, WIDTH)
+
+    @jax.jit
+    def layers(x, w, bias):
+        kernel = frozen(w, "mxfp8_e4m3", any_native)
+        dense = functools.partial(nb.dense, recipe=None, implementation=any_native)
+        return jax.vmap(dense, (0, None, 0))(x, kernel, bias)
+
+    product = oracle.matmul((None, nb.Quantizer("mxfp8_e4m3")), x, w.T)
+    assert_accurate(layers(x, w, bias), product + bias.astype(F32)[:, None])
+
+
+def test_an_unquantized_input_has_second_derivatives():
+    x, w = normal(3, 40, dtype=F32), normal(40, 24, dtype=F32)
+
+    def slope(x, kernel):
+        return jax.grad(lambda x: jnp.square(nb.dense(x, kernel, recipe=None)).sum() / 2)(x).sum()
+
+    curvature = jax.jit(lambda x, w: jax.grad(slope)(x, frozen(w, "mxfp8_e4m3")))(x, w)
+
+    values = oracle.stored(w.T, "mxfp8_e4m3")
+    assert_accurate(curvature, np.ones(x.shape) @ values.T @ values)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "rows", "dtype", "format", "recipe", "route"),
+    [
+        ("sm_90", 1, BF16, "fp8_e4m3", None, FEW_ROWS),
+        ("sm_90", 256, BF16, "mxfp4", None, FEW_ROWS),
+        ("sm_90", 256, F32, "nvfp4", "nvfp4", FEW_ROWS),
+        ("sm_90", 256, BF16, "mxfp8_e4m3", "mxfp8", FEW_ROWS),
+        ("sm_90", 256, BF16, "block_128x128", "block", "in FP8"),
+        ("sm_90", 257, BF16, "mxfp4", None, "is for few rows"),
+        ("sm_90", 16, F32, "mxfp4", None, "takes x in bfloat16"),
+        ("sm_80", 16, BF16, "mxfp4", None, "does not run on an sm_80"),
+    ],
+)
+@pytest.mark.parametrize("groups", [0, 4], ids=["dense", "grouped"])
+@pytest.mark.usefixtures("no_gpu_library_needed")
+def test_the_route(groups, gpu, rows, dtype, format, recipe, route):
+    w = jax.ShapeDtypeStruct((groups, DEPTH, WIDTH)[not groups :], dtype)
+    args = [jax.ShapeDtypeStruct((rows * (groups or 1), DEPTH), dtype)]
+    args += [jax.eval_shape(lambda w: frozen(w, format), w)]
+    args += [jax.ShapeDtypeStruct((groups,), np.int32)] * bool(groups)
+    layer = functools.partial(nb.ragged_dot if groups else nb.dense, recipe=RECIPES.get(recipe))
+    if groups and recipe == "mxfp8":
+        route = "in FP8"  # So many rows to an expert repay the folding.
+
+    with for_gpu(gpu):
+        text, program = nb.explain(layer, *args), gpu_program(layer, *args)
+
+    assert route in text
+    assert ("narrowbit_hopper_few_rows_matmul" in program) == (route == FEW_ROWS)
+    assert route != FEW_ROWS or "narrowbit_dequantize" not in program
