@@ -128,8 +128,9 @@ class _JaxFunction:
 
 
 def _stored(value: Any) -> Any:
-    if callable(value) and value is vars(jax.nn).get(getattr(value, "__name__", "")):
-        return _JaxFunction(value.__name__)
+    name = getattr(value, "__name__", "")
+    if name and value is vars(jax.nn).get(name):
+        return _JaxFunction(name)
     return tuple(value) if isinstance(value, list) else value
 
 
