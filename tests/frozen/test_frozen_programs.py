@@ -72,6 +72,17 @@ def test_a_plain_function_reads_the_codes_however_it_is_written():
     assert "frozen in nvfp4; input left: it has no recipe" in str(listed)
 
 
+def test_a_trace_leaves_what_no_matmul_reads_whole():
+    def f(params, x):
+        x = x @ params["sliced"][:32] @ params["whole"] @ (params["summed"] + 1)
+        x = x @ params["both_ways"] @ params["both_ways"].T
+        return jax.lax.scan(lambda x, w: (x @ w.T, None), x, params["split"].reshape(2, 32, 32))[0]
+
+    square = dict.fromkeys(("whole", "summed", "both_ways", "unused"), (32, 32))
+    params = weights(sliced=(64, 32), split=(64, 32), **square)
+    assert frozen_paths(jax.eval_shape(lambda own: frozen_for(f, own), params)) == ["whole"]
+
+
 def test_a_recipe_casts_only_the_input():
     def f(params, x):
         return (x @ params["gate"]) * (x @ params["up"])

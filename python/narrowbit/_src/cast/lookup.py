@@ -29,7 +29,8 @@ def lookup(
         ids: Integers, of any shape.
         dtype: The result's; by default the table's.
     """
-    table = table if is_scaled(table) else arguments.float_array(_OP, "table", table)
+    if not isinstance(table, ScaledTensor):
+        table = arguments.float_array(_OP, "table", table)
     ids = arguments.any_array(_OP, "ids", ids)
     dtype = arguments.float_dtype(_OP, "dtype", table.dtype if dtype is None else dtype)
     if not jnp.issubdtype(ids.dtype, jnp.integer):

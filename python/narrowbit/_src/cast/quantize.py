@@ -146,14 +146,14 @@ class ScaledTensor:
     def _reshaped(self, shape: tuple[int, ...]) -> "ScaledTensor | None":
         lanes = len(self._lanes)
         axes = self._axes.reshaped(shape[lanes:]) if shape[:lanes] == self._lanes else None
-        return axes and dataclasses.replace(self, _axes=axes)
+        return None if axes is None else dataclasses.replace(self, _axes=axes)
 
     def _transposed(self, order: Sequence[int]) -> "ScaledTensor | None":
         lanes = len(self._lanes)
         if tuple(order[:lanes]) != tuple(range(lanes)):
             return None
         axes = self._axes.transposed([axis - lanes for axis in order[lanes:]])
-        return axes and dataclasses.replace(self, _axes=axes)
+        return None if axes is None else dataclasses.replace(self, _axes=axes)
 
     def _checked_view(self, op: str, given: str, view: "ScaledTensor | None") -> "ScaledTensor":
         if view is None:
@@ -194,8 +194,8 @@ class ScaledTensor:
             Where blocks run along several axes, those are flattened in the scales.
         """
         if len(self._axes.contracting) > 1:
-            codes, *scales = self._with_one_block_axis().unpack()
-            return codes.reshape(self.shape), *scales  # type: ignore[return-value]
+            codes, scales, tensor_scale = self._with_one_block_axis().unpack()
+            return codes.reshape(self.shape), scales, tensor_scale
         stored = jax.tree.map(np.asarray, packed(jax.device_get(self._packed)))
         layout, format = stored.layout, stored.layout.format
         codes = self._oriented(

@@ -51,8 +51,8 @@ def freeze(
     if isinstance(params, nnx.Module):
         graph, state = nnx.split(params)
         on_state = apply and (lambda state: apply(nnx.merge(graph, state, copy=True)))
-        frozen = freeze(state, format, skip=skip, min_features=min_features, apply=on_state)
-        return nnx.merge(graph, frozen, copy=True)
+        state = freeze(state, format, skip=skip, min_features=min_features, apply=on_state)
+        return nnx.merge(graph, state, copy=True)
     arguments.check_choice(_OP, "format", format, FORMATS)
     arguments.check_integer(_OP, "min_features", min_features, 0, 2**31)
     if apply is not None and not callable(apply):

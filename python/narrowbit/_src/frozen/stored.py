@@ -30,6 +30,8 @@ _KEY = re.compile(
     r"(,hadamard)?(,any_scales)?"
 )
 
+_Types = dict[str, tuple[tuple[int, ...], np.dtype]]
+
 
 class _Description(NamedTuple):
     """What a key says."""
@@ -67,12 +69,12 @@ class _Description(NamedTuple):
         return _Description(layout, jnp.dtype(dtype), shape[:count], axes)
 
     @property
-    def arrays(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    def arrays(self) -> _Types:
         """The shape and the dtype of each stored array."""
         layout, format = self.layout, self.layout.format
         rows, byte = self.stack + self.axes.extents(self.axes.free), np.dtype(np.uint8)
         columns = round_up(layout.columns, RUN_LENGTH if layout.hadamard else 1)
-        arrays = {"codes": ((*rows, ceil_div(columns, format.codes_per_byte)), byte)}
+        arrays: _Types = {"codes": ((*rows, ceil_div(columns, format.codes_per_byte)), byte)}
         if format.block:
             blocks = 1 if format.has_row_scales else ceil_div(layout.columns, format.block[1])
             dtype = np.dtype(np.float32) if format.has_float32_scales else byte
@@ -138,7 +140,7 @@ def _is_stored(node: object) -> bool:
     return isinstance(node, Mapping) and any(str(key).startswith(_PREFIX) for key in node)
 
 
-def _text(arrays: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> str:
+def _text(arrays: _Types) -> str:
     return ", ".join(f"{name} {dtype}{list(shape)}" for name, (shape, dtype) in arrays.items())
 
 

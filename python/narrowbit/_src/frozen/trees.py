@@ -50,8 +50,9 @@ def place(tree: Any, shardings: Any) -> Any:
     def placed(sharding: Any, node: Any) -> Any:
         if not (is_scaled(node) and isinstance(sharding, jax.NamedSharding | jax.P)):
             return jax.device_put(node, sharding)
-        is_named = isinstance(sharding, jax.NamedSharding)
-        spec, mesh = (sharding.spec, sharding.mesh) if is_named else (sharding, mesh_of())
+        named = sharding if isinstance(sharding, jax.NamedSharding) else None
+        spec: Any = named.spec if named else sharding
+        mesh = named.mesh if named else mesh_of()
         if len(spec) > node.ndim or mesh.empty:
             raise ValueError(
                 f"place: the sharding of {node} is {sharding}; pass one with at most {node.ndim} "
@@ -59,8 +60,8 @@ def place(tree: Any, shardings: Any) -> Any:
             )
         kept = placement.divisible_part(node, full_spec(spec, node.ndim), mesh.shape)
         specs = placement.leaf_specs(node := placement.splittable(node), kept)
-        if is_named:
-            specs = jax.tree.map(lambda own: sharding.update(spec=own), specs)
+        if named:
+            specs = jax.tree.map(lambda own: named.update(spec=own), specs)
         return jax.device_put(node, specs)
 
     def of_subtree(sharding: Any, subtree: Any) -> Any:

@@ -58,7 +58,7 @@ def reading_of(uses: set[Use], ndim: int, by_name: Reading | None) -> Reading | 
     stack, contracting = max(uses, key=lambda use: use.stack)
     if contracting is None:
         return by_name or (Reading(stack, (stack,)) if ndim == stack + 2 else None)
-    return Reading(stack, contracting) if contracting else None
+    return Reading(stack, contracting) if contracting and ndim > stack + len(contracting) else None
 
 
 class _Search(NamedTuple):
@@ -123,23 +123,27 @@ def _is_ours(eqn: core.JaxprEqn) -> bool:
 
 def _of_matmul(dot: dots.Dot, w: Any) -> tuple[frozenset[int], tuple[int, ...]]:
     axes = dot.axes[1]
-    contracting = w.along(axes.contracting)
-    if dot.refusal() or contracting & w.along(axes.free + axes.batch):
+    stack = axes.batch if dot.groups is None else (0,)
+    experts, contracting = w.along(stack), w.along(axes.contracting)
+    outputs = w.along([axis for axis in axes.free if axis not in stack])
+    # Each of the parameter's axes must play one part.
+    if dot.refusal() or contracting & outputs or (w.indexed | experts) & (contracting | outputs):
         return frozenset(), ()
-    return w.along(axes.batch if dot.groups is None else (0,)), tuple(sorted(contracting))
+    return experts, tuple(sorted(contracting))
 
 
 def _viewed(eqn: core.JaxprEqn, view: _View) -> _View | None:
     name = eqn.primitive.name
-    old, new = (getattr(atom.aval, "shape", ()) for atom in (eqn.invars[0], eqn.outvars[0]))
+    atoms: list[Any] = [eqn.invars[0], eqn.outvars[0]]
+    old, new = (atom.aval.shape for atom in atoms)
     if name in (*frozen.UNCHANGING, "convert_element_type"):
         return view
     if name == "transpose":
         return view._replace(axes=tuple(view.axes[axis] for axis in eqn.params["permutation"]))
     if name in frozen.SLICING and new[1:] == old[1:]:
-        # One entry is a layer or an expert. Longer runs are stacks again.
-        indexed = view.without_first_axis()
-        return indexed._replace(axes=(frozenset(), *indexed.axes)) if new[0] == 1 else view
+        # One entry is a layer or an expert. A longer run must still be indexed or scanned.
+        entry = view.without_first_axis()
+        return entry._replace(axes=(frozenset(), *entry.axes) if new[0] == 1 else view.axes)
     if not frozen.is_reshape(eqn):
         return None
 

@@ -272,8 +272,15 @@ def _run(
         return _quantized(of_layers, x, norm, parameters, weights, activation, skip)
 
     def multiply(index: int, x: jax.Array) -> jax.Array:
-        chosen = {"out_sharding": shardings[index], "implementation": options.implementation}
-        return dense(x, *weights[index][:2], recipe=None, **chosen)
+        (kernel, bias, *_), sharding = weights[index], shardings[index]
+        return dense(
+            x,
+            kernel,
+            bias,
+            recipe=None,
+            out_sharding=sharding,
+            implementation=options.implementation,
+        )
 
     if norm is not None and parameters is not None:
         x = normalized(options.op, options.implementation, norm, x, parameters)

@@ -180,7 +180,11 @@ class MoE(Quantized):
             return Projection(scope.params[f"{name}_kernel"], scope.params.get(f"{name}_bias"))
 
         def projection(name: str) -> Projection:
-            kernel, offsets = (p if p is None else p.astype(dtype) for p in parameters(name)[:2])
+            kernel, offsets, *_ = parameters(name)
+            kernel, offsets = (
+                kernel.astype(dtype),
+                offsets if offsets is None else offsets.astype(dtype),
+            )
             if isinstance(kernel, ScaledTensor) and name in _ROUTED:
                 kernel = as_experts(OP, f"{name}_kernel", kernel)
             arguments = scope.arguments(name, kernel.shape[0] if name in _ROUTED else None)

@@ -161,6 +161,7 @@ class Loop:
         matrix: jax.Array,
         rows: jax.Array,
         columns: jax.Array,
+        *,
         is_frozen: bool = False,
     ) -> Copies:
         """Casts x or the kernel, with the tensor scales of all shards."""

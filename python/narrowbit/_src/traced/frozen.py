@@ -22,8 +22,15 @@ from narrowbit._src.cast.quantize import ScaledTensor, is_scaled
 from narrowbit._src.cast.relayout import obstacle_to, stacked
 
 # These change no value. The matmul decides where a frozen weight's codes go on a mesh.
-UNCHANGING = ("copy", "device_put", "name", "pvary", "reshard", "sharding_constraint")
-UNCHANGING += ("stop_gradient",)
+UNCHANGING = (
+    "copy",
+    "device_put",
+    "name",
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+    "stop_gradient",
+)
 RESHAPING = "broadcast_in_dim", "reshape", "squeeze"
 SLICING = "dynamic_slice", "slice"
 
@@ -55,11 +62,12 @@ def view(eqn: core.JaxprEqn, operands: Sequence[Any]) -> ScaledTensor | None:
 
 
 def as_stack(tensor: ScaledTensor) -> ScaledTensor | None:
-    """The tensor with lanes along its first axis, unless that would cut its blocks."""
+    """The tensor with lanes along its first axis, if those are matrices that cut no block."""
     if tensor._lanes:
         return tensor
     axes = Axes(tensor.shape, tensor._axes.contracting, (0,))
-    return None if 0 in axes.contracting or obstacle_to(tensor, axes) else stacked(tensor, axes)
+    is_stack = 0 not in axes.contracting and axes.free and not obstacle_to(tensor, axes)
+    return stacked(tensor, axes) if is_stack else None
 
 
 def _sliced(eqn: core.JaxprEqn, tensor: ScaledTensor, starts: Sequence[Any]) -> ScaledTensor | None:
