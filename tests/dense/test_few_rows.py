@@ -61,6 +61,20 @@ def test_grouped(any_native, format, recipe):
     assert_accurate(layer(x, w, sizes), np.concatenate([*products, np.zeros((3, WIDTH))]))
 
 
+@pytest.mark.parametrize("format", ["block_128x128", "nvfp4"])
+def test_weights_that_fill_the_gpu(gpu, format):
+    """Only such weights get the largest tiles, of which thread blocks share some."""
+
+    @jax.jit
+    def products(x):
+        w = jax.random.normal(jax.random.key(0, impl="rbg"), (4096, 20011), BF16)
+        kernel = frozen(w, format)
+        exact = jnp.dot(x.astype(F32), kernel.dequantize(), precision="highest")
+        return nb.dense(x, kernel, recipe=None), exact
+
+    assert_accurate(*products(normal(250, 4096)))
+
+
 def test_lanes_with_a_bias_each(any_native):
     x, w, bias = normal(2, 5, DEPTH), normal(DEPTH, WIDTH, scale=0.05), normal(2, WIDTH)
 
