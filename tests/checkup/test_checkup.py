@@ -1,6 +1,7 @@
 """`python -m narrowbit --test`."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import oracle
 from narrowbit import __main__
 from narrowbit._src.checkup import cases, run
 from narrowbit._src.runtime import device
-from support import RECIPES, normal
+from support import RECIPES, for_gpu, normal
 
 CASES = {case.name: case for case in cases.all_cases(__main__._PRESETS)}
 
@@ -35,6 +36,22 @@ def test_every_format_and_preset_has_its_cases():
     for recipe in RECIPES.values():
         for op in ("dense", "ragged_dot", "layernorm_mlp"):
             assert f"{op}, {type(recipe).__name__}" in CASES
+
+
+@pytest.mark.usefixtures("no_gpu_library_needed")
+@pytest.mark.parametrize(
+    ("name", "kind", "route"),
+    [
+        ("few rows, fp8_e4m3", "sm_90", "few rows"),
+        ("attention, causal", "sm_80", "cuda, cuDNN"),
+        ("attention, window", "sm_120", "cuda, cuDNN"),
+        ("dense, MXFP8BlockScaling", "sm_100", "cuda, cuDNN's block-scaled matmul"),
+    ],
+)
+def test_the_cases_reach_the_kernels_that_take_only_some_shapes(name, kind, route):
+    function = functools.partial(CASES[name].function, implementation=None)
+    with for_gpu(kind):
+        assert route in nb.explain(function, *CASES[name].arrays)
 
 
 def test_right_kernels_pass(table, native):

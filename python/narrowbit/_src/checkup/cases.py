@@ -94,10 +94,12 @@ def _ragged(recipe: Recipe | None, x: jax.Array, w: jax.Array, **options: Any) -
 
 def _matmuls(presets: Sequence[Recipe]) -> Iterator[Case]:
     x, w = normal(_TOKENS, _DEPTH), _kernel(_DEPTH, _FEATURES)
+    # The kernel for few rows takes only weights of 2^20 elements or more.
+    decoding = normal(4, 1040), _kernel(1040, 1016)
     for format in FORMATS:
         cast, stored = (functools.partial(function, format) for function in (_cast, _stored))
         yield Case(f"quantize, {format}", cast, (x,), bound=0, has_gradients=False)
-        yield Case(f"few rows, {format}", stored, (x[:4], w), has_gradients=False)
+        yield Case(f"few rows, {format}", stored, decoding, has_gradients=False)
     codes = normal(*w.shape, dtype=jnp.float8_e4m3fn)
     scales = np.abs(normal(*(ceil_div(extent, TILE) for extent in w.shape), dtype=np.float32))
     yield Case("dense, a checkpoint's scales", _packed, (x, codes, scales), has_gradients=False)
