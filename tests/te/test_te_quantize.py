@@ -234,3 +234,7 @@ def test_the_shapes_of_scales(mode, unpadded, padded):
     if mode.is_block_scaling:
         with pytest.raises(ValueError, match="must be multiples of"):
             mode.get_scale_shape_2x(x.shape)
+
+
+def test_the_mode_of_mxfp8_takes_only_fp8_codes():
+    assert ScalingMode.MXFP8_1D_SCALING.get_compatible_q_dtypes() == {E4M3, E5M2}

@@ -179,7 +179,9 @@ def rows_and_columns(op: str, shape: Shape, flatten_axis: int) -> tuple[Shape, S
 
 
 def _formats(mode: ScalingMode) -> dict[Any, FormatSpec]:
-    return {f.element.dtype: f for f in FORMATS.values() if f.scaling == _SCALINGS[mode]}
+    """By the type of their codes. Transformer Engine has no mode for MXFP4."""
+    formats = (f for f in FORMATS.values() if f.name != "mxfp4")
+    return {f.element.dtype: f for f in formats if f.scaling == _SCALINGS[mode]}
 
 
 def _any_format(mode: ScalingMode) -> FormatSpec:
