@@ -13,16 +13,21 @@ from llama_config import Config
 
 
 class Table(nn.Module):
-    """The embedding or the head, [vocabulary, width]. Unlike in `nn.Embed`, it may be frozen."""
+    """The embedding or the head, [vocabulary, width], and the `mean` that its rows lack.
+
+    A quantized table is stored without its mean row. A head needs none: it would add one number to
+    all of a token's logits, which changes no probability.
+    """
 
     config: Config
 
     @nn.compact
-    def __call__(self) -> Any:
+    def __call__(self) -> tuple[Any, Any]:
         if self.has_variable("params", "embedding"):
-            return self.get_variable("params", "embedding")
+            stored = self.variables["params"]
+            return stored["embedding"], stored["mean"][None, None] if "mean" in stored else 0.0
         shape = self.config.vocabulary, self.config.width
-        return self.param("embedding", nn.initializers.normal(), shape)
+        return self.param("embedding", nn.initializers.normal(), shape), 0.0
 
 
 class Decoder(nn.Module):
@@ -37,9 +42,9 @@ class Decoder(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array, cache_length: int | None = None) -> tuple[jax.Array, Any]:
         config = self.config
-        embedding = Table(config, name="embed")()
-        head = embedding if config.tied_head else Table(config, name="head")()
-        x = nb.frozen.lookup(embedding, tokens, self.dtype)
+        embedding, mean = Table(config, name="embed")()
+        head = embedding if config.tied_head else Table(config, name="head")()[0]
+        x = (nb.frozen.lookup(embedding, tokens, jnp.float32) + mean).astype(self.dtype)
         for index in range(config.layers):
             x = self.block(index)(x, cache_length=cache_length)
         norm = nb.linen.Norm(epsilon=config.norm_epsilon, dtype=self.dtype, name="norm")
