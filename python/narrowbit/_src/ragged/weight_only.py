@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -28,14 +29,16 @@ class WeightOnlyRaggedMatmul(RaggedMatmul):
             few_rows = self._few_rows_kernel(operands)
             if self.implementation != "hopper" or not few_rows.refusal:
                 yield few_rows
-        values = operands._replace(rhs=jax.ShapeDtypeStruct(rhs.shape, lhs.dtype))
-        for kernel in super().candidates(device, values):
+        assert not isinstance(lhs, Packed)
+        values: Any = jax.ShapeDtypeStruct(rhs.shape, lhs.dtype)
+        for kernel in super().candidates(device, operands._replace(rhs=values)):
             run, details = functools.partial(_on_widened, kernel), f"dequantized, {kernel.details}"
             yield dataclasses.replace(kernel, run=run, details=details)
 
 
 def _on_widened(kernel: Kernel, lanes: RaggedOperands) -> Named:
     assert isinstance(lanes.rhs, Packed)
+    assert not isinstance(lanes.lhs, Packed)
     # Each expert is a tensor of its own, and so a lane for the decoder.
     experts = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), lanes.rhs)
     values = widened(experts, lanes.lhs.dtype).reshape(lanes.rhs.shape)
