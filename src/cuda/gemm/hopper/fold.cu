@@ -159,10 +159,11 @@ __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant
       chunks,
       params.has_float_scales};
   const int lanes = 1 << job.lane_shift;
-  const FoldedRow folded = job.codes == source.data ? as_folded(stretch)
-                           : source.element == Element::kE4M3
-                               ? fold_stretch<Element::kE4M3>(stretch, lanes)
-                               : fold_stretch<Element::kE5M2>(stretch, lanes);
+  const FoldedRow folded = [&] {
+    if (job.codes == source.data) return as_folded(stretch);
+    return source.element == Element::kE4M3 ? fold_stretch<Element::kE4M3>(stretch, lanes)
+                                            : fold_stretch<Element::kE5M2>(stretch, lanes);
+  }();
   if ((threadIdx.x & (lanes - 1)) == 0) job.rows[int64_t{set} * source.rows + row] = folded;
 }
 
