@@ -23,7 +23,8 @@ TIMEOUT_SECONDS = 240
 @contextlib.contextmanager
 def started(folder, *args, **variables):
     folder.mkdir()
-    quick = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    flags = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    quick = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
     with subprocess.Popen(
         [sys.executable, SCRIPT, *ARGUMENTS, *args],
         cwd=folder,
