@@ -51,21 +51,23 @@ NARROWBIT_INLINE bool guess_holds(float guess, const Cast& cast, const Peak& pea
   constexpr float kLeastGuess = 0x1p-100F;
   const bool is_sound = guess >= kLeastGuess && range >= kLeastGuess && is_finite(range);
   if (!is_sound) return false;
+  if (peak.amax == range) return true;
+
+  // In so few patches, a low plateau says nothing.
+  const bool is_tiny = cast.whole_size < 256;
+  // Where a few values outweigh the rest, any other scale may round just those worse.
+  if (!is_tiny && peak.amax > multiply(peak.plateau, tallest_spike(cast.whole_size))) return false;
   if (amax_is_within(range, 127.0F / 128, 129.0F / 128)) return true;
 
   // Three of E4M3's 18 binades may go unused, or eight of E5M2's 32. Up to half a step above the
   // largest code, clipping is no more than rounding.
   const bool fits = is_e4m3 ? amax_is_within(range, 0x1p-3F, 464.0F / 448)
                             : amax_is_within(range, 0x1p-8F, 61440.0F / 57344);
-  // Only a tensor's own scale stores its amax exactly. That counts where most values lie at the
-  // amax, and where a few outweigh the rest.
+  // Only a tensor's own scale stores its amax exactly. That counts where most values lie there.
   const bool is_flat = peak.amax < multiply(peak.plateau, 17.0F / 16);
-  const bool is_spiky = peak.amax > multiply(peak.plateau, tallest_spike(cast.whole_size));
   // The bulk of the values must stay above the subnormal codes, whose error grows with the range.
   const bool sinks = range > multiply(peak.plateau, is_e4m3 ? 0x1p13F : 0x1p26F);
-  // In so few patches, a low plateau says nothing.
-  const bool is_tiny = cast.whole_size < 256;
-  return fits && !is_flat && (is_tiny || (!is_spiky && !sinks));
+  return fits && !is_flat && (is_tiny || !sinks);
 }
 
 /// What the check makes of one tensor of a copy that has `is_guess`.

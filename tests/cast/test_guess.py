@@ -182,6 +182,17 @@ def test_likewise_for_tensors_that_favour_their_own_scale(native, kind):
     assert_near_current_scaling(native, TOUCHY[kind](dy.copy()), x, w)
 
 
+@pytest.mark.parametrize("factor", [0.996, 1.004])
+def test_a_few_dominant_values_always_get_their_own_scale(backend, factor):
+    """Their rounding alone decides the error, so even a nearly exact guess is a gamble."""
+    x, w, dy = (array**7 for array in operands(128, 128, 128, F32))
+    state = scaled(primed_state(DELAYED, x, w, dy), factor)
+
+    actual = dense_step(DELAYED, backend)(dy, x, w, state)
+
+    assert_same_bits(actual[:3], dense_step(CURRENT, backend)(dy, x, w, None)[:3])
+
+
 @pytest.mark.parametrize("factor", [1e-4, 100, 1000, 1e4])
 def test_likewise_beside_a_far_larger_channel(native, factor):
     """The other channels carry the result, and a scale that is too large makes them subnormal."""

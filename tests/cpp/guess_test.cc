@@ -52,10 +52,14 @@ TEST(GuessHolds, NeverForAGuessThatIsNoAmax) {
   }
 }
 
-TEST(GuessHolds, OnlyIfNearlyExactForAFlatOrASpikyTensor) {
-  for (const float plateau : {1.0F, 0.95F, 1.0F / 65, 0.0F}) {
+TEST(GuessHolds, OnlyIfNearlyExactForAFlatTensorAndExactForASpikyOne) {
+  for (const float plateau : {1.0F, 0.95F}) {
     EXPECT_FALSE(holds(1.01F, 0, 1, Element::kE5M2, plateau)) << plateau;
     EXPECT_TRUE(holds(1.007F, 0, 1, Element::kE5M2, plateau)) << plateau;
+  }
+  for (const float plateau : {1.0F / 65, 0.0F}) {
+    EXPECT_FALSE(holds(1.001F, 0, 1, Element::kE5M2, plateau)) << plateau;
+    EXPECT_TRUE(holds(1, 0, 1, Element::kE5M2, plateau)) << plateau;
   }
   for (const float plateau : {0.94F, 1.0F / 64}) {
     EXPECT_TRUE(holds(3, 0, 1, Element::kE5M2, plateau)) << plateau;

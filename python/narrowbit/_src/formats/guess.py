@@ -53,11 +53,13 @@ def guess_holds(
     lowest, highest, above_plateau = _LIMITS[element]
     tallest_spike = 2.0 ** max(2, (size.bit_length() - 9) // 2)
     serves = amax_is_within(covered, lowest, highest) & (amax >= plateau * np.float32(17 / 16))
+    is_near = amax_is_within(covered, 127 / 128, 129 / 128)
     if size >= TINY:
-        serves &= amax <= plateau * np.float32(tallest_spike)
-        serves &= covered <= plateau * np.float32(above_plateau)
+        is_spiky = amax > plateau * np.float32(tallest_spike)
+        is_near &= ~is_spiky
+        serves &= ~is_spiky & (covered <= plateau * np.float32(above_plateau))
     is_sound = (guess >= _LEAST_GUESS) & (covered >= _LEAST_GUESS) & jnp.isfinite(covered)
-    return is_sound & (amax_is_within(covered, 127 / 128, 129 / 128) | serves)
+    return is_sound & ((amax == covered) | is_near | serves)
 
 
 def checked_amax(
