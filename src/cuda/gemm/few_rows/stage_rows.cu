@@ -38,7 +38,7 @@ struct ValueReader {
   const uint16_t* data;
   Shape shape;
 
-  __device__ __forceinline__ float factor(const Span& /*span*/, int32_t /*row*/) const {
+  static __device__ __forceinline__ float factor(const Span& /*span*/, int32_t /*row*/) {
     return 1.0F;
   }
 
