@@ -13,21 +13,16 @@ from llama_config import Config
 
 
 class Table(nn.Module):
-    """The embedding or the head, [vocabulary, width], and the `mean` that its rows lack.
-
-    A quantized table is stored without its mean row. A head needs none: it would add one number to
-    all of a token's logits, which changes no probability.
-    """
+    """The embedding or the head, [vocabulary, width]. Unlike in `nn.Embed`, it may be frozen."""
 
     config: Config
 
     @nn.compact
-    def __call__(self) -> tuple[Any, Any]:
+    def __call__(self) -> Any:
         if self.has_variable("params", "embedding"):
-            stored = self.variables["params"]
-            return stored["embedding"], stored["mean"][None, None] if "mean" in stored else 0.0
+            return self.get_variable("params", "embedding")
         shape = self.config.vocabulary, self.config.width
-        return self.param("embedding", nn.initializers.normal(), shape), 0.0
+        return self.param("embedding", nn.initializers.normal(), shape)
 
 
 class Decoder(nn.Module):
@@ -42,9 +37,9 @@ class Decoder(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array, cache_length: int | None = None) -> tuple[jax.Array, Any]:
         config = self.config
-        embedding, mean = Table(config, name="embed")()
-        head = embedding if config.tied_head else Table(config, name="head")()[0]
-        x = (nb.frozen.lookup(embedding, tokens, jnp.float32) + mean).astype(self.dtype)
+        embedding = Table(config, name="embed")()
+        head = embedding if config.tied_head else Table(config, name="head")()
+        x = nb.frozen.lookup(embedding, tokens, self.dtype)
         for index in range(config.layers):
             x = self.block(index)(x, cache_length=cache_length)
         norm = nb.linen.Norm(epsilon=config.norm_epsilon, dtype=self.dtype, name="norm")

@@ -71,27 +71,22 @@ class Checkpoint:
             disable=not console.is_terminal,
         ):
             own = "bf16" if base and "/".join(path[:-1]) in skipped else base
-            own = own if source.is_matrix else None
-            value = self._read(source, own)
-            if own not in (None, "stored", "bf16"):
-                if path[-1] == "embedding":
-                    value, params[*path[:-1], "mean"] = _quantize_centered(value, own)
-                else:
-                    value = _quantize(value, own)
-            params[path] = jax.block_until_ready(source.arranged(value))
+            params[path] = source.arranged(self._read(source, own if source.is_matrix else None))
         return unflatten_dict(params)
 
     def _read(self, source: Source, base: str | None) -> Any:
-        """What a matrix in `base` is made of, which is never rounded twice."""
         read = partial(self.reader.read, *source.stored, groups=source.groups)
         if base == "stored" and any(map(self.reader.format, source.stored)):
             try:
                 return read()
             except CheckpointError as error:
                 raise CheckpointError(f"{error}; --base can quantize them anew") from error
+        if base in ("stored", "bf16"):
+            return read(dtype=jnp.bfloat16)
+        if base is None:
+            return read(dtype=jnp.float32)
         is_bf16 = all(self.reader.dtype(name) == jnp.bfloat16 for name in source.stored)
-        is_narrow = base in ("stored", "bf16") or (base and is_bf16)
-        return read(dtype=jnp.bfloat16 if is_narrow else jnp.float32)
+        return jax.block_until_ready(_quantize(read(dtype=None if is_bf16 else jnp.float32), base))
 
     def export(self, folder: Path, variables: Tree, format: str) -> None:
         """Saves the model with its adapters merged in, and its linear layers in `format`."""
@@ -152,18 +147,9 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
             raise CheckpointError(f"{folder} holds {name}, for which config.json has no place")
 
 
-@partial(jax.jit, static_argnames="format")
-def _quantize_centered(table: jax.Array, format: str) -> tuple[nb.ScaledTensor, jax.Array]:
-    """Rows often share a large mean, whose rounding errors would differ from token to token."""
-    mean = table.mean(axis=0, dtype=jnp.float32)
-    return nb.quantize(table - mean[None], format), mean
-
-
 def _merged(params: dict[tuple[str, ...], Any], path: tuple[str, ...]) -> np.ndarray:
-    """A parameter's values in float32, with its mean or its adapter added."""
+    """A parameter's values in float32, with those of its adapter added."""
     values = np.asarray(_thaw(params[path]), np.float32)
-    if path[-1] == "embedding":
-        return values + np.asarray(params.get((*path[:-1], "mean"), 0), np.float32)
     factors = [(*path[:-1], path[-1].replace("kernel", f"lora_{x}")) for x in "ab"]
     if not path[-1].endswith("kernel") or factors[0] not in params:
         return values

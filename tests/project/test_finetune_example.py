@@ -423,11 +423,3 @@ def test_options_that_cannot_work_are_refused_before_training(
     with pytest.raises(SystemExit, match="2"):
         finetune.main([*arguments(tmp_path / "bf16"), *options.split()])
     assert message in capsys.readouterr().err
-
-
-def test_what_all_rows_of_a_table_share_is_not_quantized(finetune, tmp_path):
-    table = weights(SETTINGS)["lm_head.weight"].astype(np.float32)
-    checkpoint = loaded(finetune, tmp_path, {}, {"lm_head.weight": table + 100})
-    head = checkpoint.read_params("nvfp4")["head"]
-    values = finetune.pretrained._merged({(name,): x for name, x in head.items()}, ("embedding",))
-    assert np.linalg.norm(values - 100 - table) < 0.15 * np.linalg.norm(table)
