@@ -67,6 +67,15 @@ def test_right_kernels_pass(table, native):
     assert back_ends == ["hopper"] * is_hopper + [native]
 
 
+def test_the_quantized_loss_and_the_experts_pass(gpu):
+    names = [
+        "MoE, unquantized",
+        "MoE, MXFP8BlockScaling",
+        "linear_cross_entropy, MXFP8BlockScaling",
+    ]
+    assert run.report([CASES[name] for name in names], jax.devices()[0], jax.devices("cpu")[0]) == 0
+
+
 def faulty(fault):
     """A case of the norm, with `fault` applied to all but the reference's result."""
 
