@@ -157,7 +157,7 @@ def _moe(recipe: Recipe | None, x: jax.Array, *kernels: jax.Array, implementatio
     return layer.apply({"params": params}, x)
 
 
-def _moe_formula(x: jax.Array, router: jax.Array, *kernels: jax.Array) -> jax.Array:
+def _moe_formula(x: jax.Array, router: jax.Array, *kernels: jax.Array) -> Any:
     scores = jax.nn.softmax(x @ router)
     weights = jnp.where(scores >= jnp.sort(scores)[:, -_TOP_K, None], scores, 0)
     return jnp.einsum("te,etw->tw", weights, jax.vmap(_gated_formula, (None, 0, 0))(x, *kernels))
