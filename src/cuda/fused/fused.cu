@@ -35,10 +35,11 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, kOfExperts ?
   const int owner = owner_of(rows);
   if (!kOfExperts || owner >= 0) {
     TileComputer<kDType, kOfExperts>(params.source, first, rows, params.values)
-        .compute(params.lead);
+        .compute(params.lead, [&] { params.casts.take_turn(); });
+  } else {
+    params.casts.take_turn();
   }
   if constexpr (kDType == DType::kBfloat16) {
-    params.casts.take_turn();
 #pragma unroll 1
     for (int half = 0; half < params.source.halves; ++half) {
       const TilePlace place = place_of(half);
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, kRecastBlocksPerProcessor)
       computer.start_gathering(Bfloat16Tile());
       Bfloat16Tile().wait();
     } else {
-      computer.compute(Lead());
+      computer.compute(Lead(), [] {});
     }
 #pragma unroll 1
     for (int half = 0; half < source.halves; ++half, place.column += source.width) {

@@ -12,8 +12,9 @@ using Values = Chunk<DType::kBfloat16>;
 using Word = Bfloat16Tile::Word;
 
 /// Leaves the tile in shared memory. Rows past the end stay zeros.
-__device__ __forceinline__ void normalize(const Normalized& norm, const TilePlace& place,
+__device__ __forceinline__ void normalize(const FusedParams& params, const TilePlace& place,
                                           const TileSource& rows) {
+  const Normalized& norm = params.source.norm;
   __shared__ RowStatistics of_row[kTileSide];
   const auto width = static_cast<uint32_t>(norm.x.shape.columns);
   const Bfloat16Tile tile;
@@ -27,6 +28,7 @@ __device__ __forceinline__ void normalize(const Normalized& norm, const TilePlac
   constexpr Reach kWhole{Values::kLength, true};
   const Values scale = Values::of_floats(norm.scale, first, kWhole);
   const Values bias = Values::of_floats(norm.bias, first, kWhole);
+  params.casts.take_turn();
   tile.wait();
 
 #pragma unroll
@@ -47,9 +49,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     norm_cast_kernel(const __grid_constant__ FusedParams params, GridOrigin origin) {
   const Shape& shape = params.casts.input.view.shape;
   const TilePlace first = place_in_grid(params, origin, 0);
-  normalize(params.source.norm, first, TileSource(shape, first));
+  normalize(params, first, TileSource(shape, first));
   __syncthreads();
-  params.casts.take_turn();
   const TilePlace place = place_in_grid(params, origin, 0);
   measure_and_cast(Bfloat16Tile(), params, place, TileSource(shape, place));
 }

@@ -101,7 +101,9 @@ class TileComputer {
   }
 
   /// For any source but `Gathered`. Returns when the whole thread block may read the tiles.
-  __device__ __forceinline__ void compute(const Lead& lead) const {
+  template <typename WhileLoading>
+  __device__ __forceinline__ void compute(const Lead& lead,
+                                          const WhileLoading& while_loading) const {
     const auto pitch = static_cast<uint32_t>(source_.x.shape.columns);
     const Word* corner =
         static_cast<const Word*>(source_.x.data) + first_row_ * pitch + tile_column_;
@@ -110,6 +112,7 @@ class TileComputer {
       Shared(half).fetch(corner + half * source_.width, pitch, rows_, source_.width - tile_column_,
                          is_aligned());
     }
+    while_loading();
     if (source_.kind == SourceParams::Kind::kNormalized) {
       normalize();
     } else if (source_.kind == SourceParams::Kind::kActivated) {

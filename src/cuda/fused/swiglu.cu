@@ -15,8 +15,9 @@ constexpr int kSteps = kTileSide / kStep;
 constexpr int kMaxSharedBytes = 2 * Bfloat16Tile::kBytes;
 
 /// Leaves the source's tiles in shared memory. Rows past the end load as zeros, and give zeros.
-__device__ __forceinline__ void compute(const SourceParams& source, const TilePlace& place,
+__device__ __forceinline__ void compute(const FusedParams& params, const TilePlace& place,
                                         const TileSource& rows) {
+  const SourceParams& source = params.source;
   __shared__ float weights[kTileSide];
   const auto width = static_cast<uint32_t>(source.width);
   const bool is_gradient = source.halves == 2;
@@ -42,6 +43,7 @@ __device__ __forceinline__ void compute(const SourceParams& source, const TilePl
     const bool has_weight = source.row_weights != nullptr && row < rows.rows;
     weights[row] = has_weight ? __ldg(source.row_weights + rows.first_row + row) : 1.0F;
   }
+  params.casts.take_turn();
   Bfloat16Tile().wait();
 
   if (!is_gradient) {
@@ -79,9 +81,12 @@ __global__ void __launch_bounds__(kThreads, 3)
   const auto place_of = [&](int half) { return place_in_grid(params, origin, half); };
   const TileSource rows(params.casts.input, place_of(0));
   const int owner = owner_of(rows);
-  if (owner >= 0) compute(params.source, place_of(0), rows);
+  if (owner >= 0) {
+    compute(params, place_of(0), rows);
+  } else {
+    params.casts.take_turn();
+  }
   __syncthreads();
-  params.casts.take_turn();
 #pragma unroll 1
   for (int half = 0; half < params.source.halves; ++half) {
     finish_tile(Bfloat16Tile(half), params, place_of(half), owner);

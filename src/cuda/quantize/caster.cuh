@@ -62,7 +62,8 @@ struct CastParams {
     return clear_by_kernel(op, peaks, tensors, stream);
   }
 
-  /// Each thread block calls this before it touches the peaks.
+  /// Each thread block calls this before it touches the peaks: best while its tile loads, since the
+  /// wait takes time even when the kernel ahead has long ended.
   __device__ __forceinline__ void take_turn() const {
     if (!is_checked()) return;
     wait_for_kernel_ahead();
