@@ -259,17 +259,17 @@ class BandGradient {
       add_terms(sums, own.x[i], own.dy[i], scale_[i], statistics);
     const auto turn = static_cast<int>(row & 1);
     const float share = 1.0F / static_cast<float>(shape_.columns);
-    if (kIsUsual) {
-      return {0.0F, share * across_block(sums.y, turn, [](float a, float b) { return a + b; })};
-    }
 #pragma unroll 1
-    for (uint32_t slice = 0; slice < gridDim.y; ++slice) {
+    for (uint32_t slice = 0; slice < (kIsUsual ? 1 : gridDim.y); ++slice) {
 #pragma unroll 1
       for (int i = 0; i < kBackwardChunks && slice != slice_; ++i) {
         add_terms(sums, load_chunk(at(args_.norm.x.data, row, slice, i), reach(slice, i)),
                   load_chunk(at(args_.dy, row, slice, i), reach(slice, i)), scale_of(slice, i),
                   statistics);
       }
+    }
+    if (kIsUsual) {
+      return {0.0F, share * across_block(sums.y, turn, [](float a, float b) { return a + b; })};
     }
     sums =
         across_block(sums, turn, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
