@@ -157,7 +157,7 @@ def _moe(recipe: Recipe | None, x: jax.Array, *kernels: jax.Array, implementatio
     return layer.apply({"params": params}, x)
 
 
-def _moe_formula(x: jax.Array, router: jax.Array, *kernels: jax.Array) -> Any:
+def _moe_formula(x: jax.Array, router: jax.Array, *kernels: jax.Array) -> jax.Array:
     scores = jax.nn.softmax(x @ router)
     weights = jnp.where(scores >= jnp.sort(scores)[:, -_TOP_K, None], scores, 0)
     return jnp.einsum("te,etw->tw", weights, jax.vmap(_gated_formula, (None, 0, 0))(x, *kernels))
@@ -168,7 +168,7 @@ def _loss(recipe: Recipe | None, x: jax.Array, kernel: jax.Array, implementation
 
 
 def _loss_formula(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return -jnp.diagonal(jax.nn.log_softmax(x @ kernel))
+    return jnp.diagonal(-jax.nn.log_softmax(x @ kernel))
 
 
 def _chains(presets: Sequence[Recipe]) -> Iterator[Case]:
