@@ -64,7 +64,8 @@ bool is_faster(const FewRowsArgs& args) {
   if (lhs == nullptr || !multiplies_codes(lhs->format, args.rhs.format)) return rows <= 256;
   // The FP8 units take these pairs, at twice the rate. MXFP8 must be folded for them first.
   if (args.rhs.format.scaling == Scaling::kMx) return rows <= (args.groups ? 64 : 256);
-  return !args.groups && is_block128(args.rhs.format.scaling) && rows <= 32;
+  if (args.groups || args.rhs.format.scaling == Scaling::kTensor) return false;
+  return rows <= (has_row_scales(lhs->format, args.rhs.format) ? 64 : 32);
 }
 
 Status check_lhs(const FewRowsArgs& args, const ConstView& lhs) {
@@ -123,9 +124,8 @@ Layout::Layout(const FewRowsArgs& args) {
   tiling.steps_per_tile = static_cast<int32_t>(ceil_div(weights.row_bytes(), kStepBytes));
   most_slabs = most_slabs_for(args, tiling.slab_rows);
   // A block's partial sums are as large as a tile. Narrow ones pay if it has little else to move.
-  const int64_t wide_steps =
-      most_slabs * ceil_div(weights.rows, kMaxTileColumns) * tiling.steps_per_tile;
-  const bool is_narrow = 8 * wide_steps < int64_t{kPlannedProcessors} * tiling.slab_rows;
+  const int64_t wide_panels = most_slabs * ceil_div(weights.rows, kMaxTileColumns) * tiling.panels;
+  const bool is_narrow = wide_panels < int64_t{24} * kPlannedProcessors;
   tiling.tile_columns = is_narrow ? kMaxTileColumns / 2 : kMaxTileColumns;
   tiling.tiles_per_slab = static_cast<int32_t>(ceil_div(weights.rows, tiling.tile_columns));
 

@@ -205,7 +205,7 @@ TEST_F(HopperFewRowsTest, RunsEveryVariant) {
 /// So many tiles are wide, and a thread block sums some alone and shares others.
 TEST_F(HopperFewRowsTest, SharesManyTilesAmongBlocks) {
   for (const Format format : {kTileBlocks, kRowScaled, kNvfp4, kMxfp4}) {
-    expect_accurate({.lhs = {170, 1, 1, 850}, .rhs = {1, 1, 261, 850}, .format = format});
+    expect_accurate({.lhs = {230, 1, 1, 850}, .rhs = {1, 1, 261, 850}, .format = format});
   }
 }
 

@@ -1,7 +1,8 @@
 // Adds up the tiles that several thread blocks shared, always in the same order.
 //
 // blockIdx.x is a block of the main kernel, and stands for the tile of which that block took the
-// second part, if there is one. A thread adds four neighbouring sums.
+// second part, if there is one. A thread takes a few rows of one column, so that a warp writes
+// whole sectors.
 #include <cstdint>
 
 #include "cuda/gemm/few_rows/results.cuh"
@@ -11,11 +12,9 @@
 namespace narrowbit::hopper::few_rows {
 namespace {
 
-using cuda::kThreads;
+constexpr int kRowsPerThread = 8;
 
-constexpr int kSumsPerThread = 4;
-
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMaxTileColumns)
     merge_tiles_kernel(const __grid_constant__ Problem problem) {
   cuda::wait_for_kernel_ahead();
   const Tiling& tiling = problem.tiling;
@@ -30,25 +29,30 @@ __global__ void __launch_bounds__(kThreads)
 
   const TilePlace place(tiling, tile);
   const Slab slab = problem.slabs[place.slab];
-  const auto index = static_cast<int32_t>(blockIdx.y * kThreads + threadIdx.x) * kSumsPerThread;
-  const int32_t row = index / tiling.tile_columns;
-  if (row >= slab.rows) return;
-  const auto load = [&](uint32_t slot) {
-    return *reinterpret_cast<const float4*>(partial_sums(problem, slot) + index);
-  };
-  float4 sums = load(shares.slot(first, tile_start));
-#pragma unroll 8
-  for (uint32_t block = first + 1; block <= last; ++block) {
-    const float4 part = load(2 * block);  // These blocks all start within the tile.
-    sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
-  }
-
-  const float factor = problem.factors[int64_t{place.slab} * tiling.slab_rows + row];
-  const int32_t column = place.first_column + index % tiling.tile_columns;
-  const float totals[] = {sums.x, sums.y, sums.z, sums.w};
+  const auto first_row = static_cast<int32_t>(blockIdx.y) * kRowsPerThread;
+  if (first_row >= slab.rows) return;
+  float sums[kRowsPerThread] = {};
+  const auto add = [&](uint32_t slot) {
+    const float* const own =
+        partial_sums(problem, slot) + first_row * tiling.tile_columns + threadIdx.x;
 #pragma unroll
-  for (int i = 0; i < kSumsPerThread; ++i) {
-    ResultColumn(problem, slab, column + i).store(row, totals[i], factor);
+    for (int row = 0; row < kRowsPerThread; ++row) sums[row] += own[row * tiling.tile_columns];
+  };
+  float factors[kRowsPerThread];
+#pragma unroll
+  for (int row = 0; row < kRowsPerThread; ++row) {
+    factors[row] = problem.factors[int64_t{place.slab} * tiling.slab_rows + first_row + row];
+  }
+  add(shares.slot(first, tile_start));
+  // The other blocks, this one first, all start within the tile.
+  add(2 * blockIdx.x);
+#pragma unroll 3
+  for (uint32_t block = blockIdx.x + 1; block <= last; ++block) add(2 * block);
+
+  const ResultColumn column(problem, slab, place.first_column + static_cast<int32_t>(threadIdx.x));
+#pragma unroll
+  for (int row = 0; row < kRowsPerThread; ++row) {
+    column.store(first_row + row, sums[row], factors[row]);
   }
 }
 
@@ -56,9 +60,9 @@ __global__ void __launch_bounds__(kThreads)
 
 Status merge_tiles(const Problem& problem, uint32_t blocks, cudaStream_t stream) {
   const Tiling& tiling = problem.tiling;
-  const dim3 grid(blocks, tiling.slab_rows * tiling.tile_columns / (kThreads * kSumsPerThread));
-  return cuda::checked(kOp,
-                       launch_overlapping(merge_tiles_kernel, grid, kThreads, 0, stream, problem));
+  const dim3 grid(blocks, tiling.slab_rows / kRowsPerThread);
+  return cuda::checked(
+      kOp, launch_overlapping(merge_tiles_kernel, grid, tiling.tile_columns, 0, stream, problem));
 }
 
 }  // namespace narrowbit::hopper::few_rows
