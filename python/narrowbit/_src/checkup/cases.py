@@ -167,7 +167,7 @@ def _loss(recipe: Recipe | None, x: jax.Array, kernel: jax.Array, implementation
     return linear_cross_entropy(x, kernel, np.arange(len(x)), reduction="none", recipe=recipe)
 
 
-def _loss_formula(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _loss_formula(x: jax.Array, kernel: jax.Array) -> Any:
     return jnp.diagonal(-jax.nn.log_softmax(x @ kernel))
 
 
