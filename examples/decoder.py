@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import narrowbit as nb
+import tables
 from llama_config import Config
 
 
@@ -18,15 +19,15 @@ class Table(nn.Module):
     config: Config
 
     @nn.compact
-    def __call__(self) -> Any:
+    def __call__(self) -> tables.Table:
         if self.has_variable("params", "embedding"):
-            return self.get_variable("params", "embedding")
+            return tables.Table(**self.variables["params"])
         shape = self.config.vocabulary, self.config.width
-        return self.param("embedding", nn.initializers.normal(), shape)
+        return tables.Table(self.param("embedding", nn.initializers.normal(), shape))
 
 
 class Decoder(nn.Module):
-    """Maps tokens to the last norm's result, and gives the head, [vocabulary, width], beside it."""
+    """Maps tokens to the head's inputs, and gives the head, [vocabulary, inputs], beside them."""
 
     config: Config
     recipe: nb.Recipe | None = None
@@ -39,11 +40,11 @@ class Decoder(nn.Module):
         config = self.config
         embedding = Table(config, name="embed")()
         head = embedding if config.tied_head else Table(config, name="head")()
-        x = nb.frozen.lookup(embedding, tokens, self.dtype)
+        x = embedding.rows(tokens).astype(self.dtype)
         for index in range(config.layers):
             x = self.block(index)(x, cache_length=cache_length)
         norm = nb.linen.Norm(epsilon=config.norm_epsilon, dtype=self.dtype, name="norm")
-        return norm(x), head
+        return head.inputs(norm(x)), head.embedding
 
     @nn.nowrap
     def block(self, index: int) -> nn.Module:

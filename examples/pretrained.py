@@ -20,6 +20,7 @@ from tokenizers import Tokenizer
 import llama_config
 import llama_tensors
 import narrowbit as nb
+import tables
 from llama_config import Config
 from llama_tensors import EMBEDDING, HEAD, Source
 from narrowbit.checkpoints import CheckpointError as CheckpointError
@@ -38,6 +39,7 @@ _IDLE = "inv_freq", "input_scale", "input_global_scale", "activation_scale", "k_
 
 _quantize = jax.jit(nb.quantize, static_argnames="format")
 _thaw = jax.jit(nb.frozen.thaw)
+_rows = jax.jit(tables.Table.rows)
 
 
 @dataclass(frozen=True)
@@ -70,23 +72,35 @@ class Checkpoint:
             transient=True,
             disable=not console.is_terminal,
         ):
-            own = "bf16" if base and "/".join(path[:-1]) in skipped else base
-            params[path] = source.arranged(self._read(source, own if source.is_matrix else None))
-        return unflatten_dict(params)
+            layer = "/".join(path[:-1])
+            own = "bf16" if base and layer in skipped else base
+            own = own if source.is_matrix else None
+            value = self._read(source, own)
+            if own is None or own in ("stored", "bf16"):
+                params[path] = source.arranged(value)
+            elif layer == ("embed" if self.config.tied_head else "head"):
+                norm_scale = self._read(self.sources["norm", "scale"], None)
+                params[path], params[layer, "refined"] = tables.quantize_head(
+                    value, norm_scale, own
+                )
+            else:
+                params[path] = source.arranged(_quantize(value, own))
+            # Placed among the casts' temporary arrays, the results would fill their larger holes.
+            params[path] = jax.device_get(params[path])
+            del value
+        return jax.device_put(unflatten_dict(params))
 
     def _read(self, source: Source, base: str | None) -> Any:
+        """The joined tensors: as `base` keeps them, or with exact values for it to quantize."""
         read = partial(self.reader.read, *source.stored, groups=source.groups)
         if base == "stored" and any(map(self.reader.format, source.stored)):
             try:
                 return read()
             except CheckpointError as error:
                 raise CheckpointError(f"{error}; --base can quantize them anew") from error
-        if base in ("stored", "bf16"):
-            return read(dtype=jnp.bfloat16)
-        if base is None:
-            return read(dtype=jnp.float32)
         is_bf16 = all(self.reader.dtype(name) == jnp.bfloat16 for name in source.stored)
-        return jax.block_until_ready(_quantize(read(dtype=None if is_bf16 else jnp.float32), base))
+        is_narrow = base in ("stored", "bf16") or (base and is_bf16)
+        return read(dtype=jnp.bfloat16 if is_narrow else jnp.float32)
 
     def export(self, folder: Path, variables: Tree, format: str) -> None:
         """Saves the model with its adapters merged in, and its linear layers in `format`."""
@@ -149,6 +163,10 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
 
 def _merged(params: dict[tuple[str, ...], Any], path: tuple[str, ...]) -> np.ndarray:
     """A parameter's values in float32, with those of its adapter added."""
+    if (refined := params.get((*path[:-1], "refined"))) is not None:
+        return np.asarray(
+            _rows(tables.Table(params[path], refined), np.arange(params[path].shape[0]))
+        )
     values = np.asarray(_thaw(params[path]), np.float32)
     factors = [(*path[:-1], path[-1].replace("kernel", f"lora_{x}")) for x in "ab"]
     if not path[-1].endswith("kernel") or factors[0] not in params:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import narrowbit as nb
 from frozen_support import frozen_paths
 from support import BF16, normal
 
@@ -423,3 +424,19 @@ def test_options_that_cannot_work_are_refused_before_training(
     with pytest.raises(SystemExit, match="2"):
         finetune.main([*arguments(tmp_path / "bf16"), *options.split()])
     assert message in capsys.readouterr().err
+
+
+def test_a_quantized_head_refines_the_columns_of_large_inputs(finetune):
+    tables, head = finetune.pretrained.tables, normal(40, 128, dtype=np.float32)
+    scale = np.where(np.arange(128) % 10 == 3, 30, 1).astype(np.float32)
+    x = normal(8, 128, dtype=np.float32, seed=1) * scale
+
+    @jax.jit
+    def results(head, x):
+        table = tables.quantize_head(head, scale, "fp8_e4m3")
+        plain = nb.quantize(head, "fp8_e4m3").dequantize()
+        return table.inputs(x), table.embedding.dequantize(), table.rows(jnp.arange(40)), plain
+
+    inputs, widened, rows, plain = jax.device_get(results(head, x))
+    np.testing.assert_allclose(inputs @ widened.T, x @ rows.T, atol=1e-3)
+    assert np.linalg.norm(x @ (rows - head).T) < np.linalg.norm(x @ (plain - head).T) / 5
