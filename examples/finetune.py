@@ -194,7 +194,7 @@ def _fill_defaults(args: argparse.Namespace, checkpoint: pretrained.Checkpoint) 
 
 def _runs(bases: list[str] | None, recipes: list[str]) -> list[Run]:
     runs = []
-    for base in bases or [None]:
+    for base in bases or (None,):
         runs.append(Run(base or "bf16", base, None))
         runs += [Run(f"{base}+{x}" if base else x, base, RECIPES[x]) for x in recipes]
     return list({run.name: run for run in runs}.values())

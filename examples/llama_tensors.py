@@ -90,7 +90,9 @@ def _projection(
     name: str, parts: dict[str, int], inputs: Shape, outputs: Shape, has_bias: bool, groups: int = 1
 ) -> dict[str, Source]:
     """A kernel and its bias. `parts` has the outputs of each stored module that they join."""
-    weights = {f"{part}.weight": (rows, math.prod(inputs)) for part, rows in parts.items()}
+    weights: dict[str, Shape] = {
+        f"{part}.weight": (rows, math.prod(inputs)) for part, rows in parts.items()
+    }
     found = {f"{name}_kernel": Source(weights, inputs + outputs, groups, is_transposed=True)}
     if has_bias:
         biases: dict[str, Shape] = {f"{part}.bias": (rows,) for part, rows in parts.items()}

@@ -81,7 +81,8 @@ class Tuner:
         self, variables: Variables, prompt: list[int], count: int, ends: Collection[int] = ()
     ) -> Iterator[int]:
         """Up to `count` likeliest tokens. After the prompt, each call reads a single token."""
-        tokens, cache = jnp.array([prompt], jnp.int32), {}
+        tokens = jnp.array([prompt], jnp.int32)
+        cache: Tree = {}
         for _ in range(count):
             tokens, cache = self._next_token(variables, cache, tokens, len(prompt) + count)
             if tokens.item() in ends:

@@ -32,7 +32,7 @@ def _put(array: np.ndarray, device: Placement) -> jax.Array:
 
     if isinstance(device, jax.sharding.Sharding):
         # Each process reads only its own devices' parts.
-        return jax.make_array_from_callback(array.shape, device, lambda at: own(array[*at, ...]))
+        return jax.make_array_from_callback(array.shape, device, lambda at: own(array[at]))
     return jax.device_put(own(array), device)  # type: ignore[no-any-return]
 
 

@@ -5,6 +5,7 @@ unusual block, so a scheme that may have one is refused here.
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ def _check_modelopt(scheme: Settings) -> None:
             _require("group_size", layer.get("group_size", 16), 16)
 
 
-_CHECKS = {
+_CHECKS: dict[str, Callable[[Settings], None]] = {
     "fp8": _check_fp8,
     "compressed-tensors": _check_compressed_tensors,
     "modelopt": _check_modelopt,

@@ -37,7 +37,7 @@ _NIBBLE_PAIRS = "U8", "I8"
 _EXPONENTS = "F8_E8M0", "U8"
 _FLOATS = "F32", "BF16", "F16", "F64", "F8_E8M0"
 # The formats that each type of codes may have, with the types of their scales.
-_FORMATS = {
+_FORMATS: dict[str, dict[str, tuple[str, ...]]] = {
     "F8_E4M3": {
         "block_128x128": (*_FLOATS, "U8"),
         "row_e4m3": _FLOATS,
