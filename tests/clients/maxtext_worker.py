@@ -1,6 +1,7 @@
 """Runs MaxText's trainer, in a process that `test_maxtext.py` starts."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
@@ -64,11 +65,11 @@ def _batches_of_text():
     return next_batch
 
 
-def train(settings, native_recipe=None):
+def train(settings, native_recipe=None, has_mesh_resource=False):
     """Each step's loss, and the ops of narrowbit that were traced.
 
     With `native_recipe`, the name of a class, MaxText's dense layers get narrowbit's own
-    `dot_general`.
+    `dot_general`. `has_mesh_resource` sets the one that MaxText sets only on GPUs.
     """
     from unittest import mock
 
@@ -76,7 +77,7 @@ def train(settings, native_recipe=None):
     from maxtext.input_pipeline.synthetic_data_processing import SyntheticDataIterator
     from maxtext.layers import quantizations
     from maxtext.trainers.pre_train import train as trainer
-    from maxtext.utils import train_utils
+    from maxtext.utils import max_utils, train_utils
 
     import narrowbit as nb
     from narrowbit._src.runtime.op import Op
@@ -90,7 +91,9 @@ def train(settings, native_recipe=None):
     configure = (
         (lambda *_, **__: Native()) if native_recipe else quantizations.configure_quantization
     )
+    guard = max_utils.transformer_engine_context if has_mesh_resource else contextlib.nullcontext
     with (
+        guard(),
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(quantizations, "configure_quantization", configure),
         mock.patch.object(

@@ -31,6 +31,8 @@ BOUNDS = {
     "te_nvfp4": FP4_BOUND,
     "te_nvfp4_no_rht": FP4_BOUND,
 }
+# This quantization's runs have the MeshResource of a run on GPUs.
+AS_ON_GPU = "te_mxfp8"
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +56,8 @@ def trainer(folder, devices, model):
     with concurrent.futures.ProcessPoolExecutor(1, context, *start) as process:
         unquantized, _ = process.submit(maxtext_worker.train, model).result()
 
-        def train(settings, bound, native_recipe=None):
-            run = process.submit(maxtext_worker.train, f"{model} {settings}", native_recipe)
+        def train(settings, bound, **options):
+            run = process.submit(maxtext_worker.train, f"{model} {settings}", **options)
             losses, ops = run.result()
             assert_follows(losses, unquantized, bound)
             return ops
@@ -87,16 +89,17 @@ def assert_follows(losses, unquantized, bound):
 @pytest.mark.parametrize("quantization", BOUNDS)
 def test_a_dense_model(train_dense, quantization, shard_mode):
     settings = f"quantization={quantization} shard_mode={shard_mode} attention=cudnn_flash_te"
-    ops = train_dense(settings, BOUNDS[quantization])
+    ops = train_dense(settings, BOUNDS[quantization], has_mesh_resource=quantization == AS_ON_GPU)
     assert {"Forward", "Backward"} <= ops
     assert ("Quantize" in ops) == (quantization != "te_no_quant")
 
 
 def test_native_nvfp4_as_its_dot_general(train_dense):
-    assert "Quantize" in train_dense("", FP4_BOUND, "NVFP4BlockScaling")
+    assert "Quantize" in train_dense("", FP4_BOUND, native_recipe="NVFP4BlockScaling")
 
 
 @pytest.mark.parametrize("quantization", ["te_no_quant", "te_mxfp8"])
 def test_deepseek(train_deepseek, quantization):
     settings = f"quantization={quantization} te_gmm_quantization={quantization} te_moe_block=true"
-    assert "RaggedMatmul" in train_deepseek(settings, FP8_BOUND)
+    ops = train_deepseek(settings, FP8_BOUND, has_mesh_resource=quantization == AS_ON_GPU)
+    assert "RaggedMatmul" in ops
