@@ -84,7 +84,7 @@ class Reader(Mapping[str, Tensor]):
         """One tensor; or several, joined along their outputs into one, with no value changed.
 
         Args:
-            names: The tensors, such as a layer's gate and up projections, or their biases.
+            *names: The tensors, such as a layer's gate and up projections, or their biases.
             groups: Cuts each tensor's outputs into this many runs, and joins the first run of each,
                 then the second, and so on. For `Attention`, it is the number of key heads.
             dtype: Gives an array of this type, also for quantized weights.
