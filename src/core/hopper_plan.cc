@@ -137,6 +137,8 @@ bool beats_cublaslt(const ScaledView& lhs, const ScaledView& rhs) {
   if (layout.folds && scaling == Scaling::kBlock1x128) return fill >= 0.8;
   // Its result would take a pass of its own.
   if (out.columns % 8 != 0) return fill >= 0.85;
+  // cuBLASLt applies row scales for next to nothing, where ours pay for the guard.
+  if (layout.keeps_codes) return false;
   const bool has_slow_loop = scaling == Scaling::kBlock1x128 || scaling == Scaling::kRow;
   return (layout.folds || !has_slow_loop) && fill >= 0.93;
 }

@@ -133,6 +133,7 @@ TEST(HopperPlanTest, LeavesResultsThatFillTheGpuUnevenlyToCublaslt) {
   EXPECT_TRUE(is_ours(kMxfp8, 3072));
   EXPECT_FALSE(is_ours(kMxfp8, 512));
   EXPECT_FALSE(is_ours(kNvfp4, 4096));
+  EXPECT_FALSE(is_ours(kRows, 4096));
 }
 
 }  // namespace

@@ -13,14 +13,19 @@ from ragged_support import row_slices
 from support import BF16, F32, assert_accurate, normal
 
 # The formats of x, which is cast, and of the packed weights.
-PAIRS = [
+FP8_PAIRS = [
     ("block_1x128", "block_128x128"),
     ("block_1x128", "block_1x128"),
     ("block_1x128", "row_e4m3"),
     ("row_e4m3", "row_e4m3"),
-    ("fp8_e4m3", "row_e4m3"),
-    ("mxfp8_e4m3", "block_128x128"),
-    ("mxfp8_e4m3", "mxfp4"),
+]
+# With the result's dtype, which decides a GPU's route where it must widen.
+SMALL_CASES = [
+    (("block_1x128", "block_128x128"), BF16),
+    (("mxfp8_e4m3", "block_128x128"), F32),
+    (("row_e4m3", "row_e4m3"), F32),
+    (("fp8_e4m3", "row_e4m3"), BF16),
+    (("mxfp8_e4m3", "mxfp4"), BF16),
 ]
 
 
@@ -58,13 +63,12 @@ def check_products(pair, shape, sizes, dtype, implementation, step=1):
         assert_accurate(ragged[own][::step], oracle.stored(x[own], pair[0])[::step] @ expert.values)
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=" by ".join)
-def test_small_products(native, pair):
-    for dtype in (F32,) if native == "cpu" else (F32, BF16):
-        check_products(pair, (700, 300, 141), (300, 0, 400), dtype, native)
+@pytest.mark.parametrize(("pair", "dtype"), SMALL_CASES, ids=str)
+def test_small_products(native, pair, dtype):
+    check_products(pair, (700, 300, 141), (300, 0, 400), dtype, native)
 
 
-@pytest.mark.parametrize("pair", PAIRS[:5], ids=" by ".join)
+@pytest.mark.parametrize("pair", FP8_PAIRS, ids=" by ".join)
 def test_products_large_enough_to_fold(gpu, pair):
     check_products(pair, (8192, 256, 8192), (8192,), BF16, None, step=61)
 

@@ -64,7 +64,7 @@ def test_a_norms_result_is_cast_as_if_it_were_given(native):
     assert_accurate(*(jax.jit(with_gradients(layer))(dy, x, w) for layer in (fused, apart)))
 
 
-def test_a_block_of_experts_and_the_loss_have_the_gradients_of_unquantized_ones(native):
+def test_a_block_of_experts_and_the_loss_have_the_gradients_of_unquantized_ones():
     x, head, labels = normal(96, 64, dtype=F32), normal(64, 200, dtype=F32) / 8, np.arange(96)
 
     def layer(recipe):
