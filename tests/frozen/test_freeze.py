@@ -161,3 +161,32 @@ def test_a_gradient_of_frozen_weights_is_refused(format):
         gradient = jax.grad(lambda params, apply=apply: apply(params, x).sum(), allow_int=True)
         with pytest.raises(TypeError, match=r"kernel is frozen.*nb\.frozen\.split"):
             jax.eval_shape(gradient, frozen)
+
+
+IDS = np.arange(4)
+OPS = {
+    "dense": lambda x, w: nb.dense(x, w, recipe=None),
+    "ragged_dot": lambda x, w: nb.ragged_dot(
+        x, jax.tree.map(lambda leaf: leaf[None], w), np.array([4]), recipe=None
+    ),
+    "layernorm_dense": lambda x, w: nb.layernorm_dense(x, x[0], x[0], w, recipe=None),
+    "linear_cross_entropy": lambda x, w: nb.linear_cross_entropy(x, w, IDS),
+    "lookup": lambda x, w: x * nb.frozen.lookup(w.T, IDS),
+}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_ops_refuse_a_gradient_of_frozen_weights_too(op):
+    x, w = abstract([(4, 128), (128, 128)])
+
+    def frozen(w):
+        return nb.quantize(w, "block_128x128", axis=0)
+
+    def gradient(prepare):
+        return jax.grad(lambda x, w: OPS[op](x, prepare(w)).sum(), (0, 1), allow_int=True)
+
+    with pytest.raises(TypeError, match=op + r"'s \w+ is frozen.*nb\.frozen\.split"):
+        jax.eval_shape(gradient(lambda w: w), x, jax.eval_shape(frozen, w))
+    # Neither of these asks for the gradient of a scale.
+    jax.eval_shape(gradient(jax.lax.stop_gradient), x, jax.eval_shape(frozen, w))
+    jax.eval_shape(gradient(jax.jit(frozen)), x, w)

@@ -54,13 +54,15 @@ class Frozen:
 def refuse_training(name: str, tensor: ScaledTensor) -> None:
     """Raises if a gradient with respect to the tensor is being taken, now or by a later transform.
 
-    That of its scales would be zero, and weight decay would then shrink them unnoticed.
+    That of its scales would be zero, and weight decay would then shrink them unnoticed. They
+    would also stop being powers of two, which some kernels rely on.
     """
 
     def refuse(*_: Any) -> NoReturn:
         raise TypeError(
             f"narrowbit: {name} is frozen, but its gradient is asked for. Differentiate and "
-            "optimize only the trainable part: see nb.frozen.split."
+            "optimize only the trainable part, from nb.frozen.split. If no optimizer sees this "
+            "tensor, you may pass it through jax.lax.stop_gradient instead."
         )
 
     probe = jax.custom_jvp(lambda *scales: scales)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._src.base import arguments
 from narrowbit._src.base.mesh import spec_of, with_automatic_axes
+from narrowbit._src.cast.frozen import refuse_training
 from narrowbit._src.cast.quantize import ScaledTensor, is_scaled
 from narrowbit._src.formats.spread import Quantized, Spread, grouped
 
@@ -29,7 +30,9 @@ def lookup(
         ids: Integers, of any shape.
         dtype: The result's; by default the table's.
     """
-    if not isinstance(table, ScaledTensor):
+    if isinstance(table, ScaledTensor):
+        refuse_training(f"{_OP}'s table", table)
+    else:
         table = arguments.float_array(_OP, "table", table)
     ids = arguments.any_array(_OP, "ids", ids)
     dtype = arguments.float_dtype(_OP, "dtype", table.dtype if dtype is None else dtype)
