@@ -128,6 +128,20 @@ def test_leaves_that_a_tree_map_has_cast_are_refused():
         jax.eval_shape(cast_and_multiply, abstract({"kernel": (128, 128)}))
 
 
+def test_scales_that_were_cast_are_neither_read_nor_stored(tmp_path):
+    tensor = jax.eval_shape(lambda w: nb.quantize(w, "row_e4m3"), abstract((8, 128)))
+    cast = jax.tree.map(lambda x: np.ones(x.shape, BF16 if x.dtype == F32 else x.dtype), tensor)
+    calls = {
+        "lookup: table": lambda: nb.frozen.lookup(cast, 0),
+        "to_arrays: head": lambda: nb.frozen.to_arrays({"head": cast}),
+        "unpack: the tensor": cast.unpack,
+        "save: up.weight": lambda: nb.checkpoints.save(tmp_path, {"up.weight": cast}, {}),
+    }
+    for subject, call in calls.items():
+        with pytest.raises(ValueError, match=subject + " is .* its leaves were cast or cut"):
+            call()
+
+
 def test_only_the_trainable_part_reaches_the_optimizer():
     layer, x = nb.linen.Dense(32, norm="rmsnorm"), normal(4, 32, dtype=F32)
     params = nb.freeze(jax.jit(layer.init)(jax.random.key(0), x), "mxfp8_e4m3", min_features=16)

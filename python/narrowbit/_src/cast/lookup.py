@@ -31,6 +31,7 @@ def lookup(
         dtype: The result's; by default the table's.
     """
     if isinstance(table, ScaledTensor):
+        table._check_leaves(_OP, "table")
         refuse_training(f"{_OP}'s table", table)
     else:
         table = arguments.float_array(_OP, "table", table)

@@ -193,6 +193,7 @@ class ScaledTensor:
             Tiles span all other axes flattened, so their scales have two dimensions at most.
             Where blocks run along several axes, those are flattened in the scales.
         """
+        self._check_leaves("unpack", "the tensor")
         if len(self._axes.contracting) > 1:
             codes, scales, tensor_scale = self._with_one_block_axis().unpack()
             return codes.reshape(self.shape), scales, tensor_scale

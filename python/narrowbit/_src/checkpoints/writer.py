@@ -121,6 +121,7 @@ def _stored_parts(name: str, tensor: Any, contents: _Contents) -> dict[str, np.n
 
 
 def _check_weight(name: str, weight: ScaledTensor, contents: _Contents) -> None:
+    weight._check_leaves("save", name)
     if weight.format not in _SCALES or weight.hadamard or len(weight.shape) != 2:
         raise ValueError(
             f"save: {name} is {weight}; pass one matrix in {' or '.join(map(repr, _SCALES))}, "

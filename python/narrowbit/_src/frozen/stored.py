@@ -90,13 +90,14 @@ def to_arrays(tree: Any) -> Any:
     Unlike a tensor's leaves, this form is the same on every mesh, and later releases read it.
     """
 
-    def stored(node: Any) -> Any:
+    def stored(keys: Any, node: Any) -> Any:
         if not is_scaled(node):
             return node
+        node._check_leaves("to_arrays", path_text(leaf_path(keys)) or "the tensor")
         description = _Description(node._packed.layout, node.dtype, node._lanes, node._axes)
         return {description.key: _arrays(description, node)}
 
-    return jax.tree.map(stored, tree, is_leaf=is_scaled)
+    return jax.tree.map_with_path(stored, tree, is_leaf=is_scaled)
 
 
 @functools.partial(jax.jit, static_argnums=0)
