@@ -38,6 +38,13 @@ def test_the_table_and_the_ids_may_be_split(kind, format):
         assert_rows(*jax.jit(both, static_argnums=2)(table, ids, format))
 
 
+def test_a_large_unsigned_id_does_not_count_from_the_end():
+    rows, values = jax.jit(both, static_argnums=2)(TABLE, IDS.astype(np.uint32), "fp8_e5m2")
+    expected = np.asarray(values)[IDS % len(TABLE)]
+    expected[0, 3] = expected[1, 2:] = np.nan
+    np.testing.assert_array_equal(rows, expected)
+
+
 def test_an_array_serves_too():
     assert_rows(nb.frozen.lookup(TABLE, IDS, BF16).astype(F32), TABLE.astype(BF16).astype(F32))
 

@@ -56,6 +56,8 @@ def _decoded_rows(table: Quantized, ids: jax.Array) -> jax.Array:
     layout, format = table.layout, table.layout.format
     height, width = format.block_or_element
     wanted = ids.ravel().astype(int)
+    if jnp.issubdtype(ids.dtype, jnp.unsignedinteger):
+        wanted = jnp.where(wanted < 0, layout.rows, wanted)  # Too large for a signed integer.
     wanted = jnp.where(wanted < 0, wanted + layout.rows, wanted)
     codes = _as_matrix(table, table.codes)[wanted]
     if format.codes_per_byte == 2:
