@@ -103,6 +103,15 @@ def test_views_of_a_tensor_keep_its_values():
         view[0]
 
 
+def test_a_tensor_unpacks_whatever_the_order_of_its_block_axes():
+    tensor = jax.jit(nb.quantize, static_argnums=1)(normal(6, 40), "mxfp8_e4m3")
+    codes, scales, _ = tensor.unpack()
+
+    of_view = tensor.reshape(6, 4, 10).T.unpack()
+
+    np.testing.assert_equal(of_view, (codes.reshape(6, 4, 10).T, scales.T, None))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -191,12 +191,11 @@ class ScaledTensor:
             The codes, one per uint8; the float32 scale of each block, which may be a whole row or
             tensor; and NVFP4's tensor scale, else None. A value is the product of the three.
             Tiles span all other axes flattened, so their scales have two dimensions at most.
-            Where blocks run along several axes, those are flattened in the scales.
+            Where blocks run along several axes, the scales have one in the place of the first.
         """
         self._check_leaves("unpack", "the tensor")
         if len(self._axes.contracting) > 1:
-            codes, scales, tensor_scale = self._with_one_block_axis().unpack()
-            return codes.reshape(self.shape), scales, tensor_scale
+            return self._unpacked_along_one_axis()
         stored = jax.tree.map(np.asarray, packed(jax.device_get(self._packed)))
         layout, format = stored.layout, stored.layout.format
         codes = self._oriented(
@@ -220,10 +219,19 @@ class ScaledTensor:
         tiles = scales[..., 0, :, :]
         return codes, tiles if self._axes.contracting[0] else tiles.mT, stored.tensor_scale
 
-    def _with_one_block_axis(self) -> "ScaledTensor":
-        axes, first = self._axes, self._axes.contracting[0]
-        before, after = axes.shape[:first], axes.shape[first + len(axes.contracting) :]
-        return self.reshape(*self._lanes, *before, axes.size(axes.contracting), *after)
+    def _unpacked_along_one_axis(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """`unpack`, for blocks that run along several axes."""
+        axes, lanes = self._axes, self._lanes
+        count = sum(axis < axes.contracting[0] for axis in axes.free)
+        before, after = axes.free[:count], axes.free[count:]
+        shape = *axes.extents(before), axes.size(axes.contracting), *axes.extents(after)
+        codes, scales, tensor_scale = dataclasses.replace(
+            self, _axes=Axes(shape, (count,))
+        ).unpack()
+        order = before + axes.contracting + after
+        codes = codes.reshape(lanes + axes.extents(order))
+        places = [len(lanes) + axis for axis in order]
+        return np.moveaxis(codes, range(len(lanes), self.ndim), places), scales, tensor_scale
 
     def _oriented(self, matrices: AnyArray) -> AnyArray:
         """From [..., 1, rows, columns] to the original's axes."""
