@@ -66,6 +66,23 @@ def test_names_and_shapes_show_the_kernels(stack):
     }
 
 
+@pytest.mark.parametrize(
+    "matmul",
+    [
+        lambda x, w: jnp.einsum("thf,fhd->td", x, w),
+        lambda x, w: x.reshape(4, -1) @ w.swapaxes(0, 1).reshape(128, -1),
+    ],
+    ids=["einsum", "reshaped"],
+)
+def test_blocks_follow_the_order_in_which_a_matmul_reads_the_inputs(matmul):
+    x, params = jnp.ones((4, 2, 64), BF16), abstract((64, 2, 128))
+    frozen = jax.eval_shape(lambda w: nb.freeze(w, "nvfp4", apply=lambda w: matmul(x, w)), params)
+
+    listed = nb.list_matmuls(nb.quantize_fn(lambda w, x: matmul(x, w), None), frozen, x)
+
+    assert [own.frozen for own in listed.matmuls] == ["nvfp4"]
+
+
 def test_skip_takes_paths_with_or_without_the_collection():
     shapes = {"params": {name: {"kernel": (128, 128)} for name in ("body", "head", "neck")}}
     assert list(readings(shapes, skip=("head", "params/neck"))) == ["params/body/kernel"]

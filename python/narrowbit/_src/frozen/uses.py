@@ -26,15 +26,15 @@ class _View(NamedTuple):
     """A value that holds a parameter's elements, or those of one of its layers."""
 
     parameter: int
-    axes: tuple[frozenset[int], ...]
-    """For each axis, the parameter's axes that it runs along."""
+    axes: tuple[tuple[int, ...], ...]
+    """For each axis, the parameter's axes that it runs along, the slowest first."""
     indexed: frozenset[int] = frozenset()
 
     def without_first_axis(self) -> "_View":
-        return _View(self.parameter, self.axes[1:], self.indexed | self.axes[0])
+        return _View(self.parameter, self.axes[1:], self.indexed.union(self.axes[0]))
 
-    def along(self, axes: Sequence[int]) -> frozenset[int]:
-        return frozenset().union(*(self.axes[axis] for axis in axes))
+    def along(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(own for axis in axes for own in self.axes[axis]))
 
 
 _Views = list[_View | None]
@@ -44,8 +44,7 @@ def uses_in(function: Callable[..., Any], arrays: Sequence[Any]) -> list[set[Use
     """For each array, what `function(*arrays)` does with it."""
     search = _Search(collections.defaultdict(set))
     views: _Views = [
-        _View(index, tuple(frozenset([axis]) for axis in range(x.ndim)))
-        for index, x in enumerate(arrays)
+        _View(index, tuple((axis,) for axis in range(x.ndim))) for index, x in enumerate(arrays)
     ]
     search.through_body(jax.make_jaxpr(function)(*arrays), views)
     return [search.uses[index] for index in range(len(arrays))]
@@ -124,12 +123,13 @@ def _is_ours(eqn: core.JaxprEqn) -> bool:
 def _of_matmul(dot: dots.Dot, w: Any) -> tuple[frozenset[int], tuple[int, ...]]:
     axes = dot.axes[1]
     stack = axes.batch if dot.groups is None else (0,)
-    experts, contracting = w.along(stack), w.along(axes.contracting)
+    experts, contracting = frozenset(w.along(stack)), w.along(axes.contracting)
     outputs = w.along([axis for axis in axes.free if axis not in stack])
     # Each of the parameter's axes must play one part.
-    if dot.refusal() or contracting & outputs or (w.indexed | experts) & (contracting | outputs):
+    parts = *(w.indexed | experts), *contracting, *outputs
+    if dot.refusal() or len(set(parts)) < len(parts):
         return frozenset(), ()
-    return experts, tuple(sorted(contracting))
+    return experts, contracting
 
 
 def _viewed(eqn: core.JaxprEqn, view: _View) -> _View | None:
@@ -143,7 +143,7 @@ def _viewed(eqn: core.JaxprEqn, view: _View) -> _View | None:
     if name in frozen.SLICING and new[1:] == old[1:]:
         # One entry is a layer or an expert. A longer run must still be indexed or scanned.
         entry = view.without_first_axis()
-        return entry._replace(axes=(frozenset(), *entry.axes) if new[0] == 1 else view.axes)
+        return entry._replace(axes=((), *entry.axes) if new[0] == 1 else view.axes)
     if not frozen.is_reshape(eqn):
         return None
 
