@@ -103,6 +103,12 @@ def test_each_layer_of_a_boxed_stack_is_a_tensor_of_its_own():
     assert nb.freeze(frozen, "fp8_e4m3", min_features=16)["kernel"] is frozen["kernel"]
 
 
+def test_a_numpy_kernel_in_float64_is_frozen_as_jax_would_read_it():
+    frozen = nb.freeze({"kernel": np.full((16, 16), 7.0)}, "fp8_e4m3", min_features=16)["kernel"]
+    assert frozen.dtype == F32
+    np.testing.assert_array_equal(frozen.unpack()[1], [[7 / 448]])
+
+
 def test_views_of_a_tensor_keep_its_values():
     @jax.jit
     def views(x):

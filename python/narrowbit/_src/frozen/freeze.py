@@ -71,7 +71,8 @@ def freeze(
         x, reading = _unboxed(node), readings.get(path)
         if reading is None or is_scaled(x) or is_skipped(path) or names.stays_wide(path, shapes):
             return node
-        if x.dtype not in DTYPES or reading.narrowest(x.shape) < max(min_features, 1):
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)  # JAX may narrow NumPy's float64.
+        if dtype not in DTYPES or reading.narrowest(x.shape) < max(min_features, 1):
             return node
         return _quantized(x, format, reading)
 
