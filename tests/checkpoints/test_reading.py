@@ -163,6 +163,8 @@ def without(tensors, ending):
         (without(NVFP4[0], "_scale"), MODELOPT, "up.weight is of type U8, or lacks its other"),
         (without(PACKED[0], "_global_scale"), None, "lacks its scale up.weight_global_scale"),
         (without(LAYOUTS["gpt-oss"][0][0], "_scales"), MXFP4, "up.weight_blocks holds U8 codes"),
+        (without(LAYOUTS["gpt-oss"][0][0], "_blocks"), MXFP4, "but up.weight_blocks is missing"),
+        (without(stored.deepseek_fp4(W, SHAPE)[0], ""), FP8, "up.scale is a scale, but up.weight"),
         (BLOCK[0] | {W: BLOCK[1]}, FP8, "is a scale, but up.weight is of type F32"),
         (BLOCK[0] | {W: np.ones((8, 8), E4M3)}, FP8, r"scale_inv is F32 \(2, 2\), which fits no"),
         (BLOCK[0] | {f"{W}_scale_inv": np.full((2, 2), np.nan)}, FP8, "scale_inv holds nan"),

@@ -176,6 +176,13 @@ def _refuse_loose_part(tensor: Stored, tensors: Mapping[str, Stored]) -> None:
                 f"{tensor} is a scale, but {owner} is {found}, or lacks its other scale; use a "
                 "complete checkpoint of FP8 or FP4 codes"
             )
+    for naming in _NAMINGS:
+        # Alone, an ending such as ".scale" also names the gain of a norm.
+        if is_matrix and name.endswith(naming.scales) and tensor.type_name in _EXPONENTS:
+            raise CheckpointError(
+                f"{tensor} is a scale, but {name.removesuffix(naming.scales) + naming.codes} is "
+                "missing, or holds no codes; use a complete checkpoint of FP8 or FP4 codes"
+            )
     is_packed = name.endswith(("weight", "_packed", "blocks")) and tensor.type_name in _NIBBLE_PAIRS
     if is_matrix and (is_packed or tensor.type_name in ("F8_E4M3", "F8_E5M2")):
         raise CheckpointError(
