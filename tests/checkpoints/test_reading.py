@@ -131,6 +131,12 @@ def test_each_tensor_goes_to_its_devices(tmp_path, shape, spec, kind):
     np.testing.assert_array_equal(values_of(loaded[W]), values)
 
 
+def test_a_partition_spec_serves_even_if_it_cannot_split_the_scales(tmp_path):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:4], "x")):
+        loaded = nb.checkpoints.load(write(tmp_path, BLOCK[0]), device=jax.P("x"))
+        np.testing.assert_array_equal(values_of(loaded[W]), BLOCK[1])
+
+
 @pytest.mark.parametrize(("terminal", "progress"), [(True, True), (True, False), (False, True)])
 def test_only_a_terminal_shows_progress(tmp_path, capsys, monkeypatch, terminal, progress):
     monkeypatch.setattr("rich.console.Console.is_terminal", terminal)

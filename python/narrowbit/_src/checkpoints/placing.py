@@ -17,6 +17,8 @@ Placement = Any
 def placed(tensor: np.ndarray | Coded, device: Placement) -> jax.Array | ScaledTensor:
     """Waits for the result, so that no more than one tensor is ever on its way."""
     result: jax.Array | ScaledTensor
+    if isinstance(device, jax.P) and not (mesh := jax.sharding.get_mesh()).empty:
+        device = jax.NamedSharding(mesh, device)
     if isinstance(tensor, Coded):
         parts = (x if x is None else _beside_codes(x, device) for x in tensor[2:])
         result = _packed(_put(tensor.codes, device), *parts, format=tensor.format)
