@@ -93,6 +93,11 @@ def test_an_interruption_at_any_move_leaves_the_old_checkpoint(tmp_path, monkeyp
             lambda: {f"{x}.weight": quantize(X, x) for x in ("row_e4m3", "block_128x128")},
             "use one format",
         ),
+        (
+            lambda: {"x.weight": quantize(X, "row_e4m3"), "y.weight": X.astype(jnp.float8_e4m3fn)},
+            r"would not load: .* y\.weight holds F8_E4M3 codes, but its scale is missing",
+        ),
+        (lambda: {"__metadata__": X}, "would not load: .*__metadata__"),
         (lambda: {"layer": {"kernel": X}}, "layer is a dict; pass a flat mapping"),
         (lambda: {"x": np.ones(2, jnp.int4)}, "x is of type int4"),
     ],

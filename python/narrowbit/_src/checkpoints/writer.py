@@ -17,6 +17,7 @@ from narrowbit._src.base import arguments
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.checkpoints import files, staging
 from narrowbit._src.checkpoints.progress import tracked
+from narrowbit._src.checkpoints.reader import Reader
 from narrowbit._src.formats.packed import TILE, ceil_div
 
 Settings = dict[str, Any]
@@ -75,6 +76,10 @@ def save(
         for path in paths:
             # The library makes files that only their owner can read.
             shutil.copymode(staged / files.CONFIG, path)
+        try:
+            Reader(staged)  # Finds arrays that would pass for codes or scales.
+        except files.CheckpointError as error:
+            raise ValueError(f"save: these tensors would not load: {error}") from error
 
 
 def _without_scheme(config: Mapping[str, Any]) -> Settings:
