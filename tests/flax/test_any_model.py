@@ -350,6 +350,21 @@ def test_bare_matmuls_are_in_the_numerics_report():
     assert 0.01 < report.layers["mix/w"]["x"].error < 0.05
 
 
+def test_the_numerics_report_measures_the_float32_parameter_that_is_cast():
+    class Mix(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            # Only after a rounding to bfloat16 would FP8 hold these exactly.
+            w = self.param("w", lambda _: 1 + jnp.eye(32) / 1024)
+            return x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)
+
+    model = nb.linen.quantize_model(Mix(), nb.MXFP8BlockScaling(), **NARROW)
+    variables = jax.jit(model.init)(jax.random.key(0), X)
+    report = nb.linen.report_numerics(lambda m, v: m.apply(v, X).sum(), model, variables)
+    [damages] = report.layers.values()
+    assert damages["w"].error == pytest.approx(32**-0.5 / 1024, rel=0.01)
+
+
 TOKENS = normal(2, 8, 32, dtype=F32)
 # The first two queries see no key.
 MASK = np.tri(8, k=-2, dtype=bool)[None, None]

@@ -164,6 +164,8 @@ class Dot(NamedTuple):
         numbers = (x_axes.contracting, w_axes.contracting), (x_axes.batch, w_axes.batch)
         types = self.eqn.params["precision"], self._dtype
         sharding = self._out_sharding(order)
+        # A tap takes no gradient of w, and must see what the casts read.
+        w = w if self.unrounded_w is None else self.unrounded_w
         y = tap(dot_general, x, w, numbers, *types, out_sharding=sharding, **arguments)
         return y.transpose(order)
 
