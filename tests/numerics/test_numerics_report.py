@@ -52,12 +52,12 @@ def nearest(x, format):
     return damage(x, stored, clipped)
 
 
-def dense_report(recipe, state=None, dy=DY):
+def dense_report(recipe, state=None, x=X, dy=DY):
     model = nb.linen.quantize_model(nn.Dense(48, use_bias=False), recipe)
     variables = {"params": {"kernel": W}, STATE: {"QuantizedDotGeneral_0": {"state": state}}}
 
     def loss(model, variables):
-        return (model.apply(variables, X, rngs={"sr_rng": raw_key(0)}) * dy).sum()
+        return (model.apply(variables, x, rngs={"sr_rng": raw_key(0)}) * dy).sum()
 
     return nb.linen.report_numerics(loss, model, variables)
 
@@ -73,17 +73,19 @@ def test_each_operand_is_measured_along_its_contraction(name):
 
 def test_delayed_scaling_is_measured_at_the_scale_that_its_check_leaves():
     recipe = nb.DelayedScaling(margin=1, amax_history_len=4)
-    ceiling = np.abs(X).max() * F32.type(0.995)  # X is so spiky that only a close guess holds.
+    # X is so spiky that only its own scale would hold.
+    x = normal(*X.shape, dtype=F32)
+    ceiling = np.abs(x).max() * F32.type(0.98)
 
-    report = dense_report(recipe, primed_state(recipe, [ceiling / 2], [0], [1e-3]))
+    report = dense_report(recipe, primed_state(recipe, [ceiling / 2], [0], [1e-3]), x)
 
-    stored = oracle.stored(np.append(X.clip(-ceiling, ceiling), ceiling)[None], "fp8_e4m3")
+    stored = oracle.stored(np.append(x.clip(-ceiling, ceiling), ceiling)[None], "fp8_e4m3")
     assert figures(report)["."] == {
-        "x": damage(X, stored[0, :-1].reshape(X.shape), np.sum(np.abs(X) > ceiling)),
+        "x": damage(x, stored[0, :-1].reshape(x.shape), np.sum(np.abs(x) > ceiling)),
         "w": nearest(W, "fp8_e4m3"),
         "dy": nearest(DY, "fp8_e5m2"),
     }
-    assert [x.recast for x in report.layers["."].values()] == [0, 1, 1]
+    assert [own.recast for own in report.layers["."].values()] == [0, 1, 1]
     _, names, row, note = str(report).splitlines()
     assert (names.split()[4::4], row.split()[4::4]) == (["recast"] * 3, ["0.00%", *["100.00%"] * 2])
     assert "the state does not reach the next step" in note
