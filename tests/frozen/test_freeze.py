@@ -217,22 +217,27 @@ OPS = {
     ),
     "layernorm_dense": lambda x, w: nb.layernorm_dense(x, x[0], x[0], w, recipe=None),
     "linear_cross_entropy": lambda x, w: nb.linear_cross_entropy(x, w, IDS),
-    "lookup": lambda x, w: x * nb.frozen.lookup(w.T, IDS),
 }
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_the_ops_refuse_a_gradient_of_frozen_weights_too(op):
-    x, w = abstract([(4, 128), (128, 128)])
+def test_no_gradient_flows_into_an_ops_frozen_kernel(op):
+    x, w = normal(4, 128, dtype=F32), nb.quantize(normal(128, 128), "block_128x128", axis=0)
+    gradient = jax.grad(lambda x, w: OPS[op](x, w).sum(), (0, 1), allow_int=True)
 
-    def frozen(w):
-        return nb.quantize(w, "block_128x128", axis=0)
+    dx, dw = jax.jit(gradient)(x, w)
+
+    assert np.any(dx)
+    [of_scales] = (leaf for leaf in jax.tree.leaves(dw) if leaf.dtype == F32)
+    assert not np.any(of_scales)
+
+
+def test_a_lookup_refuses_a_gradient_of_its_frozen_table():
+    table = jax.eval_shape(lambda w: nb.quantize(w, "block_128x128"), *abstract([(128, 128)]))
 
     def gradient(prepare):
-        return jax.grad(lambda x, w: OPS[op](x, prepare(w)).sum(), (0, 1), allow_int=True)
+        return jax.grad(lambda table: nb.frozen.lookup(prepare(table), IDS).sum(), allow_int=True)
 
-    with pytest.raises(TypeError, match=op + r"'s \w+ is frozen.*nb\.frozen\.split"):
-        jax.eval_shape(gradient(lambda w: w), x, jax.eval_shape(frozen, w))
-    # Neither of these asks for the gradient of a scale.
-    jax.eval_shape(gradient(jax.lax.stop_gradient), x, jax.eval_shape(frozen, w))
-    jax.eval_shape(gradient(jax.jit(frozen)), x, w)
+    with pytest.raises(TypeError, match=r"lookup's table is frozen.*nb\.frozen\.split"):
+        jax.eval_shape(gradient(lambda table: table), table)
+    jax.eval_shape(gradient(jax.lax.stop_gradient), table)

@@ -54,8 +54,7 @@ class Frozen:
 def refuse_training(name: str, tensor: ScaledTensor) -> None:
     """Raises if a gradient with respect to the tensor is being taken, now or by a later transform.
 
-    That of its scales would be zero, and weight decay would then shrink them unnoticed. They
-    would also stop being powers of two, which some kernels rely on.
+    That of its scales would be zero, and weight decay would then shrink them unnoticed.
     """
 
     def refuse(*_: Any) -> NoReturn:

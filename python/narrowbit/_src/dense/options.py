@@ -15,7 +15,6 @@ from narrowbit._src.base import arguments
 from narrowbit._src.base.mesh import unchecked_axes
 from narrowbit._src.cast.caster import Caster
 from narrowbit._src.cast.copies import RandomBits
-from narrowbit._src.cast.frozen import Frozen, refuse_training
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.dense.product import MatmulSettings, OperandInfo, Product
 from narrowbit._src.dense.vjp import RESULT_NAME, Weights
@@ -105,8 +104,6 @@ class Options:
 
     def weights(self, w: Any, bias: jax.Array | None, groups: Groups | None = None) -> Weights:
         """`w` and `bias`, with the call's checked state and its random bits."""
-        if isinstance(tensor := w.tensor if isinstance(w, Frozen) else w, ScaledTensor):
-            refuse_training(f"{self.op}'s kernel", tensor)
         state = checked_state(self.op, self.recipe, self.state, groups.count if groups else None)
         return Weights(w, bias, state, self.random_bits())
 
