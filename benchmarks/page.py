@@ -41,6 +41,7 @@ REGIONS = {
     "startup": Region(tables.by_recipe, ["startup"]),
     "dense": Region(tables.by_recipe, [*_DENSE, "residuals", "dense-shapes"]),
     "dense-sweep": Region(tables.dense_sweep, ["dense-sweep"]),
+    "decode-dense": Region(tables.by_rows, ["decode-dense"]),
     "moe-layer": Region(tables.by_recipe, [*_SMALL_EXPERTS, "moe-layer-coarse"]),
     "experts": Region(tables.by_recipe, [*_EXPERTS, "moe-shapes"]),
     "moe-steps": Region(tables.against_peers, ["moe-steps"]),

@@ -108,6 +108,16 @@ def by_recipe(records: Sequence[Record]) -> str:
     return _table(rows)
 
 
+def by_rows(records: Sequence[Record]) -> str:
+    """A column for each count of rows, which also ends each variant's name."""
+    rows: dict[str, dict[str, str]] = {}
+    for record in sorted(records, key=lambda r: r.shape[0]):
+        variant = record.variant.rpartition(", ")[0]
+        for name, time in ((record.peer, record.peer_value), (variant, record.ours_value)):
+            rows.setdefault(name, {"Rows": name})[str(record.shape[0])] = f"{time:.3f}"
+    return _table(list(rows.values()))
+
+
 def _shares(records: Sequence[Record], title: str, place: Callable[[str], Sequence[str]]) -> str:
     """Percentages, each in the row and the column that `place` finds for its variant."""
     rows: dict[str, dict[str, str]] = {}

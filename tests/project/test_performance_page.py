@@ -75,6 +75,13 @@ def test_a_region_waits_for_all_its_workloads_and_the_prose_stays(refresh, recor
     assert regions.split(after) == regions.split(before)
 
 
+def test_few_rows_get_a_column_each(refresh, record):
+    times = {16: (0.1, 0.2), 1: (0.05, 0.25)}
+    text = refresh(*(record("decode-dense", f"A, B, {m} rows", [m], *t) for m, t in times.items()))
+    assert "| Rows | 1 | 16 |\n|---|---|---|\n| peer | 0.250 | 0.200 |\n" in text
+    assert "| A, B | 0.050 | 0.100 |\n" in text
+
+
 def test_a_recipe_pays_from_the_size_after_its_last_loss(page, refresh, record, tmp_path):
     ratios = {(64, 32): 1.2, (128, 32): 0.9, (256, 32): 1.1, (256, 16): 1.1}
     sweep = [record("dense-sweep", "A", [m, k, k], 1, ratio) for (m, k), ratio in ratios.items()]
