@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import narrowbit as nb
-import tables
+import vocabulary
 from llama_config import Config
 
 
@@ -19,11 +19,11 @@ class Table(nn.Module):
     config: Config
 
     @nn.compact
-    def __call__(self) -> tables.Table:
+    def __call__(self) -> vocabulary.Table:
         if self.has_variable("params", "embedding"):
-            return tables.Table(**self.variables["params"])
+            return vocabulary.Table(**self.variables["params"])
         shape = self.config.vocabulary, self.config.width
-        return tables.Table(self.param("embedding", nn.initializers.normal(), shape))
+        return vocabulary.Table(self.param("embedding", nn.initializers.normal(), shape))
 
 
 class Decoder(nn.Module):

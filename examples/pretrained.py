@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 import llama_config
 import llama_tensors
 import narrowbit as nb
-import tables
+import vocabulary
 from llama_config import Config
 from llama_tensors import EMBEDDING, HEAD, Source
 from narrowbit.checkpoints import CheckpointError as CheckpointError
@@ -39,7 +39,7 @@ _IDLE = "inv_freq", "input_scale", "input_global_scale", "activation_scale", "k_
 
 _quantize = jax.jit(nb.quantize, static_argnames="format")
 _thaw = jax.jit(nb.frozen.thaw)
-_rows = jax.jit(tables.Table.rows)
+_rows = jax.jit(vocabulary.Table.rows)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Checkpoint:
                 params[path] = source.arranged(value)
             elif layer == ("embed" if self.config.tied_head else "head"):
                 norm_scale = self._read(self.sources["norm", "scale"], None)
-                params[path], params[layer, "refined"] = tables.quantize_head(
+                params[path], params[layer, "refined"] = vocabulary.quantize_head(
                     value, norm_scale, own
                 )
             else:
@@ -165,7 +165,7 @@ def _merged(params: dict[tuple[str, ...], Any], path: tuple[str, ...]) -> np.nda
     """A parameter's values in float32, with those of its adapter added."""
     if (refined := params.get((*path[:-1], "refined"))) is not None:
         return np.asarray(
-            _rows(tables.Table(params[path], refined), np.arange(params[path].shape[0]))
+            _rows(vocabulary.Table(params[path], refined), np.arange(params[path].shape[0]))
         )
     values = np.asarray(_thaw(params[path]), np.float32)
     factors = [(*path[:-1], path[-1].replace("kernel", f"lora_{x}")) for x in "ab"]

@@ -427,13 +427,13 @@ def test_options_that_cannot_work_are_refused_before_training(
 
 
 def test_a_quantized_head_refines_the_columns_of_large_inputs(finetune):
-    tables, head = finetune.pretrained.tables, normal(40, 128, dtype=np.float32)
+    vocabulary, head = finetune.pretrained.vocabulary, normal(40, 128, dtype=np.float32)
     scale = np.where(np.arange(128) % 10 == 3, 30, 1).astype(np.float32)
     x = normal(8, 128, dtype=np.float32, seed=1) * scale
 
     @jax.jit
     def results(head, x):
-        table = tables.quantize_head(head, scale, "fp8_e4m3")
+        table = vocabulary.quantize_head(head, scale, "fp8_e4m3")
         plain = nb.quantize(head, "fp8_e4m3").dequantize()
         return table.inputs(x), table.embedding.dequantize(), table.rows(jnp.arange(40)), plain
 
