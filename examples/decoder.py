@@ -39,7 +39,7 @@ class Decoder(nn.Module):
     def __call__(self, tokens: jax.Array, cache_length: int | None = None) -> tuple[jax.Array, Any]:
         config = self.config
         embedding = Table(config, name="embed")()
-        head = embedding if config.tied_head else Table(config, name="head")()
+        head = embedding if config.tied_head else Table(config, name="lm_head")()
         x = embedding.rows(tokens).astype(self.dtype)
         for index in range(config.layers):
             x = self.block(index)(x, cache_length=cache_length)
@@ -86,11 +86,11 @@ def skipped_layers(patterns: list[str], blocks: int) -> frozenset[str]:
     skipped: set[str] = set()
     for pattern in patterns:
         found = {paths[1] for paths in layers if any(fnmatchcase(x, pattern) for x in paths)}
-        found |= {table for table in ("embed", "head") if fnmatchcase(table, pattern)}
+        found |= {table for table in ("embed", "lm_head") if fnmatchcase(table, pattern)}
         if not found:
             raise ValueError(
                 f"--skip has {pattern!r}, which matches no layer; the paths run from "
-                f"{layers[0][1]} to {layers[-1][1]}, beside embed and head, and * stands for "
+                f"{layers[0][1]} to {layers[-1][1]}, beside embed and lm_head, and * stands for "
                 "any text"
             )
         skipped |= found

@@ -74,7 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
         nargs="*",
         default=[],
         metavar="PATTERN",
-        help="layers to leave in bf16, such as '*/mlp' or layers_0; for --base, also embed or head",
+        help="layers to leave in bf16, as '*/mlp' or layers_0; for --base, also embed or lm_head",
     )
     parser.add_argument(
         "--numerics", type=Path, metavar="FOLDER", help="write each recipe's numerics report here"
@@ -134,7 +134,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     layers = 2 * checkpoint.config.layers
-    quantized = layers - len(skipped - {"embed", "head"})
+    quantized = layers - len(skipped - {"embed", "lm_head"})
     console.print(
         f"{args.model} on {jax.devices()[0].device_kind}: {quantized} of {layers} "
         f"layers quantized; perplexity of {validation[:, 1:].size:,} tokens"
@@ -149,7 +149,9 @@ def main(arguments: list[str] | None = None) -> None:
     def perform(name: str, base: str | None, recipe: nb.Recipe | None) -> None:
         model = Decoder(checkpoint.config, recipe, skipped, lora_rank=args.lora_rank)
         tuner = Tuner(model, args.learning_rate)
-        variables = tuner.variables(checkpoint.read_params(base, skipped), training[0])
+        variables = tuner.variables(
+            checkpoint.as_base(base, skipped) if base else checkpoint.params, training[0]
+        )
         perplexities[name] = [tuner.perplexity(variables, validation)]
         size = f", {_bytes(variables.frozen) / 2**20:,.1f} MiB of frozen weights" if base else ""
         console.print(f"{name}: perplexity {perplexities[name][0]:.3f}{size}")

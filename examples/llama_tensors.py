@@ -47,7 +47,7 @@ def sources(config: Config, embedding: str = EMBEDDING) -> dict[tuple[str, ...],
         ("norm", "scale"): _plain("model.norm.weight", config.width),
     }
     if not config.tied_head:
-        found["head", "embedding"] = _plain(HEAD, config.vocabulary, config.width)
+        found["lm_head", "embedding"] = _plain(HEAD, config.vocabulary, config.width)
     for index in range(config.layers):
         for part, of_part in (("attention", _attention), ("mlp", _mlp)):
             own = of_part(f"model.layers.{index}", config)

@@ -58,8 +58,13 @@ class Checkpoint:
     def end_tokens(self) -> list[int]:
         return list(np.ravel(self.reader.config.get("eos_token_id", [])))
 
-    def read_params(self, base: str | None = None, skipped: Collection[str] = ()) -> Tree:
-        """The parameters in float32; or with one of `BASES`, the matrices in that format.
+    @property
+    def params(self) -> Tree:
+        """The parameters in float32. They are read anew each time, so none stays on the device."""
+        return self.as_base(None)
+
+    def as_base(self, base: str | None, skipped: Collection[str] = ()) -> Tree:
+        """The parameters with the matrices in one of `BASES`, or with None in float32.
 
         Each is quantized as it is read, so the device never holds the model in a wider format.
         """
@@ -78,7 +83,7 @@ class Checkpoint:
             value = self._read(source, own)
             if own is None or own in ("stored", "bf16"):
                 params[path] = source.arranged(value)
-            elif layer == ("embed" if self.config.tied_head else "head"):
+            elif layer == ("embed" if self.config.tied_head else "lm_head"):
                 norm_scale = self._read(self.sources["norm", "scale"], None)
                 params[path], params[layer, "refined"] = vocabulary.quantize_head(
                     value, norm_scale, own

@@ -183,7 +183,7 @@ def test_the_logits_are_those_of_an_independent_forward_pass(finetune, tmp_path,
     checkpoint = finetune.pretrained.load(str(tmp_path))
     model = finetune.Decoder(checkpoint.config, dtype=jnp.float32)
     with jax.default_matmul_precision("highest"):
-        output = jax.jit(model.apply)({"params": checkpoint.read_params()}, tokens[None])
+        output = jax.jit(model.apply)({"params": checkpoint.params}, tokens[None])
 
     hidden, head = jax.device_get(output)
     logits = hidden[0] @ head.T
@@ -217,7 +217,7 @@ def test_a_stored_head_stays_tied_only_if_it_equals_the_embedding(finetune, tmp_
 
     checkpoint = loaded(finetune, tmp_path, tied, {})
     assert not checkpoint.config.tied_head
-    head = checkpoint.read_params()["head"]["embedding"]
+    head = checkpoint.params["lm_head"]["embedding"]
     np.testing.assert_array_equal(head, stored["lm_head.weight"])
 
 
@@ -230,15 +230,15 @@ def test_a_tied_embedding_may_be_stored_as_the_head(finetune, tmp_path):
     checkpoint = finetune.pretrained.load(str(tmp_path))
 
     assert checkpoint.config.tied_head
-    embedding = checkpoint.read_params()["embed"]["embedding"]
+    embedding = checkpoint.params["embed"]["embedding"]
     np.testing.assert_array_equal(embedding, stored["lm_head.weight"])
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, np.float16])
 def test_narrow_weights_load_with_their_values(finetune, tmp_path, dtype):
     head = weights(SETTINGS)["lm_head.weight"].astype(np.float32).astype(dtype)
-    params = loaded(finetune, tmp_path, {}, {"lm_head.weight": head}).read_params()
-    np.testing.assert_array_equal(params["head"]["embedding"], head.astype(np.float32))
+    params = loaded(finetune, tmp_path, {}, {"lm_head.weight": head}).params
+    np.testing.assert_array_equal(params["lm_head"]["embedding"], head.astype(np.float32))
 
 
 @pytest.mark.parametrize(
@@ -377,7 +377,7 @@ def test_adapters_train_over_a_4_bit_base_and_the_export_loads_frozen(finetune, 
     assert "  <s> a b c d e" in lines
 
     checkpoint = finetune.pretrained.load(f"{tmp_path}/out/nvfp4")
-    params = checkpoint.read_params("stored")
+    params = checkpoint.as_base("stored")
     assert params["layers_0"]["attention"]["qkv_kernel"].format == "row_e4m3"
     tuner = finetune.Tuner(finetune.Decoder(checkpoint.config, lora_rank=1), 0)
     windows = finetune.cut_windows(TEXT, checkpoint.tokenizer, 16, 2)[:2]
@@ -390,7 +390,7 @@ def test_each_parameter_goes_back_to_the_tensors_it_came_from(finetune, tmp_path
     write_checkpoint(tmp_path, settings)
     checkpoint = finetune.pretrained.load(str(tmp_path))
 
-    checkpoint.export(tmp_path / "out", {"params": checkpoint.read_params()}, "bf16")
+    checkpoint.export(tmp_path / "out", {"params": checkpoint.params}, "bf16")
 
     exported = safetensors.load_file(tmp_path / "out" / "model.safetensors")
     np.testing.assert_equal(exported, weights(settings))
@@ -398,14 +398,16 @@ def test_each_parameter_goes_back_to_the_tensors_it_came_from(finetune, tmp_path
 
 def test_a_base_leaves_only_the_skipped_matrices_in_bf16(finetune, tmp_path):
     write_checkpoint(tmp_path)
-    skipped = finetune.skipped_layers(["*/mlp", "head"], 1)
-    params = finetune.pretrained.load(str(tmp_path)).read_params("nvfp4", skipped)
+    skipped = finetune.skipped_layers(["*/mlp", "lm_head"], 1)
+    params = finetune.pretrained.load(str(tmp_path)).as_base("nvfp4", skipped)
     assert frozen_paths(params) == [
         "embed/embedding",
         "layers_0/attention/out_kernel",
         "layers_0/attention/qkv_kernel",
     ]
-    assert params["head"]["embedding"].dtype == params["layers_0"]["mlp"]["up_kernel"].dtype == BF16
+    assert (
+        params["lm_head"]["embedding"].dtype == params["layers_0"]["mlp"]["up_kernel"].dtype == BF16
+    )
 
 
 @pytest.mark.parametrize(
