@@ -45,7 +45,8 @@ CMAKE ?= $(SITE_PACKAGES)/cmake/data/bin/cmake
 # Prerequisites that stand for extras of pyproject.toml.
 extras = $(addprefix $(VENV)/.extra-,$(1))
 
-CUDA_OPTIONS = NARROWBIT_CUDA=$(if $(CUDA_ARCHS),ON,OFF)
+# CMAKE_OPTIONS adds settings of the form NAME=VALUE.
+CUDA_OPTIONS = NARROWBIT_CUDA=$(if $(CUDA_ARCHS),ON,OFF) $(CMAKE_OPTIONS)
 ifneq ($(CUDA_ARCHS),)
   TOOLKIT := $(if $(NVCC),,$(VENV)/.toolkit-links)
   CUDA_ROOT = $(if $(NVCC),$(abspath $(realpath $(NVCC))/../..),$(CUDA_WHEELS))
