@@ -21,8 +21,6 @@ if not Path("/dev/nvidiactl").exists():
     quick += ["--xla_cpu_parallel_codegen_split_count=1", "--xla_cpu_multi_thread_eigen=false"]
     quick += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
     os.environ["XLA_FLAGS"] = " ".join([*quick, os.environ.get("XLA_FLAGS", "")])
-    # Under pytest, each operation's location would otherwise hold a very deep stack.
-    jax.config.update("jax_include_full_tracebacks_in_locations", False)
 # JAX's caches grow to millions of objects, which each full collection would walk.
 gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_num_cpu_devices", 8)
