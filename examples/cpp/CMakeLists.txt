@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(narrowbit_example LANGUAGES CXX)
 
-find_package(narrowbit 0.1 REQUIRED)
+find_package(narrowbit 0.2 REQUIRED)
 
 add_executable(example main.cc cpu.cc)
 target_link_libraries(example PRIVATE narrowbit::cpu)
