@@ -79,9 +79,10 @@ __device__ __forceinline__ void store_tensor_scale(const Cast& cast, int64_t ten
                                        : per_tensor_scale(amax, format.element, cast.margin).stored;
 }
 
-/// The amax of a whole tile, which is measured once, by the whole thread block, for both copies.
+/// The amaxes that both copies share. Each is measured once, by the whole thread block.
 class TileAmax {
  public:
+  /// Of the whole tile.
   template <DType kDType>
   __device__ __forceinline__ float of(const Tile<kDType>& tile) {
     if (!is_known_) amax_ = block_amax(thread_amax<Direction::kRowwise>(tile, false));
@@ -89,8 +90,24 @@ class TileAmax {
     return amax_;
   }
 
+  /// Of the 16x16 block that holds this thread's runs.
+  template <Direction kDirection, DType kDType>
+  __device__ __forceinline__ float of_block(const Tile<kDType>& tile) {
+    __shared__ float amaxes[kRunsPerLine][kRunsPerLine];
+    const uint32_t warp = threadIdx.x / kWarpSize;
+    const uint32_t run = threadIdx.x % kRunsPerLine;
+    if (!are_blocks_known_) {
+      const float amax = lanes_amax<kLineLanes>(thread_amax<Direction::kRowwise>(tile, false));
+      if ((threadIdx.x & kLineLanes) == 0) amaxes[warp][run] = amax;
+      __syncthreads();
+    }
+    are_blocks_known_ = true;
+    return kDirection == Direction::kRowwise ? amaxes[warp][run] : amaxes[run][warp];
+  }
+
  private:
   bool is_known_ = false;
+  bool are_blocks_known_ = false;
   float amax_ = 0.0F;
 };
 
@@ -252,7 +269,8 @@ class Caster {
     } else if constexpr (is_nv(kScaling)) {
       nv_.load();
       if constexpr (kScaling == Scaling::kNv2d) {
-        shared_ = nv_.block(lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, hadamard())));
+        shared_ = nv_.block(hadamard() ? lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, true))
+                                       : tile_amax.of_block<kDirection>(tile));
       }
     }
   }
