@@ -69,12 +69,16 @@ __global__ void __launch_bounds__(kThreads)
   publish_amax(amax, amaxes + tensor);
 }
 
+__device__ __forceinline__ TilePlace place_from_end(const TiledInput& input, GridOrigin origin) {
+  return {input.view.shape, origin.z + gridDim.z - 1 - blockIdx.z,
+          origin.y + gridDim.y - 1 - blockIdx.y, blockIdx.x};
+}
+
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 5))
     hadamard_amax_kernel(const __grid_constant__ TiledInput input, Results results,
                          GridOrigin origin) {
-  const TilePlace place(input.view.shape, origin.z + gridDim.z - 1 - blockIdx.z,
-                        origin.y + gridDim.y - 1 - blockIdx.y, blockIdx.x);
+  const TilePlace place = place_from_end(input, origin);
   const TileSource source(input, place);
   if (source.rows == 0) return;
   const Tile<kDType> tile;
@@ -111,8 +115,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDType, 5))
     row_amax_kernel(const __grid_constant__ TiledInput input, RowAmax rowwise, RowAmax columnwise,
                     GridOrigin origin) {
   const Shape& shape = input.view.shape;
-  const TilePlace place(shape, origin.z + gridDim.z - 1 - blockIdx.z,
-                        origin.y + gridDim.y - 1 - blockIdx.y, blockIdx.x);
+  const TilePlace place = place_from_end(input, origin);
   const TileSource source(input, place);
   if (source.rows == 0) return;
   const Tile<kDType> tile;
