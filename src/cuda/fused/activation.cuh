@@ -21,11 +21,15 @@ NARROWBIT_INLINE constexpr Activation swiglu() {
   return {.function = Nonlinearity::kSilu, .gated = true};
 }
 
+/// Whether all but the function and the gate are left at their defaults.
+NARROWBIT_INLINE constexpr bool is_plain(const Activation& activation) {
+  constexpr Activation kDefault{};
+  return activation.alpha == kDefault.alpha && activation.limit == kDefault.limit &&
+         activation.offset == kDefault.offset;
+}
+
 NARROWBIT_INLINE constexpr bool is_swiglu(const Activation& activation) {
-  constexpr Activation kPlain = swiglu();
-  return activation.function == kPlain.function && activation.gated &&
-         activation.alpha == kPlain.alpha && activation.limit == kPlain.limit &&
-         activation.offset == kPlain.offset;
+  return activation.function == Nonlinearity::kSilu && activation.gated && is_plain(activation);
 }
 
 template <DType kDType>

@@ -92,7 +92,7 @@ Status cast_and_measure(const FusedParams& params, cudaStream_t stream) {
   if (params.source.kind == SourceParams::Kind::kGathered) {
     return params.reads_tiles() ? cast_gathered(params, stream) : Status{};
   }
-  if (is_plain_gate(params)) return cast_swiglu(params, stream);
+  if (is_common_activation(params)) return cast_activation(params, stream);
   if (is_plain_norm(params)) return cast_norm(params, stream);
   const ConstView& matrix = params.casts.input.view;
   return dispatch(matrix.dtype, [&]<DType kDType>() {

@@ -126,10 +126,10 @@ __device__ __forceinline__ void finish_tile(const Bfloat16Tile& tile, const Fuse
 /// Launches the kernel for a bfloat16 `Gathered`, which gives all results but `values`.
 Status cast_gathered(const FusedParams& params, cudaStream_t stream);
 
-/// Whether `cast_swiglu` serves a call.
-bool is_plain_gate(const FusedParams& params);
+/// Whether `cast_activation` serves a call.
+bool is_common_activation(const FusedParams& params);
 
-/// Launches the kernel for SwiGLU and its gradient.
-Status cast_swiglu(const FusedParams& params, cudaStream_t stream);
+/// Launches the kernel for the common activations and their gradients.
+Status cast_activation(const FusedParams& params, cudaStream_t stream);
 
 }  // namespace narrowbit::cuda
