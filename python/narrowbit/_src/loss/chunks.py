@@ -135,8 +135,8 @@ class Loop:
                 values.astype(settings.common_dtype(x, stored)), for_dx.casts | {"rowwise": stored}
             )
         else:
-            kernel = pad_to(kernel[None], *(columns, width)[::order])
-            self.w = self._cast(Role.W, kernel, *(self.classes, features)[::order])
+            copies = self._cast(Role.W, kernel[None], *(self.classes[:classes], features)[::order])
+            self.w = copies.padded(*(columns, width)[::order])
 
     def run(self, wanted: tuple[str, ...], unrolls: bool) -> Named:
         """The `wanted` results of `LinearCrossEntropy`, before any sum over devices."""

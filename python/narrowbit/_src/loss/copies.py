@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from narrowbit._src.cast.caster import Caster, CastRequest
 from narrowbit._src.cast.copies import DIRECTIONS
-from narrowbit._src.formats.packed import TILE, Packed
+from narrowbit._src.formats.packed import TILE, Packed, pad_to
 from narrowbit._src.formats.spread import packed, spread
 from narrowbit._src.formats.table import FORMATS, RUN_LENGTH
 from narrowbit._src.recipes.resolved import Cell
@@ -61,6 +61,14 @@ class Copies(NamedTuple):
         peak: jax.Array | None = self.casts.get("peak")
         return jnp.float32(0) if peak is None else peak[0]
 
+    def padded(self, rows: int, columns: int) -> "Copies":
+        """With zeros added. Padding before the cast would copy the wide values."""
+        shapes = zip(DIRECTIONS, ((rows, columns), (columns, rows)), strict=True)
+        casts = {
+            name: _padded(self.casts[name], *shape) for name, shape in shapes if name in self.casts
+        }
+        return Copies(pad_to(self.values, rows, columns), self.casts | casts)
+
     def chunk(self, index: jax.Array, count: int) -> "Copies":
         """One of `count` equal runs of the rows, which cut no block."""
         if count == 1:
@@ -71,6 +79,13 @@ class Copies(NamedTuple):
             if name in self.casts
         }
         return Copies(self.values.reshape(count, 1, -1, self.values.shape[-1])[index], casts)
+
+
+def _padded(copy: Packed, rows: int, columns: int) -> Packed:
+    layout, scales = dataclasses.replace(copy.layout, rows=rows, columns=columns), copy.scales
+    if scales is not None and layout != copy.layout:
+        scales = layout.pack_scales(copy.layout.unpack_scales(scales))
+    return Packed(layout, pad_to(copy.codes, *layout.codes_shape), scales, copy.tensor_scale)
 
 
 def _run_of(copy: Packed, index: jax.Array, count: int, axis: int) -> Packed:
