@@ -12,6 +12,7 @@ from jax import P
 import narrowbit as nb
 from flax import nnx
 from layer_support import random_params, relative_error
+from narrowbit._src.attention.latents import LatentStep
 from narrowbit._src.layers.cache import Placed, appended
 from support import BF16, F32, normal
 
@@ -21,7 +22,9 @@ ATTENTION = nb.linen.Attention(4, 8, **SETTINGS)
 LAYERS = {
     "Attention": ATTENTION,
     # Wider than the heads that the kernels take.
-    "LatentAttention": nb.linen.LatentAttention(4, 8, kv_rank=264, query_rank=8, rotary_features=4),
+    "LatentAttention": nb.linen.LatentAttention(
+        4, 8, kv_rank=264, query_rank=8, rotary_features=4, softcap=2.0, local_window_size=6
+    ),
 }
 
 
@@ -75,6 +78,28 @@ def test_a_long_cache_in_bfloat16(native, name):
     long, short = after_prompts(decoder(LAYERS[name].clone(dtype=BF16), params, 700), steps=6)
     assert relative_error(long[18:], expected[0, 18:]) < 0.03
     assert relative_error(short, expected[1, :17]) < 0.03
+
+
+def test_a_latent_step_makes_no_array_like_its_cache():
+    layer, x = LAYERS["LatentAttention"].clone(dtype=BF16), X[:, :1]
+    variables = jax.eval_shape(lambda: layer.init(jax.random.key(0), x, cache_length=99))
+    step = functools.partial(layer.apply, cache_length=99, mutable="cache")
+    equations = jax.make_jaxpr(step)(variables, x).eqns
+    large = [eqn for eqn in equations if eqn.outvars[0].aval.size >= 2 * 99 * 264]
+    assert [eqn.primitive.name for eqn in large] == ["scatter"]
+
+
+def test_dropout_in_a_latent_step_keeps_the_mean():
+    query, key, ones = (
+        np.zeros((1, 1, 64, 1), F32),
+        np.ones((1, 100, 1), F32),
+        np.ones((1, 100), int),
+    )
+    tokens = ones[:, :1], ones
+    attend = jax.jit(LatentStep(scale=1, softcap=0, reach=0, dropout_rate=0.2).attend)
+    mixed = np.asarray(attend((query, query), (key, key), tokens, tokens, jax.random.key(0)))
+    assert abs(mixed.mean() - 1) < 0.02
+    assert 0.03 < mixed.std() < 0.07
 
 
 def test_a_document_starts_where_the_positions_fall(native):

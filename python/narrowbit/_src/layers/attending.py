@@ -32,6 +32,12 @@ class Tokens(NamedTuple):
     slots: jax.Array | None = None
     """The tokens' places in the cache, while decoding."""
 
+    def with_lost(self, attended: jax.Array) -> jax.Array:
+        """`attended`, with NaN for the lost tokens."""
+        if self.is_lost is None:
+            return attended
+        return jnp.where(self.is_lost[:, :, None, None], jnp.nan, attended)
+
 
 @dataclasses.dataclass(eq=False)
 class Attending(Projecting, abc.ABC):
@@ -146,12 +152,10 @@ class Attending(Projecting, abc.ABC):
         **options: Any,
     ) -> jax.Array:
         """Attention of the query, key and value in `heads`."""
-        if deterministic is not None:
-            arguments.check_flag(self._title, "deterministic", deterministic)
-        key = scope.dropout_key(deterministic) if self._has_dropout() else None
-        options.setdefault("scale", self.softmax_scale)
+        key = self._dropout_key(scope, deterministic)
         attended: jax.Array = dot_product_attention(
             *heads,
+            scale=self.softmax_scale,
             segment_ids=tokens.segment_ids,
             positions=tokens.positions,
             is_causal=self.is_causal,
@@ -163,9 +167,12 @@ class Attending(Projecting, abc.ABC):
             context_strategy=self.context_strategy,
             **options,
         )
-        if tokens.is_lost is None:
-            return attended
-        return jnp.where(tokens.is_lost[:, :, None, None], jnp.nan, attended)
+        return tokens.with_lost(attended)
+
+    def _dropout_key(self, scope: Scope, deterministic: bool | None) -> jax.Array | None:
+        if deterministic is not None:
+            arguments.check_flag(self._title, "deterministic", deterministic)
+        return scope.dropout_key(deterministic) if self._has_dropout() else None
 
     def _project_back(
         self, scope: Scope, attended: jax.Array, residual: jax.Array | None = None

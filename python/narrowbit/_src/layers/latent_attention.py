@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from narrowbit._src.base.mesh import resharded, spec_of, with_automatic_axes
+from narrowbit._src.attention import arguments
+from narrowbit._src.attention.latents import LatentStep
+from narrowbit._src.base.mesh import resharded, spec_of
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.fused.norm import layernorm
 from narrowbit._src.fused.rotary import rotated
@@ -153,34 +154,26 @@ class LatentAttention(Attending):
         shared: jax.Array,
     ) -> jax.Array:
         """Applies `kv_up_kernel` to the queries and to the result, in place of every latent."""
-        batch, length, heads, features = query.shape
-        scale = features**-0.5 if self.softmax_scale is None else self.softmax_scale
+        step = LatentStep(
+            arguments.scale(self.softmax_scale, query.shape[3]),
+            arguments.softcap(self.softcap),
+            arguments.window(self.local_window_size, is_causal=True)[0],
+            self.dropout_rate,
+        )
         kernel = scope.params["kv_up_kernel"]
         if isinstance(kernel, ScaledTensor):  # One of the two products runs across its blocks.
             kernel = kernel.dequantize()
         kernel = kernel.astype(query.dtype)
         to_keys, to_values = jnp.split(kernel, [self.head_features], axis=2)
         plain, turned = jnp.split(query, [self.head_features], axis=3)
-        query = jnp.concatenate([jnp.einsum("bqhf,rhf->bqhr", plain, to_keys), turned], axis=3)
-        value = latent[:, :, None]
-        key = jnp.concatenate([value, shared], axis=3)
-
-        # All heads read one key, so they pass for further queries of a single head.
-        def per_head(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            return jnp.tile(pair[0], (1, heads)), pair[1]
-
-        tokens = Tokens(per_head(tokens.segment_ids), per_head(tokens.positions), tokens.is_lost)
-        query = lax.collapse(query.swapaxes(1, 2), 1, 3)[:, :, None]
-        # A latent may be wider than the heads that the kernels take.
-        mixed = self._attend(
-            scope, tokens, deterministic, query, key, value, scale=scale, implementation="reference"
+        mixed = step.attend(
+            (jnp.einsum("bqhf,rhf->bqhr", plain, to_keys), turned),
+            (latent, shared[:, :, 0]),
+            tokens.segment_ids,
+            tokens.positions,
+            self._dropout_key(scope, deterministic),
         )
-        mixed = with_automatic_axes(
-            lambda rows: rows.reshape(batch, heads, length, self.kv_rank),
-            mixed,
-            out_sharding=lambda: jax.P(*spec_of(query)[:2]),
-        )
-        return jnp.einsum("bhqr,rhf->bqhf", mixed, to_values)
+        return jnp.einsum("bqhr,rhf->bqhf", tokens.with_lost(mixed), to_values)
 
     def _check(self) -> None:
         needed = "num_heads", "head_features", "kv_rank", "rotary_features"
