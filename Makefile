@@ -44,6 +44,7 @@ CMAKE ?= $(SITE_PACKAGES)/cmake/data/bin/cmake
 
 # Prerequisites that stand for extras of pyproject.toml.
 extras = $(addprefix $(VENV)/.extra-,$(1))
+comma = ,
 
 # CMAKE_OPTIONS adds settings of the form NAME=VALUE.
 CUDA_OPTIONS = NARROWBIT_CUDA=$(if $(CUDA_ARCHS),ON,OFF) $(CMAKE_OPTIONS)
@@ -78,7 +79,7 @@ test: test-cpp test-python
 test-cpp: tools
 	$(CONFIGURE) -B $(BUILD) -DNARROWBIT_TESTS=ON -DNARROWBIT_SANITIZE=$(SANITIZE)
 	$(CMAKE) --build $(BUILD) --parallel $(JOBS)
-	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --verbose --no-tests=error
 	$(CMAKE) --install $(BUILD) --prefix $(abspath $(BUILD))/installed
 	$(CMAKE) -S examples/cpp -B $(BUILD)/example -G Ninja \
 	  -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed $(CUDA_ROOT:%=-DCUDAToolkit_ROOT=%)
@@ -157,10 +158,11 @@ $(VENV)/.created:
 	@touch $@
 
 # pip only puts python/ on the path. `build` compiles, once for both the package and the C++ tests.
+# A target such as .extra-test,lint installs several extras in one run of pip.
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[$*]' \
 	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
-	@touch $@
+	@touch $@ $(call extras,$(subst $(comma), ,$*))
 
 $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt
 $(CLIENTS_VENV)-checkpoints/.installed: tests/clients/checkpoints/requirements.txt

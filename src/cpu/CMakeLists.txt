@@ -1,6 +1,6 @@
 set(attention_sources attention/backward.cc attention/forward.cc attention/pairs.cc
                       attention/product.cc attention/tiles.cc attention/workspace.cc)
-add_library(narrowbit_cpu STATIC amax.cc cast.cc cross_entropy.cc dequantize.cc rotary.cc fused.cc norm.cc
+add_library(narrowbit_cpu STATIC amax.cc cast.cc cross_entropy.cc dequantize.cc fused.cc norm.cc
                                  parallel.cc quantize.cc rotary.cc tile.cc ${attention_sources})
 target_link_libraries(narrowbit_cpu PUBLIC narrowbit_core)
 # Neither flag changes a value. They honour `omp simd`, and let the compiler turn the scalar rules'

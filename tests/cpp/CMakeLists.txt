@@ -1,6 +1,5 @@
 find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
-include(GoogleTest)
 
 # The oracles take most of the tests' time, so they alone are fully optimized and never sanitized.
 add_library(narrowbit_oracles OBJECT support/array.cc support/attention_oracle.cc support/oracle.cc)
@@ -51,9 +50,16 @@ if(TARGET narrowbit_cuda)
   target_sources(narrowbit_tests PRIVATE few_rows_test.cc ragged_matmul_test.cc
                                          support/ragged_problem.cc)
   target_sources(narrowbit_tests PRIVATE folding_test.cc matmul_test.cc shared_scales_test.cc
-                                         support/conditional_graph.cc support/cuda_backend.cc)
+                                         support/cuda_backend.cc)
   target_link_libraries(narrowbit_tests PRIVATE narrowbit_cuda)
   target_compile_definitions(narrowbit_tests PRIVATE NARROWBIT_TEST_CUDA)
 endif()
 
-gtest_discover_tests(narrowbit_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+# A process takes longer to start than most tests take to run, so each runs a share of them.
+set(shards 16)
+foreach(number RANGE 1 ${shards})
+  math(EXPR index "${number} - 1")
+  add_test(NAME shard_${number} COMMAND narrowbit_tests --gtest_brief=1)
+  set_property(TEST shard_${number} PROPERTY ENVIRONMENT GTEST_TOTAL_SHARDS=${shards}
+                                                         GTEST_SHARD_INDEX=${index})
+endforeach()

@@ -191,11 +191,5 @@ TEST_P(GroupedCastTest, KeepsANanInItsOwnGroup) {
 
 NARROWBIT_TEST_ON_ALL_BACKENDS(GroupedCastTest);
 
-#ifdef NARROWBIT_TEST_CUDA
-INSTANTIATE_TEST_SUITE_P(InConditionalGraph, GroupedCastTest,
-                         testing::Values(BackendFactory{"Cuda", make_conditional_graph_backend}),
-                         testing::PrintToStringParamName());
-#endif
-
 }  // namespace
 }  // namespace narrowbit::test

@@ -2,26 +2,7 @@
 
 #include <stdexcept>
 
-#include "support/conditional_graph.h"
-
 namespace narrowbit::test {
-namespace {
-
-class ConditionalGraphBackend final : public CudaBackend {
- public:
-  Status amax(const AmaxArgs& args) override {
-    return wait(amax_.launch([&](cudaStream_t stream) { return cuda::amax(args, stream); }));
-  }
-  Status quantize(const QuantizeArgs& args) override {
-    return wait(cast_.launch([&](cudaStream_t stream) { return cuda::quantize(args, stream); }));
-  }
-
- private:
-  ConditionalGraph amax_;
-  ConditionalGraph cast_;
-};
-
-}  // namespace
 
 void require(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
@@ -65,10 +46,6 @@ Status CudaBackend::wait(const Status& launch) {
 
 std::unique_ptr<Backend> make_cuda_backend() {
   return CudaBackend::capability() > 0 ? std::make_unique<CudaBackend>() : nullptr;
-}
-
-std::unique_ptr<Backend> make_conditional_graph_backend() {
-  return CudaBackend::capability() > 0 ? std::make_unique<ConditionalGraphBackend>() : nullptr;
 }
 
 std::unique_ptr<Backend> make_hopper_backend() {

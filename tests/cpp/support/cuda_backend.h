@@ -18,7 +18,7 @@ struct GpuAttention {
   decltype(&cuda::attention_backward) backward;
 };
 
-class CudaBackend : public Backend {
+class CudaBackend final : public Backend {
  public:
   CudaBackend();
   explicit CudaBackend(const GpuAttention& attention) : attention_(attention) {}
@@ -45,11 +45,10 @@ class CudaBackend : public Backend {
   /// Supplies the workspace, of `args.workspace_bytes`, unless `args` has one.
   Status matmul(MatmulArgs args, decltype(&cuda::matmul) entry_point = cuda::matmul);
 
- protected:
+ private:
   /// The outcome of an op, once its kernels have ended.
   static Status wait(const Status& launch);
 
- private:
   std::shared_ptr<void> allocate(size_t bytes) override;
   void copy(void* to, const void* from, size_t bytes) override;
 
