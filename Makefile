@@ -11,7 +11,7 @@
 #   make lint      checks formatting, lints and types
 #   make format    rewrites the sources in the project's style
 #   make build     only builds and installs the package
-#   make wheel     builds a wheel for every supported GPU into dist/
+#   make wheel     builds a wheel for every supported GPU, which replaces the one in dist/
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -145,6 +145,7 @@ wheel: $(call extras,wheel) tools
 	CMAKE_EXECUTABLE=$(CMAKE) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
 	  $(BIN)/pip wheel --verbose --no-deps --wheel-dir $(BUILD)/untagged . -C build-dir=$(BUILD) \
 	  $(addprefix -C cmake.define.,$(CUDA_OPTIONS) NARROWBIT_TESTS=OFF)
+	rm -f dist/narrowbit-*.whl
 	$(BIN)/auditwheel repair --exclude libcublasLt.so.13 --wheel-dir dist $(BUILD)/untagged/*.whl
 
 # What the C++ code needs, which does not include JAX.
