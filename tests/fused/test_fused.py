@@ -159,6 +159,15 @@ def test_other_mlps_equal_their_parts(native, recipe, activation, dtype, feature
 
 
 @pytest.mark.parametrize("native", ["cuda"], indirect=True)
+@pytest.mark.parametrize("features", [(256,), (2, 256)], ids=["gelu", "geglu"])
+@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+def test_a_gelu_of_whole_tiles_equals_its_parts(native, recipe, features):
+    recipe, activation = RECIPES[recipe], nb.Activation("gelu", gated=len(features) == 2)
+    arguments = mlp_arguments(recipe, (2, 75), 136, features)
+    assert_equals_its_parts(arguments, recipe=recipe, activation=activation, implementation=native)
+
+
+@pytest.mark.parametrize("native", ["cuda"], indirect=True)
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_a_norm_of_whole_tiles_equals_its_parts(native, recipe):
     arguments = mlp_arguments(recipe, (2, 75), 256, (2, 128))
