@@ -43,6 +43,20 @@ def test_micro_batches_share_the_casts_of_stacked_weights(native, name, transfor
     assert_same_bits(*step(*weights))
 
 
+def test_micro_batches_share_the_casts_of_the_kernel_of_a_loss():
+    recipe, x, labels = RECIPES["delayed"], normal(16, WIDTH), jnp.arange(16)
+    weights = normal(WIDTH, WIDTH, dtype=F32), nb.init_state(recipe)
+
+    def loss(kernel, state, x):
+        return nb.linear_cross_entropy(x, kernel, labels, recipe=recipe, state=state)
+
+    def gradient(x):
+        return jax.grad(loss, (0, 1))(*weights, x)
+
+    assert passes_over_weights(gradient, x)
+    assert not passes_over_weights(nb.cast_weights_once(gradient, x), x)
+
+
 def test_a_mutable_array_changes_once_in_each_call():
     def calls(x):
         count = jax.new_ref(0.0)

@@ -78,6 +78,13 @@ def test_it_is_as_accurate_as_the_naive_form(backend, dtypes, reduction, transpo
     assert_as_good_as_naive(backend, *arrays, reduction, transposed, formula)
 
 
+def test_many_chunks_add_up_to_a_bfloat16_gradient_as_well_as_the_naive_form(native):
+    x, kernel, labels = head(2000)
+    exact_dw = exact(x, kernel, labels)[2]
+    peer = jax.jit(jax.grad(lambda w: naive(x, w, labels).sum() / (labels >= 0).sum()))(kernel)
+    assert error(step(native)(x, kernel, labels)[2], exact_dw) < 2 * error(peer, exact_dw)
+
+
 @pytest.mark.parametrize("vocabulary", [1000, 50257, 131072])
 @pytest.mark.parametrize("formula", [{}, EVERY_OPTION], ids=["plain", "options"])
 def test_real_vocabularies(gpu, vocabulary, formula):
@@ -196,8 +203,9 @@ def test_the_gradient_of_the_state_is_the_next_state(reduction):
     assert state["uses"] == 1
 
 
-def test_unrolling_the_chunks_as_a_gpu_does_changes_no_bit(monkeypatch):
-    recipe, arrays = RECIPES["current"], head(700)
+@pytest.mark.parametrize("recipe", [None, RECIPES["current"]], ids=["plain", "current"])
+def test_unrolling_the_chunks_as_a_gpu_does_changes_no_bit(monkeypatch, recipe):
+    arrays = head(700)
     rolled = step("cpu", recipe)(*arrays)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
     assert_same_bits(step("cpu", recipe)(*arrays), rolled)

@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 from narrowbit._src.base import arguments
 from narrowbit._src.base.mesh import (
     gathered,
+    is_partitioned,
+    mesh_of,
     resharded,
     spec_of,
     varying_along,
@@ -23,8 +25,10 @@ from narrowbit._src.cast.frozen import Frozen
 from narrowbit._src.cast.matrices import Axes
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.dense.options import Options, Tensor
-from narrowbit._src.dense.product import DenseProduct, OperandInfo
-from narrowbit._src.loss.chunks import LARGEST_WEIGHT, LossOperands
+from narrowbit._src.dense.product import DenseProduct, MatmulSettings, OperandInfo
+from narrowbit._src.formats.spread import Spread
+from narrowbit._src.formats.table import FORMATS
+from narrowbit._src.loss.chunks import LossOperands, Place, cast_kernel
 from narrowbit._src.loss.op import LinearCrossEntropy
 from narrowbit._src.loss.rows import Formula
 from narrowbit._src.recipes.recipe import Recipe
@@ -33,6 +37,8 @@ from narrowbit._src.recipes.state import State, amaxes_in_use, next_state
 from narrowbit._src.runtime.operands import Named
 
 _FLOAT32 = np.dtype(np.float32)
+# At 1, float16 would flush probabilities below 3e-8.
+_ROUND_WEIGHT = 2.0**10
 
 
 def linear_cross_entropy(
@@ -124,11 +130,11 @@ def cross_entropy(
     loss = _loss_op(options, formula, x, w, transposed)
     if reduction == "none":
         return jnp.multiply(_token_losses(loss, inputs), weights)
-    total = _weighted_sum(loss, inputs, weights)
-    if reduction == "sum":
-        return total
-    is_empty = weights.sum() == 0
-    return total / jnp.where(is_empty, 1, weights.sum()) * jnp.where(is_empty, 0, 1)
+    if reduction == "mean":
+        # Dividing the sum instead would take a pass over the kernel's gradient.
+        is_empty = weights.sum() == 0
+        weights = weights / jnp.where(is_empty, 1, weights.sum()) * jnp.where(is_empty, 0, 1)
+    return _weighted_sum(loss, inputs, weights)
 
 
 def _frozen(op: str, kernel: ScaledTensor, transposed: bool) -> Frozen:
@@ -192,10 +198,11 @@ def _loss_op(
         dtype=x.dtype,
         unquantized_dtype=x.dtype,
     )
-    # Sums in float32 would take a tenth of the time, for digits that a quantized product lacks.
-    is_short = resolve(options.recipe).dy_for_dw.quantizer and x.dtype == jnp.bfloat16
-    share = OperandInfo(bool(transposed), x.dtype if is_short else _FLOAT32)
     is_frozen = isinstance(kernel, Frozen)
+    # Sums in float32 take time, for digits that a quantized product or a bfloat16 gradient lacks.
+    is_quantized = resolve(options.recipe).dy_for_dw.quantizer
+    is_short = x.dtype == jnp.bfloat16 and (is_quantized or is_frozen or kernel.dtype == x.dtype)
+    share = OperandInfo(bool(transposed), x.dtype if is_short else _FLOAT32)
     return LinearCrossEntropy(
         caller=options.op,
         implementation=options.implementation,
@@ -226,13 +233,32 @@ def _run(op: LinearCrossEntropy, inputs: _Inputs, weights: jax.Array) -> Named:
     largest = jnp.where(jnp.isfinite(weights), abs(weights), 0).max(initial=0)
     largest = jnp.where(largest > 0, largest, 1)
     amaxes = None if state is None else amaxes_in_use(recipe, state)
-    operands = LossOperands(x, kernel, labels, weights / largest * LARGEST_WEIGHT, amaxes, random)
+    factor: ArrayLike = 1
+    if _needs_round_weights(op.settings):
+        weights, factor = weights / largest * _ROUND_WEIGHT, largest / _ROUND_WEIGHT
+        largest = jnp.float32(_ROUND_WEIGHT)
+    operands = LossOperands(x, kernel, labels, weights, largest, amaxes, random)
+    if not isinstance(kernel, Spread) and not is_partitioned(mesh_of(operands)):
+        # Outside the op, `cast_weights_once` can see it. On a mesh each shard casts its own part.
+        casts = cast_kernel(op.settings, operands, Place.of_all(operands))
+        operands = operands._replace(kernel_casts=casts)
     specs = {"losses": spec_of(labels), "dx": spec_of(x)}
     specs |= {"dw": spec_of(kernel)} if "dw" in op.wanted else {}
     results: Named = with_automatic_axes(
         op, operands, out_sharding=lambda: {name: specs.get(name) for name in op.results(operands)}
     )
-    return results | {"factor": largest / LARGEST_WEIGHT}
+    return results | {"factor": factor}
+
+
+def _needs_round_weights(settings: MatmulSettings) -> bool:
+    """Whether the largest weight must be `_ROUND_WEIGHT`, at the cost of scaling the gradients.
+
+    Most labels' entries of the logits' gradient are about their weight. Block scales are powers
+    of two, so the codes would round any other weight the same way for all tokens.
+    """
+    recipe = resolve(settings.recipe)
+    quantizers = recipe.dy_for_dx.quantizer, recipe.dy_for_dw.quantizer
+    return settings.dtype == jnp.float16 or any(q and FORMATS[q.format].block for q in quantizers)
 
 
 def _gradients(op: LinearCrossEntropy, inputs: _Inputs, results: Named, factor: Any) -> _Inputs:

@@ -25,15 +25,15 @@ from narrowbit._src.loss.rows import (
 from narrowbit._src.recipes.resolved import Role, resolve
 from narrowbit._src.runtime.operands import Named
 
-# No weight is larger in magnitude. At 1, float16 would flush probabilities below 3e-8.
-LARGEST_WEIGHT = 2.0**10
-
 # Each chunk takes a pass over the kernel's gradient, which this many tokens' matmuls outweigh.
 _LONGEST_CHUNK = 4096
-# The most chunks whose quantized shares of that gradient add up in bfloat16.
+# The most chunks whose shares of that gradient add up in bfloat16.
 _LONGEST_ROUND = 4
 # Matmuls are slow on rows of logits that are not whole cache lines.
 _CLASS_MULTIPLE = 64
+
+# From a total or None, and a chunk's index, to the next total and the chunk's own results.
+_Chunk = Callable[[Any, jax.Array], tuple[Any, Any]]
 
 
 class LossOperands(NamedTuple):
@@ -42,9 +42,13 @@ class LossOperands(NamedTuple):
     """A frozen one is [1, vocabulary, width]."""
     labels: jax.Array
     weights: jax.Array
-    """The factors of the tokens' gradients, at most `LARGEST_WEIGHT`."""
+    """The factors of the tokens' gradients."""
+    largest_weight: jax.Array
+    """In magnitude, among the finite ones of all shards."""
     delayed_amaxes: jax.Array | None
     random: RandomBits | None
+    kernel_casts: Named | None = None
+    """What `cast_kernel` gave, if it has run."""
 
 
 class Place(NamedTuple):
@@ -89,14 +93,52 @@ class Chunking:
         return self.rounds * self.per_round
 
 
-def _unrolled(chunk: Callable[..., Any], index: jax.Array, count: int) -> Any:
-    """Like a `scan` over `count` indices, which would first zero a total and then copy each one."""
-    total, of_chunks = None, []
-    for _ in range(count):
+def _summed(chunk: _Chunk, zeros: Any, index: jax.Array, count: int, unrolled: int) -> Any:
+    """Like a `scan` over `count` indices, whose first few are `unrolled`. These need no `zeros`."""
+    total, of_chunks = None if unrolled else zeros, []
+    for _ in range(unrolled):
         # Without the barrier, XLA may start on the next chunk and hold the logits of both.
         index, (total, own) = lax.optimization_barrier((index + 1, chunk(total, index)))
-        of_chunks.append(own)
-    return total, jax.tree.map(lambda *arrays: jnp.stack(arrays), *of_chunks)
+        of_chunks.append(jax.tree.map(lambda array: array[None], own))
+    if count > unrolled:
+        total, rest = lax.scan(chunk, total, index + jnp.arange(count - unrolled, dtype=jnp.int32))
+        of_chunks.append(rest)
+    return total, jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *of_chunks)
+
+
+def cast_kernel(settings: MatmulSettings, operands: LossOperands, place: Place) -> Named:
+    """The `Copies.casts` of a device's part of a kernel that is not frozen."""
+    kernel: Any = operands.kernel
+    rows, columns = (jnp.arange(extent, dtype=jnp.int32) for extent in kernel.shape)
+    if settings.w.depth_last:
+        rows += place.first_class
+    else:
+        columns += place.first_class
+    return _cast(settings, operands, place, Role.W, kernel[None], (rows, columns)).casts
+
+
+def _cast(
+    settings: MatmulSettings,
+    operands: LossOperands,
+    place: Place,
+    role: Role,
+    matrix: jax.Array,
+    indices: tuple[jax.Array, jax.Array],
+) -> Copies:
+    """Casts x or the kernel, with the tensor scales of all shards."""
+    amaxes, is_x = operands.delayed_amaxes, role == Role.X
+    order = 1 if is_x or settings.w.depth_last else -1
+    rowwise, columnwise = resolve(settings.recipe).cells(role)[::order]
+    is_frozen = not is_x and isinstance(operands.kernel, Spread)
+    request = CastRequest(
+        matrix,
+        None if is_frozen else rowwise,
+        columnwise,
+        delayed_amax=None if amaxes is None else amaxes[role],
+        random=operands.random,
+    )
+    axes = place.token_axes if is_x else place.class_axes
+    return Copies.of(dataclasses.replace(settings.caster, amax_axes=axes), request, *indices)
 
 
 class Loop:
@@ -127,22 +169,31 @@ class Loop:
             formula, padding=columns - classes, other_classes=place.other_classes
         )
         features = jnp.arange(width, dtype=jnp.int32)
-        self.x = self._cast(Role.X, padded(x, 0, width), self.tokens.ravel(), features)
+        cast = functools.partial(_cast, settings, operands, place)
+        self.x = cast(Role.X, padded(x, 0, width), (self.tokens.ravel(), features))
         if isinstance(kernel, Spread):
             values = settings.caster.values(stored := packed(kernel))
-            for_dx = self._cast(Role.W, values, self.classes, features, is_frozen=True)
+            for_dx = cast(Role.W, values, (self.classes, features))
             self.w = Copies(
                 values.astype(settings.common_dtype(x, stored)), for_dx.casts | {"rowwise": stored}
             )
         else:
-            copies = self._cast(Role.W, kernel[None], *(self.classes[:classes], features)[::order])
-            self.w = copies.padded(*(columns, width)[::order])
+            casts = operands.kernel_casts
+            casts = cast_kernel(settings, operands, place) if casts is None else casts
+            self.w = Copies(kernel[None], casts).padded(*(columns, width)[::order])
 
     def run(self, wanted: tuple[str, ...], unrolls: bool) -> Named:
         """The `wanted` results of `LinearCrossEntropy`, before any sum over devices."""
         zeros = jnp.zeros_like(self.w.values, jnp.float32) if "dw" in wanted else None
-        firsts = jnp.arange(0, self.chunking.count, self.chunking.per_round, dtype=jnp.int32)
-        dw, (losses, dx) = lax.scan(functools.partial(self._round, wanted, unrolls), zeros, firsts)
+        # Only sums in bfloat16 need more than one round.
+        is_short = zeros is not None and self.settings.w.dtype != zeros.dtype
+        count = self.chunking.per_round if is_short else self.chunking.count
+        unrolled = self._unrolled_chunks(count) if unrolls and zeros is not None else 0
+        of_round = functools.partial(
+            self._round, functools.partial(self._chunk, wanted), count, unrolled
+        )
+        firsts = jnp.arange(0, self.chunking.count, count, dtype=jnp.int32)
+        dw, (losses, dx) = lax.scan(of_round, zeros, firsts)
 
         x, kernel, labels, *_ = self.operands
         results = {
@@ -155,42 +206,18 @@ class Loop:
             results["dw"] = lax.slice(dw[0], (0, 0), kernel.shape)
         return {name: results[name] for name in wanted}
 
-    def _cast(
-        self,
-        role: Role,
-        matrix: jax.Array,
-        rows: jax.Array,
-        columns: jax.Array,
-        *,
-        is_frozen: bool = False,
-    ) -> Copies:
-        """Casts x or the kernel, with the tensor scales of all shards."""
-        amaxes, is_x = self.operands.delayed_amaxes, role == Role.X
-        rowwise, columnwise = resolve(self.settings.recipe).cells(role)[
-            :: 1 if is_x else self.order
-        ]
-        request = CastRequest(
-            matrix,
-            None if is_frozen else rowwise,
-            columnwise,
-            delayed_amax=None if amaxes is None else amaxes[role],
-            random=self.operands.random,
-        )
-        axes = self.place.token_axes if is_x else self.place.class_axes
-        caster = dataclasses.replace(self.settings.caster, amax_axes=axes)
-        return Copies.of(caster, request, rows, columns)
+    def _round(self, chunk: _Chunk, count: int, unrolled: int, dw: Any, first: jax.Array) -> Any:
+        """Each matmul adds to the round's share of the kernel's gradient, which then joins `dw`."""
+        zeros = None if dw is None else jnp.zeros_like(dw, self.settings.w.dtype)
+        share, of_chunks = _summed(chunk, zeros, first, count, unrolled)
+        return None if dw is None else dw + share, of_chunks
 
-    def _round(self, wanted: tuple[str, ...], unrolls: bool, dw: Any, first: jax.Array) -> Any:
-        """Each matmul adds to the kernel's gradient, or in bfloat16 to the round's share of it."""
-        chunk, count = functools.partial(self._chunk, wanted), self.chunking.per_round
-        is_apart = dw is not None and self.settings.w.dtype != dw.dtype
-        # XLA has cuBLAS add in place only in a rolled loop.
-        if unrolls and is_apart:
-            total, of_chunks = _unrolled(chunk, first, count)
-        else:
-            total = jnp.zeros_like(dw, self.settings.w.dtype) if is_apart else dw
-            total, of_chunks = lax.scan(chunk, total, first + jnp.arange(count, dtype=jnp.int32))
-        return dw + total if is_apart else total, of_chunks
+    def _unrolled_chunks(self, count: int) -> int:
+        """Of a round's `count`. A loop would copy the result of each quantized matmul. But XLA
+        adds to that of its own dot only in a loop, and removes a loop of one turn."""
+        if resolve(self.settings.recipe).dy_for_dw.quantizer and count <= _LONGEST_ROUND:
+            return count
+        return 1 if count > 2 else 0
 
     def _chunk(self, wanted: tuple[str, ...], total: Any, index: jax.Array) -> tuple[Any, Any]:
         """`total` plus the chunk's share of the kernel's gradient, its losses, and its dx."""
@@ -225,7 +252,7 @@ class Loop:
         found = op(losses=True, gradient=is_written)(RowsOperands(rows))
         rows = dataclasses.replace(rows, summaries=found.get("summaries", rows.summaries))
 
-        gradient, amax = found.get("gradient", rows), LARGEST_WEIGHT * rows.bound()
+        gradient, amax = found.get("gradient", rows), self.operands.largest_weight * rows.bound()
         request = CastRequest(
             gradient, for_dx, for_dw, random=self.operands.random, known_amax=amax
         )

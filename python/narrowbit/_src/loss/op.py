@@ -46,6 +46,10 @@ class LinearCrossEntropy(Op[LossOperands]):
         return {name: jax.ShapeDtypeStruct(shapes[name], jnp.float32) for name in self.wanted}
 
     def only(self, results: Collection[str], operands: LossOperands) -> tuple[Self, LossOperands]:
+        if operands.kernel_casts and "dx" not in results:
+            for_dx = "columnwise" if self.settings.w.depth_last else "rowwise"
+            casts = {name: cast for name, cast in operands.kernel_casts.items() if name != for_dx}
+            operands = operands._replace(kernel_casts=casts)
         return dataclasses.replace(self, wanted=tuple(sorted(results))), operands
 
     def dimensions(self, operands: LossOperands) -> Dimensions:
@@ -75,7 +79,8 @@ class LinearCrossEntropy(Op[LossOperands]):
             token_axes=tokens.mesh_axes,
             class_axes=shard.axes.get("class", ()),
         )
-        return self._run(operands, place)
+        # Casts of the whole kernel, for a mesh that the trace did not show, become dead code.
+        return self._run(operands._replace(kernel_casts=None), place)
 
     def summary(self, operands: LossOperands) -> str:
         chunking = chunks.Chunking.of(operands.labels.size, operands.x.shape[-1])
