@@ -313,6 +313,34 @@ def test_a_layer_on_a_mesh_matches_one_device():
     assert_near(actual, expected, BOUNDS[F32])
 
 
+def test_a_llama_block_takes_little_memory_and_no_more_than_the_native_one(gpu):
+    x = jax.ShapeDtypeStruct((2, 4096, 4096), BF16)
+
+    def mebibytes(block):
+        def passes(variables, x, dy):
+            y, backward = jax.vjp(block.apply, variables, x)
+            return y, backward(dy)
+
+        variables = nn.unbox(jax.eval_shape(block.init, jax.random.key(0), x))
+        compiled = jax.jit(passes).lower(variables, x, x).compile()
+        return compiled.memory_analysis().temp_size_in_bytes / 2**20
+
+    options = {"recipe": nb.DelayedScaling(), "dtype": BF16, "param_dtype": BF16}
+    attention = nb.linen.Attention(32, 128, num_key_heads=8, **options)
+    native = nb.linen.TransformerBlock(attention, nb.linen.MLP(14336, **options))
+    layer = te.flax.TransformerLayer(
+        *(4096, 14336, 32, 8, "rmsnorm"),
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        mlp_activations=("silu", "linear"),
+        enable_relative_embedding=False,
+        enable_rotary_pos_emb=True,
+        dtype=BF16,
+    )
+    with te.autocast(True, recipe.DelayedScaling()):
+        assert mebibytes(layer) <= mebibytes(native) <= 1200
+
+
 def test_extending_the_logical_axis_rules():
     rules = ("embed", None), ("batch", ("data", "model")), ("nvte_w_tp", "model")
     assert te.flax.extend_logical_axis_rules(list(rules)) == rules

@@ -76,7 +76,9 @@ class ActivationStage:
     def forward(
         self, settings: MatmulSettings, x: jax.Array, parameters: None, wants_amax: bool
     ) -> Staged:
-        return Staged(self.source(x), saved=x)
+        # The barrier breaks a tie in XLA's scheduler. Where dy does not depend on y, it would
+        # otherwise cast the activation right after its gradient, when the most memory is in use.
+        return Staged(self.source(jax.lax.optimization_barrier(x)), saved=x)
 
     def backward(self, caster: Caster, saved: jax.Array, dy: jax.Array) -> tuple[Source, None]:
         return ActivationGrad(saved, dy, self._function), None
