@@ -1,4 +1,7 @@
-// A thread block works on one whole row at a time, and is no larger than the row needs.
+// A thread block works on whole rows, and is no larger than a row needs.
+//
+// Both passes are bound by instructions and their latency. So the *usual* norm, an RMSNorm without
+// a shift whose aligned rows fit a thread block, has variants with fewer of them and more warps.
 #include <algorithm>
 #include <cstdint>
 
@@ -17,15 +20,25 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 constexpr int kForwardChunks = 4;
+constexpr int kUsualRows = 4;
 
-/// The gradient is bound by instructions and their latency. So the *usual* norm, an RMSNorm without
-/// a shift whose aligned rows fit a thread block, has a variant with fewer of them and more warps.
 __host__ __device__ constexpr int backward_chunks(bool is_usual) { return is_usual ? 1 : 2; }
+
+/// Whether a row is whole chunks, and a thread block has a thread for each.
+bool fits_a_block(const ConstView& x) {
+  const int64_t row_bytes = x.shape.columns * size_of(x.dtype);
+  return row_bytes % kChunkBytes == 0 && row_bytes <= int64_t{kMaxThreads} * kChunkBytes;
+}
 
 int threads_for(const ConstView& x, int chunks_per_thread) {
   const int64_t threads =
       ceil_div(x.shape.columns * size_of(x.dtype), kChunkBytes * chunks_per_thread);
   return static_cast<int>(std::min<int64_t>(round_up(threads, kWarpSize), kMaxThreads));
+}
+
+/// So that the compiler widens the chunk anew, and does not keep twice the registers.
+__device__ __forceinline__ void keep_in_register(uint4& chunk) {
+  asm volatile("" : "+r"(chunk.x), "+r"(chunk.y), "+r"(chunk.z), "+r"(chunk.w));
 }
 
 /// Combines the threads' values in a fixed order. Successive calls must alternate `turn` between 0
@@ -136,6 +149,105 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     unpack(y, words);
     amax = fold_amax(amax, finite_packed_amax<kDType, 4>(words));
   });
+  if (args.amax == nullptr) return;
+  amax = across_block(amax, 0, [](float a, float b) { return fold_amax(a, b); });
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(args.amax + tensor), bits_of(amax));
+}
+
+/// Replaces each of a thread's values by `finish` of its sum over the thread block, which is taken
+/// in a fixed order.
+template <int kCount, typename Finish>
+__device__ __forceinline__ void sum_across_block(float (&values)[kCount], const Finish& finish) {
+  constexpr int kLanesPerValue = kWarpSize / kCount;
+  __shared__ float of_warp[kMaxThreads / kWarpSize][kCount];
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  // In each step a lane hands over half of its values, so that it ends with a single sum.
+#pragma unroll
+  for (int half = kCount / 2; half > 0; half /= 2) {
+    const bool keeps_upper = (lane & half * kLanesPerValue) != 0;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float given = keeps_upper ? values[i] : values[half + i];
+      const float kept = keeps_upper ? values[half + i] : values[i];
+      values[i] = kept + __shfl_xor_sync(kAllLanes, given, half * kLanesPerValue);
+    }
+  }
+  const auto across_lanes = [](float sum) {
+#pragma unroll
+    for (int bit = 1; bit < kLanesPerValue; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
+    return sum;
+  };
+  of_warp[threadIdx.x / kWarpSize][lane / kLanesPerValue] = across_lanes(values[0]);
+  __syncthreads();
+  float sum = 0.0F;
+#pragma unroll
+  for (int first = 0; first < kMaxThreads / kWarpSize; first += kLanesPerValue) {
+    const uint32_t warp = first + lane % kLanesPerValue;
+    if (warp < blockDim.x / kWarpSize) sum += of_warp[warp][lane / kLanesPerValue];
+  }
+  sum = finish(across_lanes(sum));
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = __shfl_sync(kAllLanes, sum, i * kLanesPerValue);
+}
+
+/// A thread holds one chunk of each of a few rows, which thus share its scales.
+template <DType kDType>
+__global__ void __launch_bounds__(kMaxThreads, 3)
+    usual_norm_kernel(const __grid_constant__ NormArgs args, GridOrigin origin) {
+  using Values = Chunk<kDType>;
+  constexpr int kRows = kUsualRows;
+  const Normalized& norm = args.norm;
+  const Shape& shape = norm.x.shape;
+  const int64_t tensor = origin.z + blockIdx.z;
+  const uint32_t top = (gridDim.x - 1 - blockIdx.x) * kRows;
+  const int64_t first = (tensor * shape.batch + origin.y + blockIdx.y) * shape.rows + top;
+  const auto columns = static_cast<uint32_t>(shape.columns);
+  const uint32_t column = threadIdx.x * Values::kLength;
+  const int rows = column < columns ? static_cast<int>(shape.rows - top) : 0;
+  const int64_t offset = first * columns + column;
+
+  uint4 bits[kRows];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    bits[row] = load_chunk(static_cast<const Bits<kDType>*>(norm.x.data) + offset + row * columns,
+                           {rows - row, true});
+  }
+  const bool normalizes = args.values != nullptr || args.amax != nullptr;
+  const Values scale =
+      Values::of_floats(normalizes ? norm.scale : nullptr, tensor * columns + column,
+                        {static_cast<int>(columns - column), true});
+  float factors[kRows] = {};
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const Values x = Values::widened(bits[row]);
+#pragma unroll
+    for (const float value : x.values) factors[row] += value * value;
+  }
+  sum_across_block(factors, [&](float squares) {
+    return rsqrtf(squares / static_cast<float>(columns) + args.epsilon);
+  });
+
+  float amax = 0.0F;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    if (row >= rows) break;
+    const RowStatistics statistics{0.0F, factors[row]};
+    if (threadIdx.x == 0) norm.inverse_deviation[first + row] = statistics.inverse_deviation;
+    if (!normalizes) continue;
+    keep_in_register(bits[row]);
+    Values x = Values::widened(bits[row]);
+#pragma unroll
+    for (int i = 0; i < Values::kLength; ++i) {
+      x.values[i] = statistics.normalized(x.values[i], scale.values[i], 0.0F);
+    }
+    const uint4 y = x.rounded();
+    if (args.values != nullptr) {
+      store_chunk(static_cast<Bits<kDType>*>(args.values) + offset + row * columns, y, {1, true});
+    }
+    uint32_t words[4];
+    unpack(y, words);
+    amax = fmaxf(amax, finite_packed_amax<kDType, 4>(words));
+  }
   if (args.amax == nullptr) return;
   amax = across_block(amax, 0, [](float a, float b) { return fold_amax(a, b); });
   if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(args.amax + tensor), bits_of(amax));
@@ -321,11 +433,14 @@ Status norm(const NormArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const ConstView& x = args.norm.x;
   NARROWBIT_RETURN_IF_ERROR(clear_by_kernel(kOp, args.amax, x.shape.tensors, stream));
+  const bool is_usual = args.norm.mean == nullptr && args.norm.bias == nullptr && fits_a_block(x);
+  const int threads = threads_for(x, is_usual ? 1 : kForwardChunks);
+  const int64_t blocks = ceil_div(x.shape.rows, is_usual ? kUsualRows : 1);
   return dispatch(x.dtype, [&]<DType kDType>() {
+    auto* const kernel = is_usual ? usual_norm_kernel<kDType> : norm_kernel<kDType>;
     return launch_grid(
-        kOp, x.shape.rows, x.shape.batch, x.shape.tensors, [&](dim3 grid, GridOrigin origin) {
-          norm_kernel<kDType><<<grid, threads_for(x, kForwardChunks), 0, stream>>>(args, origin);
-        });
+        kOp, blocks, x.shape.batch, x.shape.tensors,
+        [&](dim3 grid, GridOrigin origin) { kernel<<<grid, threads, 0, stream>>>(args, origin); });
   });
 }
 
@@ -333,9 +448,7 @@ Status norm_grad(const NormGradArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const ConstView& x = args.norm.x;
   const int64_t row_bytes = x.shape.columns * size_of(x.dtype);
-  const bool is_usual = args.norm.mean == nullptr && args.bias_sums == nullptr &&
-                        row_bytes % kChunkBytes == 0 &&
-                        row_bytes <= int64_t{kMaxThreads} * kChunkBytes;
+  const bool is_usual = args.norm.mean == nullptr && args.bias_sums == nullptr && fits_a_block(x);
   const int chunks = backward_chunks(is_usual);
   const int threads = threads_for(x, chunks);
   const int64_t slices = ceil_div(row_bytes, threads * chunks * kChunkBytes);
