@@ -33,13 +33,15 @@ struct Heads {
   const float* scales = nullptr;
   float epsilon = 0.0F;
   Rotation rotation{};
+  /// Whether a row has the first member of every group, then the second, and so on.
+  bool is_by_member = false;
 };
 
 /// Each is [tensors, batch, rows, heads, features], in the dtype of x.
 template <typename Void>
 struct SplitHeads {
-  Void* query = nullptr;
-  Void* key = nullptr;  ///< Like `value`, null unless the heads split.
+  Void* query = nullptr;  ///< Null if a group is only a key and a value.
+  Void* key = nullptr;    ///< Like `value`, null unless the heads split.
   Void* value = nullptr;
 };
 

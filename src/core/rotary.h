@@ -37,13 +37,17 @@ class HeadLayout {
   explicit HeadLayout(const Heads& heads)
       : members_(heads.members),
         queries_(heads.members - (heads.splits ? 2 : 0)),
-        groups_(static_cast<uint32_t>(heads.x.shape.columns / heads.features / heads.members)) {}
+        groups_(static_cast<uint32_t>(heads.x.shape.columns / heads.features / heads.members)),
+        is_by_member_(heads.is_by_member) {}
 
   [[nodiscard]] NARROWBIT_INLINE uint32_t heads() const { return groups_ * members_; }
 
   [[nodiscard]] NARROWBIT_INLINE HeadPlace place_of(uint32_t head) const {
-    const uint32_t group = head / members_;
-    const uint32_t member = head - group * members_;
+    const uint32_t run = is_by_member_ ? groups_ : members_;
+    const uint32_t outer = head / run;
+    const uint32_t inner = head - outer * run;
+    const uint32_t group = is_by_member_ ? inner : outer;
+    const uint32_t member = is_by_member_ ? outer : inner;
     if (member < queries_) return {HeadKind::kQuery, group * queries_ + member, groups_ * queries_};
     return {member == queries_ ? HeadKind::kKey : HeadKind::kValue, group, groups_};
   }
@@ -52,6 +56,7 @@ class HeadLayout {
   uint32_t members_;
   uint32_t queries_;
   uint32_t groups_;
+  bool is_by_member_;
 };
 
 /// The angle of a pair, between -pi and pi. In float32 the product would be off by 0.005 at

@@ -8,11 +8,11 @@ namespace {
 
 Status check_layout(const char* op, const Heads& heads) {
   const int64_t group = int64_t{heads.members} * heads.features;
-  if (heads.features < 1 || heads.members < (heads.splits ? 3 : 1) ||
+  if (heads.features < 1 || heads.members < (heads.splits ? 2 : 1) ||
       heads.x.shape.columns % group != 0) {
     return Status::invalid_argument(
         op, ": x has shape ", heads.x.shape, ", members is ", heads.members, " and features is ",
-        heads.features, "; make its rows whole groups, of three heads or more if they split");
+        heads.features, "; make its rows whole groups, of two heads or more if they split");
   }
   const Rotation& rotation = heads.rotation;
   if (rotation.pairs < 0 || rotation.offset < 0 ||
@@ -38,7 +38,8 @@ Status check_heads(const char* op, const Heads& heads, const void* packed,
     NARROWBIT_RETURN_IF_ERROR(check_buffer(op, "scales", heads.scales, size));
     NARROWBIT_RETURN_IF_ERROR(check_buffer(op, "x", heads.x.data, size));
   }
-  NARROWBIT_RETURN_IF_ERROR(check_buffer(op, "query", split.query, size));
+  const bool has_queries = !heads.splits || heads.members > 2;
+  NARROWBIT_RETURN_IF_ERROR(check_buffer(op, "query", split.query, has_queries ? size : 0));
   NARROWBIT_RETURN_IF_ERROR(check_buffer(op, "key", split.key, heads.splits ? size : 0));
   return check_buffer(op, "value", split.value, heads.splits ? size : 0);
 }

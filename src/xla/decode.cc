@@ -153,6 +153,7 @@ NormGradArgs decode_norm_grad(Call& call) {
 
 Heads decode_heads(Call& call, const ConstView& x) {
   Heads heads{x, call.integer("members"), call.integer("features"), call.flag("splits")};
+  heads.is_by_member = call.flag("by_member");
   const Shape& shape = x.shape;
   if (call.flag("scales")) {
     heads.scales = call.floats(kOperand, "scales", shape.tensors * 2 * heads.features);
@@ -178,7 +179,8 @@ SplitHeads<Void> decode_split_heads(Call& call, Call::Side side, const Heads& he
   if (!heads.splits) return {array_like(call, side, "query", x)};
   const int64_t of_member = x.shape.size() / std::max(heads.members, 1);
   const DataType type = data_type(x.dtype);
-  return {call.array(side, "query", type, x.shape.size() - 2 * of_member),
+  const int64_t of_queries = x.shape.size() - 2 * of_member;
+  return {heads.members > 2 ? call.array(side, "query", type, of_queries) : nullptr,
           call.array(side, "key", type, of_member), call.array(side, "value", type, of_member)};
 }
 

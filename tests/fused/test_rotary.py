@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from narrowbit._src.fused.rotary import HeadNorm, rotated, split_heads
+from narrowbit._src.fused.rotary import HeadNorm, rotated, split_heads, split_stacked
 from narrowbit._src.fused.rotary_ops import Rotation
 
 EPSILON = 1e-3
@@ -83,6 +83,19 @@ def test_split_heads_and_its_gradients_at_far_positions(
         return split_heads("test", qkv, positions, rotation, norm, backend)
 
     assert_matches(ours, lambda *inputs: exact(positions, rotation, *inputs), (qkv, scales), dtype)
+
+
+@pytest.mark.parametrize("slots", [2, 3])
+def test_a_stack_splits_into_its_slots_and_all_but_the_last_turn(backend, slots):
+    stack = np.random.default_rng(0).normal(size=(2, 9, slots, 5, 32)).astype(np.float32)
+    rotation = rotation_of(16, is_interleaved=True)
+
+    def theirs(stack):
+        *turning, value = jnp.unstack(stack, axis=2)
+        return [*(turned(part, np.arange(9)[None], rotation) for part in turning), value]
+
+    ours = functools.partial(split_stacked, "test", positions=None, rotation=rotation)
+    assert_matches(functools.partial(ours, implementation=backend), theirs, (stack,), jnp.float32)
 
 
 def test_lanes_of_heads_turn_by_their_index(backend):

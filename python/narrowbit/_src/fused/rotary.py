@@ -59,6 +59,26 @@ def split_heads(
     return heads["query"], heads["key"], heads["value"]
 
 
+def split_stacked(
+    op: str,
+    stack: jax.Array,
+    positions: jax.Array | None,
+    rotation: Rotation,
+    implementation: str | None = None,
+) -> list[jax.Array]:
+    """`split_heads` for [batch, length, 2 or 3, heads, features]: any queries, keys and values."""
+    rotate = Rotate(
+        caller=op,
+        implementation=implementation,
+        rotation=rotation,
+        epsilon=0.0,
+        splits=True,
+        by_member=True,
+    )
+    heads = _run(rotate, stack, positions, None)
+    return [heads[name] for name in ("query", "key", "value") if name in heads]
+
+
 def rotated(
     op: str,
     heads: jax.Array,
@@ -78,7 +98,8 @@ def _run(op: Rotate, x: jax.Array, positions: jax.Array | None, scales: jax.Arra
     if positions is not None:
         positions = jnp.asarray(positions, jnp.int32) if op.rotation else None
     operands = HeadOperands(x, positions, scales)
-    return _apply(op, x.shape[3], spec_of(x), varying_along(varying_axes(operands), operands))
+    members = x.shape[op.members_axis]
+    return _apply(op, members, spec_of(x), varying_along(varying_axes(operands), operands))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

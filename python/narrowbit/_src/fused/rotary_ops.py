@@ -23,7 +23,6 @@ from narrowbit._src.runtime.operands import Named
 # kHeadBandRows of include/narrowbit/rotary.h.
 _BAND = 8
 _UNITS_PER_TURN = 2.0**32
-_GROUPED = "batch token group - -"
 _HEADS = dict.fromkeys(("query", "key", "value"), "batch token group -")
 
 
@@ -81,6 +80,8 @@ class _HeadOp(Op[Operands]):
     epsilon: float
     splits: bool
     """Whether each group ends in a key and a value. Otherwise it has only queries."""
+    by_member: bool = False
+    """Whether x is [batch, length, members, groups, features]."""
 
     derivative_limit: ClassVar[str] = FUSED_DERIVATIVE_LIMIT
 
@@ -105,6 +106,22 @@ class _HeadOp(Op[Operands]):
         yield Kernel(device.platform, self._native, refusal=refusal)
         yield Kernel(device.platform, functools.partial(self._xla, jnp.float32), "by XLA")
 
+    @property
+    def members_axis(self) -> int:
+        return -3 if self.by_member else -2
+
+    @property
+    def _labels_of_x(self) -> str:
+        return "batch token - group -" if self.by_member else "batch token group - -"
+
+    def _members_by_kind(self, members: int) -> dict[str, slice]:
+        """Which of a group's members go into each result."""
+        if not self.splits:
+            return {"query": slice(0, members)}
+        key = members - 2
+        queries = {"query": slice(0, key)} if key else {}
+        return queries | {"key": slice(key, key + 1), "value": slice(key + 1, members)}
+
     def _placed(self, shard: Shard, operands: HeadOperands, length: int) -> HeadOperands:
         """Gives a shard of `length` tokens the indices that they have among all tokens."""
         if operands.positions is not None or not self.rotation or shard.count("token") == 1:
@@ -116,7 +133,8 @@ class _HeadOp(Op[Operands]):
         """The operands after x, and the attributes, of `Heads`. `shape` is x's, with lanes."""
         _, positions, scales = operands
         attributes: Named = {
-            "members": shape[-2],
+            "members": shape[self.members_axis],
+            "by_member": self.by_member,
             "features": shape[-1],
             "splits": self.splits,
             "scales": scales is not None,
@@ -140,16 +158,17 @@ class _HeadOp(Op[Operands]):
         return jax.vmap(functools.partial(self._lane, dtype))(operands)
 
     def _parts(self, x: jax.Array) -> dict[str, jax.Array]:
-        parts = {"query": x}
-        if self.splits:
-            parts = {"query": x[:, :, :, :-2], "key": x[:, :, :, -2:-1], "value": x[:, :, :, -1:]}
-        return {name: jax.lax.collapse(part, 2, 4) for name, part in parts.items()}
+        x = jnp.moveaxis(x, self.members_axis, 3)
+        kinds = self._members_by_kind(x.shape[3]).items()
+        return {name: jax.lax.collapse(x[:, :, :, own], 2, 4) for name, own in kinds}
 
     def _formula(self, positions: Any, x: jax.Array, scales: jax.Array | None) -> Named:
         parts = self._parts(x)
         if positions is None:
             positions = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
-        for index, name in enumerate(("query", "key")[: 1 + self.splits]):
+        for index, name in enumerate(("query", "key")):
+            if name not in parts:
+                continue
             if scales is not None:
                 variance = jnp.square(parts[name]).mean(-1, keepdims=True)
                 parts[name] *= (variance + self.epsilon) ** -0.5 * scales[index][None, None, None]
@@ -167,15 +186,17 @@ class Rotate(_HeadOp[HeadOperands]):
     """Splits groups of heads, and normalizes and rotates the queries and the keys."""
 
     def results(self, operands: HeadOperands) -> Named:
-        batch, length, groups, members, features = operands.x.shape
-        counts = {"query": members - 2, "key": 1, "value": 1} if self.splits else {"query": members}
+        (batch, length, *heads, features), dtype = operands.x.shape, operands.x.dtype
+        groups, members = heads[::-1] if self.by_member else heads
         return {
-            name: jax.ShapeDtypeStruct((batch, length, groups * count, features), operands.x.dtype)
-            for name, count in counts.items()
+            name: jax.ShapeDtypeStruct(
+                (batch, length, groups * (own.stop - own.start), features), dtype
+            )
+            for name, own in self._members_by_kind(members).items()
         }
 
     def dimensions(self, operands: HeadOperands) -> Dimensions:
-        return Dimensions({"x": _GROUPED, "positions": "batch token"}, _HEADS)
+        return Dimensions({"x": self._labels_of_x, "positions": "batch token"}, _HEADS)
 
     def summary(self, operands: HeadOperands) -> str:
         shape = "x".join(map(str, operands.x.shape))
@@ -213,18 +234,19 @@ class RotateGrad(_HeadOp[HeadGradOperands]):
     members: int
 
     def results(self, operands: HeadGradOperands) -> Named:
-        query, scales = operands.dy["query"], operands.forward.scales
-        *tokens, heads, features = query.shape
-        groups = heads // (self.members - 2 * self.splits)
-        dx = jax.ShapeDtypeStruct((*tokens, groups, self.members, features), query.dtype)
+        part, scales = operands.dy["key" if self.splits else "query"], operands.forward.scales
+        *tokens, count, features = part.shape
+        groups = count if self.splits else count // self.members
+        heads = (self.members, groups) if self.by_member else (groups, self.members)
+        dx = jax.ShapeDtypeStruct((*tokens, *heads, features), part.dtype)
         if scales is None:
             return {"dx": dx}
         return {"dx": dx, "dscales": jax.ShapeDtypeStruct(scales.shape, jnp.float32)}
 
     def dimensions(self, operands: HeadGradOperands) -> Dimensions:
         return Dimensions(
-            {"forward": {"x": _GROUPED, "positions": "batch token"}, "dy": _HEADS},
-            {"dx": _GROUPED},
+            {"forward": {"x": self._labels_of_x, "positions": "batch token"}, "dy": _HEADS},
+            {"dx": self._labels_of_x},
             reductions={"dscales": "sum"},
         )
 
@@ -234,7 +256,8 @@ class RotateGrad(_HeadOp[HeadGradOperands]):
 
     def on_shard(self, shard: Shard, operands: HeadGradOperands) -> Named:
         forward, dy = operands
-        return self(HeadGradOperands(self._placed(shard, forward, dy["query"].shape[1]), dy))
+        length = jax.tree.leaves(dy)[0].shape[1]
+        return self(HeadGradOperands(self._placed(shard, forward, length), dy))
 
     def _native(self, operands: HeadGradOperands) -> Named:
         (x, _, scales), dy = operands

@@ -122,12 +122,10 @@ class MultiHeadAttention(nn.Module):
         It is self-attention if `inputs_q is inputs_kv`. To `decode`, initialize at the full length
         and then pass the next tokens; `mask` and `bias` may have their rows, or all.
         """
-        (query, key, value), normed, residual = self._project(inputs_q, inputs_kv)
+        projections, normed, residual = self._project(inputs_q, inputs_kv)
         axis = 0 if self.transpose_batch_sequence else 1
         first = _decoding.cached_tokens(self) if decode else self._first_query()
-        if self.enable_rotary_pos_emb:
-            query = self._rotated(query, first)
-            key = self._rotated(key, first if decode else None)
+        query, key, value = self._heads(projections, first, first if decode else None)
         if decode:
             key, value = _decoding.through_cache(self, key, value, axis)
 
@@ -175,8 +173,8 @@ class MultiHeadAttention(nn.Module):
     @nn.nowrap
     def _project(
         self, inputs_q: jax.Array, inputs_kv: jax.Array
-    ) -> tuple[list[jax.Array], Any, Any]:
-        """The queries, keys and values by head; the normalised input; and the residual to add."""
+    ) -> tuple[dict[str, jax.Array], Any, Any]:
+        """Each kernel's result; the normalised input; and the residual to add."""
         heads, groups = self.num_attention_heads, self.num_gqa_groups or self.num_attention_heads
         if inputs_q.ndim != 3 or inputs_kv.ndim != 3:
             raise ValueError(
@@ -208,16 +206,29 @@ class MultiHeadAttention(nn.Module):
                 inputs_q
             )
             ys = [y, *(DenseGeneral(**own)(normed if is_self else inputs_kv) for own in others)]
-        parts: list[jax.Array] = []
-        for name, y in zip(slots, ys, strict=True):
-            parts += _slots(checkpoint_name(y, f"combined_{name}_proj")) if slots[name] > 1 else [y]
+        return dict(zip(slots, ys, strict=True)), normed, residual
 
+    @nn.nowrap
+    def _heads(
+        self, projections: dict[str, jax.Array], first_query: Any, first_key: Any
+    ) -> list[jax.Array]:
+        """The queries, keys and values by head, after any rotary embedding."""
+        settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method
+        parts: list[jax.Array] = []
+        for name, y in projections.items():
+            is_joined = y.ndim == 4
+            y = checkpoint_name(y, f"combined_{name}_proj") if is_joined else y
+            y = y.reshape(*y.shape[:-1], y.shape[-1] // self.head_dim, self.head_dim)
+            if self.enable_rotary_pos_emb and name != "value":
+                first = first_query if name == "query" else first_key
+                parts += rotary(y, first, *settings, bool(self.transpose_batch_sequence))
+            else:
+                parts += _slots(y) if is_joined else [y]
         axes = *token_axes(self.transpose_batch_sequence), sharding.HEAD_AXES, sharding.HIDDEN_AXES
-        by_head = []
-        for part, label in zip(parts, ("query_proj", "key_proj", "value_proj"), strict=True):
-            part = checkpoint_name(part, label).reshape(*part.shape[:2], -1, self.head_dim)
-            by_head.append(sharding.with_sharding_constraint_by_logical_axes(part, axes))
-        return by_head, normed, residual
+        return [
+            sharding.with_sharding_constraint_by_logical_axes(checkpoint_name(part, label), axes)
+            for part, label in zip(parts, ("query_proj", "key_proj", "value_proj"), strict=True)
+        ]
 
     @nn.nowrap
     def _project_back(
@@ -277,11 +288,6 @@ class MultiHeadAttention(nn.Module):
         shared = "use_bias", "bias_init", "dtype"
         fields = {name: getattr(self, name) for name in shared} | lora_fields(self, part)
         return fields | {"transpose_batch_sequence": bool(self.transpose_batch_sequence)}
-
-    @nn.nowrap
-    def _rotated(self, heads: jax.Array, first: Any) -> jax.Array:
-        settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method
-        return rotary(heads, first, *settings, bool(self.transpose_batch_sequence))
 
 
 def _slots(joined: jax.Array) -> list[jax.Array]:

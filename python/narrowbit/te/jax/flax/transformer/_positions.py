@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowbit._src.base import arguments
-from narrowbit._src.fused.rotary import rotated
+from narrowbit._src.fused.rotary import rotated, split_stacked
 from narrowbit._src.layers.frequencies import Linear, rotation
 
 
@@ -63,22 +63,29 @@ class RelativePositionBiases(nn.Module):
 
 def rotary(
     heads: jax.Array, first: Any, windows: Sequence[float], group_method: str, transposed: bool
-) -> jax.Array:
-    """Turns `heads`, whose first token has the position `first`, or 0 for None."""
+) -> list[jax.Array]:
+    """Turns `heads`, whose first token has the position `first`, or 0 for None.
+
+    A stack, [batch, length, slots, heads, head_dim], gives each slot. The last one holds values,
+    which do not turn.
+    """
     op, method = "rotary_pos_emb", group_method.lower()
     arguments.check_choice(op, "rotary_pos_emb_group_method", method, ("consecutive", "alternate"))
-    if heads.ndim != 4 or heads.shape[3] % 2:
+    if heads.shape[-1] % 2:
         raise ValueError(
             f"{op}: the heads have shape {heads.shape}, but the rotary embedding turns pairs; pass "
             "[batch, length, heads, head_dim] with an even head_dim."
         )
     if transposed:
-        return rotary(heads.swapaxes(0, 1), first, windows, method, False).swapaxes(0, 1)
+        parts = rotary(heads.swapaxes(0, 1), first, windows, method, False)
+        return [part.swapaxes(0, 1) for part in parts]
     shortest, longest = windows
-    turn = rotation(longest / shortest, Linear(shortest), heads.shape[3])
+    turn = rotation(longest / shortest, Linear(shortest), heads.shape[-1])
     turn = dataclasses.replace(turn, is_interleaved=method == "consecutive")
     positions = None if first is None else first + jnp.arange(heads.shape[1])[None]
-    return rotated(op, heads, positions, turn)
+    if heads.ndim == 5:
+        return split_stacked(op, heads, positions, turn)
+    return [rotated(op, heads, positions, turn)]
 
 
 def rotary_pos_emb(
@@ -88,4 +95,8 @@ def rotary_pos_emb(
     group_method: str = "consecutive",
 ) -> jax.Array:
     """The layers' rotary embedding of [batch, length, heads, width], from position 0."""
-    return rotary(x, None, windows, group_method, transpose_batch_sequence)
+    if x.ndim != 4:
+        raise ValueError(
+            f"rotary_pos_emb: x has shape {x.shape}; pass [batch, length, heads, head_dim]."
+        )
+    return rotary(x, None, windows, group_method, transpose_batch_sequence)[0]
