@@ -91,23 +91,29 @@ class TileAmax {
   }
 
   /// Of the 16x16 block that holds this thread's runs.
-  template <Direction kDirection, DType kDType>
-  __device__ __forceinline__ float of_block(const Tile<kDType>& tile) {
+  template <DType kDType>
+  __device__ __forceinline__ float of_block(const Tile<kDType>& tile, Direction direction) {
     __shared__ float amaxes[kRunsPerLine][kRunsPerLine];
     const uint32_t warp = threadIdx.x / kWarpSize;
     const uint32_t run = threadIdx.x % kRunsPerLine;
     if (!are_blocks_known_) {
-      const float amax = lanes_amax<kLineLanes>(thread_amax<Direction::kRowwise>(tile, false));
+      bool is_finite = true;
+      const float amax =
+          lanes_amax<kLineLanes>(thread_amax<Direction::kRowwise>(tile, false, &is_finite));
       if ((threadIdx.x & kLineLanes) == 0) amaxes[warp][run] = amax;
-      __syncthreads();
+      is_finite_ = __syncthreads_and(static_cast<int>(is_finite)) != 0;
     }
     are_blocks_known_ = true;
-    return kDirection == Direction::kRowwise ? amaxes[warp][run] : amaxes[run][warp];
+    return direction == Direction::kRowwise ? amaxes[warp][run] : amaxes[run][warp];
   }
+
+  /// Whether `of_block` has found all of the tile's values finite.
+  [[nodiscard]] __device__ __forceinline__ bool is_finite() const { return is_finite_; }
 
  private:
   bool is_known_ = false;
   bool are_blocks_known_ = false;
+  bool is_finite_ = false;
   float amax_ = 0.0F;
 };
 
@@ -144,8 +150,10 @@ class Caster {
     if (!copy_.wanted) return;
     derive_shared_scales(tile, tile_amax);
     if (__all_sync(kAllLanes, first_row_ + first_line() >= copy_.layout.rows)) return;
-    // NVFP4 trains with both roundings, so each is worth a loop of its own.
-    if (kScaling != Scaling::kNv) {
+    // NVFP4 is bound by instructions, so each of its common cases is worth a loop of its own.
+    if (kScaling == Scaling::kNv2d && kPlain && tile_amax.is_finite()) {
+      cast_runs</*kFinite=*/true>(tile, false);
+    } else if (kScaling != Scaling::kNv) {
       cast_runs(tile, stochastic());
     } else if (stochastic()) {
       cast_runs(tile, true);
@@ -159,7 +167,8 @@ class Caster {
   static constexpr bool kHasLineScales =
       kScaling != Scaling::kTensor && kScaling != Scaling::kBlock128x128;
 
-  template <DType kDType>
+  /// `kFinite` spares the runs' amaxes, where those would only show what is not finite.
+  template <bool kFinite = false, DType kDType>
   __device__ __forceinline__ void cast_runs(const Tile<kDType>& tile, bool is_stochastic) const {
     const ScaledLayout& layout = copy_.layout;
     const uint32_t column = first_column_ + tile.run_start();
@@ -180,7 +189,7 @@ class Caster {
     }
 
     const auto cast_run = [&](int line, Run& run, float amax, int length = kRunLength) {
-      const Scale<Stored> scale = scale_of(line, run, amax, length);
+      const Scale<Stored> scale = scale_of(line, run, kFinite ? 0.0F : amax, length);
       const auto packed =
           is_stochastic ? encode_run<kElement, kScaling>(
                               run, scale.multiplier, noise_.run(noise_row_ + line, noise_column_))
@@ -270,7 +279,7 @@ class Caster {
       nv_.load();
       if constexpr (kScaling == Scaling::kNv2d) {
         shared_ = nv_.block(hadamard() ? lanes_amax<kLineLanes>(thread_amax<kDirection>(tile, true))
-                                       : tile_amax.of_block<kDirection>(tile));
+                                       : tile_amax.of_block(tile, kDirection));
       }
     }
   }

@@ -354,9 +354,11 @@ class Tile {
   char* bytes_;
 };
 
-/// The amax of the finite values of this thread's runs, as a cast would see them.
+/// The amax of the finite values of this thread's runs, as a cast would see them. `is_finite`,
+/// unless null, is cleared if the warp has met any other.
 template <Direction kDirection, DType kDType>
-__device__ __forceinline__ float thread_amax(const Tile<kDType>& tile, bool hadamard) {
+__device__ __forceinline__ float thread_amax(const Tile<kDType>& tile, bool hadamard,
+                                             bool* is_finite = nullptr) {
   float amax = 0.0F;
   if (hadamard) {
     tile.template for_each_run<kDirection>([&](int, Run& run, float) {
@@ -372,6 +374,7 @@ __device__ __forceinline__ float thread_amax(const Tile<kDType>& tile, bool hada
   if (__builtin_expect(__all_sync(kAllLanes, amax < INFINITY), 1)) return amax;
 
   // Leaving values out is slower, so only a warp that has met an infinity or a NaN does it.
+  if (is_finite != nullptr) *is_finite = false;
   amax = 0.0F;
   tile.template for_each_run<kDirection>([&](int, Run& run, float) {
     if (hadamard) transform_and_round(run);
