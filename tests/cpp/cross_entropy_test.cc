@@ -80,6 +80,8 @@ class CrossEntropyTest : public BackendTest {
     rows.summaries = backend().poisoned<RowSummary>(count);
     auto* const losses = backend().poisoned<float>(count);
     ASSERT_TRUE(succeeded(run(CrossEntropyArgs{.rows = rows, .losses = losses})));
+    const View at_once = backend().poisoned(logits.dtype, shape);
+    ASSERT_TRUE(succeeded(run(CrossEntropyArgs{.rows = rows, .gradient = at_once.data})));
     const View of_source = backend().poisoned(logits.dtype, shape);
     ASSERT_TRUE(succeeded(run(FusedArgs{.source = LogitsGrad{rows}, .values = of_source.data})));
     const View in_place{const_cast<void*>(rows.logits.data), logits.dtype, shape};
@@ -88,6 +90,7 @@ class CrossEntropyTest : public BackendTest {
 
     const std::vector<float> gradient = backend().download(in_place).values;
     EXPECT_TRUE(identical(backend().download(of_source).values, gradient));
+    EXPECT_TRUE(identical(backend().download(at_once).values, gradient));
     const std::vector<float> own_losses = backend().download<float>(losses, count);
     const double rounding = logits.dtype == DType::kFloat32 ? 1e-5 : 0x1p-8;
     double excess = 0;
@@ -107,12 +110,18 @@ class CrossEntropyTest : public BackendTest {
 TEST_P(CrossEntropyTest, MatchesFloat64OnAwkwardShapes) {
   const CrossEntropy options{.softcap = 4, .z_loss = 0.01F, .label_smoothing = 0.1F, .padding = 1};
   for (const DType dtype : kDTypes) {
-    for (const Shape& shape :
-         {Shape{2, 3, 7, 2}, Shape{1, 1, 131, 264}, Shape{1, 1, 5, 9001}, Shape{2, 1, 0, 40}}) {
+    for (const Shape& shape : {Shape{2, 3, 7, 2}, Shape{1, 1, 131, 264}, Shape{1, 1, 5, 9001},
+                               Shape{1, 1, 9, 9000}, Shape{2, 1, 0, 40}}) {
       SCOPED_TRACE(testing::Message() << dtype << ", " << shape.columns << " columns");
       expect_exact(Array::normal(dtype, shape, 2), {});
       expect_exact(Array::normal(dtype, shape, 2), options);
     }
+  }
+}
+
+TEST_P(CrossEntropyTest, MatchesFloat64OnRowsLongerThanSharedMemory) {
+  for (const DType dtype : {DType::kBfloat16, DType::kFloat32}) {
+    expect_exact(Array::normal(dtype, {1, 1, 5, 131072}, 2), {.padding = 3});
   }
 }
 
