@@ -199,9 +199,10 @@ def _loss_op(
         unquantized_dtype=x.dtype,
     )
     is_frozen = isinstance(kernel, Frozen)
+    is_like_x = not isinstance(kernel, Frozen) and kernel.dtype == x.dtype
     # Sums in float32 take time, for digits that a quantized product or a bfloat16 gradient lacks.
     is_quantized = resolve(options.recipe).dy_for_dw.quantizer
-    is_short = x.dtype == jnp.bfloat16 and (is_quantized or is_frozen or kernel.dtype == x.dtype)
+    is_short = x.dtype == jnp.bfloat16 and (is_quantized or is_like_x)
     share = OperandInfo(bool(transposed), x.dtype if is_short else _FLOAT32)
     return LinearCrossEntropy(
         caller=options.op,
