@@ -7,6 +7,7 @@
 
 #include "cuda/gemm/hopper/shared_scales.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/overlap.cuh"
 
 namespace narrowbit::hopper {
 namespace {
@@ -128,6 +129,7 @@ NARROWBIT_INLINE uint32_t rhs_blocks(const Problem& problem) {
 
 __global__ void __launch_bounds__(kThreads, 5)
     fold_in_place_kernel(const __grid_constant__ Problem problem) {
+  cuda::let_next_kernel_start();
   clear_tally(problem.tally, problem.doubtful, problem.pairs);
   const Operand& lhs = problem.lhs;
   const Operand& rhs = problem.rhs;
@@ -144,6 +146,8 @@ __global__ void __launch_bounds__(kThreads, 5)
 
 __global__ void __launch_bounds__(kThreads)
     restore_kernel(const __grid_constant__ Problem problem) {
+  cuda::let_next_kernel_start();
+  cuda::wait_for_kernel_ahead();
   if (problem.tally->any_doubtful == 0) return;
   const Operand& operand = blockIdx.x < rhs_blocks(problem) ? problem.rhs : problem.lhs;
   const auto put_back = [&](int64_t offset, auto...) {
@@ -158,21 +162,21 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-Status run(void (*kernel)(Problem), const Problem& problem, cuda::Stream stream) {
+Status run(void (*kernel)(Problem), bool overlaps, const Problem& problem, cuda::Stream stream) {
   const int64_t blocks = int64_t{rhs_blocks(problem)} + problem.lhs.rows / BandedRow::kPerBlock;
   return cuda::launch_grid(kMatmulOp, blocks, 1, 1, [&](dim3 grid, cuda::GridOrigin) {
-    kernel<<<grid, kThreads, 0, stream>>>(problem);
+    cuda::launch_kernel(kernel, overlaps, grid, 0, stream, problem);
   });
 }
 
 }  // namespace
 
 Status fold_in_place(const Problem& problem, cuda::Stream stream) {
-  return run(fold_in_place_kernel, problem, stream);
+  return run(fold_in_place_kernel, /*overlaps=*/false, problem, stream);
 }
 
 Status restore(const Problem& problem, cuda::Stream stream) {
-  return run(restore_kernel, problem, stream);
+  return run(restore_kernel, /*overlaps=*/true, problem, stream);
 }
 
 }  // namespace narrowbit::hopper
