@@ -25,37 +25,23 @@ class StagedColumns {
         first_((region.unit >> shift_) - work.rhs.row),
         count_(min(region.units, panels * kPanelUnits) >> shift_) {}
 
-  /// Whether, in each column, one of a few rows alone has the norm that the guard calls ample.
+  /// Whether each column has the norm that the guard calls ample.
   [[nodiscard]] __device__ __forceinline__ bool are_ample(const Finish& finish) const {
-    bool all = true;
-#pragma unroll 4
-    for (int first = 0; first < count_; first += kWarpSize) {
-      const int column = min(first + lane(), count_ - 1);
-      uint32_t largest = 0;
-#pragma unroll
-      for (int row = 0; row < kTileRows; row += kStride) {
-        largest = max(largest, magnitude_bits(row < rows_ ? row : 0, column));
-      }
-      all &= widened(largest) >= finish.ample_column_norm * finish.column_factors[first_ + column];
-    }
-    return __all_sync(kAllLanes, static_cast<int>(all)) != 0;
+    const float ample = finish.ample_column_norm;
+    return reach_norms([&](int first) { return ample * finish.column_factors[first + lane()]; });
   }
 
-  /// Bounds the error of each column by itself, and reads as many rows as it takes.
+  /// Bounds the error of each column by itself.
   [[nodiscard]] __device__ __forceinline__ bool are_within_budget(const Problem& problem,
                                                                   const Work& work) const {
     const FoldedRows columns(problem, problem.rhs, work.group, work.rhs, work.columns);
     const Totals totals = Totals::of<kTileRows + kShortTail, 1>(
         {problem, problem.lhs, work.group, work.lhs, work.guarded_rows}, [](auto...) {});
-#pragma unroll 1
-    for (int first = 0; first < count_; first += kWarpSize) {
-      const FoldedRow own = columns.own(first_ + first);
-      const float least = totals.bound(own, problem.rhs.element, problem.lhs.element) *
-                          (1.0F / kColumnBudget) * (own.scale * totals.largest);
-      const bool is_inside = first + lane() < count_;
-      if (!reach_norms(is_inside ? first + lane() : 0, is_inside ? least : 0.0F)) return false;
-    }
-    return true;
+    return reach_norms([&](int first) {
+      const FoldedRow own = columns.own(first);
+      return totals.bound(own, problem.rhs.element, problem.lhs.element) * (1.0F / kColumnBudget) *
+             (own.scale * totals.largest);
+    });
   }
 
  private:
@@ -72,8 +58,20 @@ class StagedColumns {
                        : cuda::widen<DType::kBfloat16>(&bits, 0);
   }
 
-  /// Whether the column of each lane has at least the norm `least`.
-  [[nodiscard]] __device__ __forceinline__ bool reach_norms(int column, float least) const {
+  /// Whether all columns have the norms that `least_of(first)` asks of the 32 from `first`.
+  template <typename LeastOf>
+  [[nodiscard]] __device__ __forceinline__ bool reach_norms(const LeastOf& least_of) const {
+#pragma unroll 1
+    for (int first = 0; first < count_; first += kWarpSize) {
+      const bool is_inside = first + lane() < count_;
+      const float least = least_of(first_ + first);
+      if (!reach_norm(is_inside ? first + lane() : 0, is_inside ? least : 0.0F)) return false;
+    }
+    return true;
+  }
+
+  /// Likewise for one column in each lane. It reads as many rows as it takes.
+  [[nodiscard]] __device__ __forceinline__ bool reach_norm(int column, float least) const {
     const bool is_exact = least < 0x1p-126F;
     const float unit = ptx::reciprocal(least);
     float square = 0.0F;

@@ -12,12 +12,11 @@ namespace narrowbit::hopper {
 /// In place, all the columns of a part have one scale.
 enum class Folding { kNone, kByRows, kInPlace };
 
-/// Calls `visit(i, value)` for each of a thread's sums in every `kEvery`-th eight columns, with the
-/// value of its column.
-template <int kEvery = 1, typename Visit>
+/// Calls `visit(i, value)` for each of a thread's sums, with the value of its column.
+template <typename Visit>
 __device__ __forceinline__ void for_each_column(const float* of_columns, const Visit& visit) {
 #pragma unroll
-  for (int i = 0; i < Sums::kSize; i += 4 * kEvery) {
+  for (int i = 0; i < Sums::kSize; i += 4) {
     const auto pair =
         *reinterpret_cast<const float2*>(of_columns + first_column() + Sums::column(i));
 #pragma unroll
@@ -25,16 +24,21 @@ __device__ __forceinline__ void for_each_column(const float* of_columns, const V
   }
 }
 
-/// Whether some of the columns prove the errors of all the warp's rows to be within budget. Since
-/// the bound is held against the row itself, no cancellation escapes it.
+/// Whether every `kEvery`-th eight columns prove the errors of all the warp's rows to be within
+/// budget. Since the bound is held against the row itself, no cancellation escapes it.
+/// `of_parts` are the column factors that the sums still lack.
 template <int kEvery>
-__device__ __forceinline__ bool is_within_budget(const Work& work, const Finish& finish,
-                                                 Sums& sums) {
+__device__ __forceinline__ bool is_within_budget(const Work& work, const Finish& finish, Sums& sums,
+                                                 const float (&of_parts)[2]) {
   float squares[4] = {};
-  for_each_column<kEvery>(finish.column_factors, [&](int i, float column_factor) {
-    const float weighed = sums[i] * column_factor;
-    squares[i % 4] += weighed * weighed;
-  });
+#pragma unroll
+  for (int first = 0; first < Sums::kSize; first += 4 * kEvery) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float weighed = sums[first + i] * of_parts[first / Partial::kSize];
+      squares[i] += weighed * weighed;
+    }
+  }
   bool is_within = true;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -51,24 +55,22 @@ __device__ __forceinline__ bool is_within_budget(const Work& work, const Finish&
 template <Folding kFolding>
 __device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
                                        const Finish& finish, Sums& sums) {
-  const float factors[] = {finish.row_factors[first_row()], finish.row_factors[first_row() + 8]};
+  const float of_rows[] = {finish.row_factors[first_row()], finish.row_factors[first_row() + 8]};
+  float of_parts[] = {1.0F, 1.0F};
+  if constexpr (kFolding == Folding::kInPlace) {
+    for (int part = 0; part < 2; ++part)
+      of_parts[part] = finish.column_factors[part * kPartColumns];
+  } else {
+    for_each_column(finish.column_factors, [&](int i, float factor) { sums[i] *= factor; });
+  }
   // Few columns nearly always suffice.
-  if (!is_within_budget<16>(work, finish, sums) && !is_within_budget<1>(work, finish, sums)) {
+  if (__builtin_expect(!is_within_budget<16>(work, finish, sums, of_parts), 0) &&
+      !is_within_budget<1>(work, finish, sums, of_parts)) {
     doubt(problem, work.pair);
   }
-  if constexpr (kFolding == Folding::kInPlace) {
 #pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      const float of_part = finish.column_factors[part * kPartColumns];
-#pragma unroll
-      for (int i = 0; i < Partial::kSize; ++i)
-        sums[part * Partial::kSize + i] *= of_part * factors[Sums::half(i)];
-    }
-  } else {
-    for_each_column(finish.column_factors, [&](int i, float column_factor) {
-      sums[i] = sums[i] * column_factor * factors[Sums::half(i)];
-    });
-  }
+  for (int i = 0; i < Sums::kSize; ++i)
+    sums[i] *= of_parts[i / Partial::kSize] * of_rows[Sums::half(i)];
 }
 
 template <Folding kFolding>

@@ -103,9 +103,13 @@ __device__ __forceinline__ void bound_errors(const Problem& problem, const Folde
   const auto warp_max = [](float value) {
     return float_of(__reduce_max_sync(kAllLanes, bits_of(value)));
   };
+  // Loaded first, which brings the rows into the cache while the columns are on their way.
+  float factors[kTileRows / kWarpSize];
+#pragma unroll
+  for (int i = 0; i < kTileRows / kWarpSize; ++i) factors[i] = rows.own(i * kWarpSize).scale;
   float worst_column = 0.0F;  // The largest `error_sum`.
   const Totals totals =
-      Totals::of<kTileColumns, 8>(columns, [&](int index, const FoldedRow& column, float weight) {
+      Totals::of<kTileColumns, 4>(columns, [&](int index, const FoldedRow& column, float weight) {
         finish.column_factors[index] = weight;
         const bool underflows = weight < 0x1p-100F && column.norm > 0.0F;
         worst_column = fold_amax(worst_column, underflows ? quiet_nan() : column.error_sum);
@@ -117,7 +121,7 @@ __device__ __forceinline__ void bound_errors(const Problem& problem, const Folde
   float worst_element = 0.0F;
 #pragma unroll
   for (int i = 0; i < kTileRows / kWarpSize; ++i) {
-    const float factor = own[i].scale * totals.largest;
+    const float factor = factors[i] * totals.largest;
     const float bound = totals.bound(own[i], problem.lhs.element, problem.rhs.element);
     finish.row_factors[i * kWarpSize + lane()] = factor;
     finish.error_bounds[i * kWarpSize + lane()] = is_finite(worst_column) ? bound : quiet_nan();
@@ -134,7 +138,7 @@ __device__ __forceinline__ void bound_errors(const Problem& problem, const Folde
 template <typename Shared>
 __device__ __forceinline__ void look_up_folds(const Problem& problem, Shared& shared) {
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
-    const Work work = shared.work[slot.stage];
+    const Work& work = shared.work[slot.stage];
     if (work.steps > 0) {
       bound_errors(problem, {problem, problem.lhs, work.group, work.lhs, work.rows},
                    {problem, problem.rhs, work.group, work.rhs, work.columns},
