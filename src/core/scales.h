@@ -25,7 +25,9 @@ NARROWBIT_INLINE Scale<float> per_tensor_scale(float amax, Element element, int 
 /// Scaling::kBlock1x128 and kBlock128x128.
 NARROWBIT_INLINE Scale<float> block128_scale(float amax, Element element) {
   if (amax == 0.0F || !is_finite(amax)) return {1.0F, 1.0F};
-  const uint32_t exponent = bits_of(at_most(max_value(element) / amax, kFloatMax)) >> 23;
+  // The difference of two floats' bits has the exponent of their quotient, without a division.
+  const uint32_t quotient = bits_of(max_value(element)) + bits_of(1.0F) - bits_of(amax);
+  const uint32_t exponent = (quotient < kExponentMask ? quotient : bits_of(kFloatMax)) >> 23;
   return {float_of(exponent << 23), decode_e8m0(254 - exponent)};
 }
 

@@ -285,10 +285,10 @@ class Caster {
   }
 
   /// The scale of the block that holds a run with this amax. The padding follows its `length`.
-  __device__ __forceinline__ Scale<Stored> scale_of(int line, const Run& run, float amax,
+  __device__ __forceinline__ Scale<Stored> scale_of(int line, Run& run, float amax,
                                                     int length) const {
     if constexpr (kScaling == Scaling::kBlock1x128) {
-      return block128_scale(lanes_amax<kRunLanes>(finite_amax(run, amax)), kElement);
+      return block128_scale(lanes_amax<kRunLanes>(screen(run, amax)), kElement);
     } else if constexpr (kScaling == Scaling::kRow) {
       return {__shfl_sync(kAllLanes, shared_.multiplier, line % kRunLength),
               __shfl_sync(kAllLanes, shared_.stored, line % kRunLength)};

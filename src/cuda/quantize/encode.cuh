@@ -10,10 +10,21 @@
 
 namespace narrowbit::cuda {
 
-/// The multiplier of an MXFP8 block that holds an infinity is NaN already.
+/// The multiplier of an MXFP8 block that holds an infinity is NaN already. So is an infinity of a
+/// 1x128 block, after `screen`.
 template <Scaling kScaling>
 __device__ __forceinline__ float scale_value(float value, float multiplier) {
-  return kScaling == Scaling::kMx ? multiply(value, multiplier) : scale_for_fp8(value, multiplier);
+  constexpr bool kIsSafe = kScaling == Scaling::kMx || kScaling == Scaling::kBlock1x128;
+  return kIsSafe ? multiply(value, multiplier) : scale_for_fp8(value, multiplier);
+}
+
+/// `finite_amax`, which also turns the run's infinities into NaN. Where the amax is at hand, that
+/// is cheaper than `scale_for_fp8`.
+__device__ __forceinline__ float screen(Run& run, float amax) {
+  if (__builtin_expect(amax < INFINITY, 1)) return amax;  // NOLINT(*-implicit-bool-conversion)
+#pragma unroll
+  for (float& value : run) value = scale_for_fp8(value, 1.0F);
+  return finite_amax(run, amax);
 }
 
 template <Element kElement, Scaling kScaling>
@@ -38,6 +49,16 @@ __device__ __forceinline__ uint4 encode_fp8(const Run& run, float multiplier,
                     << shift;
   }
   return {words[0], words[1], words[2], words[3]};
+}
+
+/// The codes of a chunk of bfloat16 values without infinities.
+template <Element kElement>
+__device__ __forceinline__ uint2 encode_chunk(uint4 chunk, float multiplier) {
+  const auto pair = [&](uint32_t word) {
+    return ptx::to_fp8x2<kElement>(multiply(widen<DType::kBfloat16>(&word, 0), multiplier),
+                                   multiply(widen<DType::kBfloat16>(&word, 1), multiplier));
+  };
+  return {pair(chunk.x) | pair(chunk.y) << 16, pair(chunk.z) | pair(chunk.w) << 16};
 }
 
 // Hopper has no FP4 conversion, so E2M1 goes through float16, two values an instruction. Scaled by
