@@ -123,6 +123,31 @@ class GuessTest : public BackendTest {
     expect_same_copies(check, expected);
   }
 
+  /// A GPU encodes a value only once for copies that share the array of their amaxes.
+  void expect_twins_like_other_copies(const Array& input, const std::optional<Division>& division) {
+    SCOPED_TRACE(testing::Message() << input.shape);
+    const std::vector<float> amaxes =
+        division ? oracle::group_amax(input, *division, false, false) : oracle::amax(input, false);
+    const auto cast = [&](const CastOptions& options, bool are_twins) {
+      QuantizeArgs args{backend().upload(input)};
+      if (division) args.groups = backend().upload(*division);
+      const Shape shape = copy_shape(input.shape, args.groups);
+      args.rowwise = copy(input, shape, options, amaxes, false);
+      args.columnwise = copy(input, shape.transposed(), options, amaxes, false);
+      if (are_twins) args.columnwise->amax = args.rowwise->amax;
+      args.peaks = backend().poisoned<Peak>(kTensors);
+      EXPECT_TRUE(succeeded(backend().quantize(args)));
+      return args;
+    };
+    for (const CastOptions& options : {CastOptions{kFp8}, {.format = kFp8Wide, .margin = 2}}) {
+      const QuantizeArgs twins = cast(options, true);
+      const QuantizeArgs others = cast(options, false);
+      expect_same_copies(twins, others);
+      EXPECT_TRUE(identical(backend().download<float>(twins.peaks, 2 * kTensors),
+                            backend().download<float>(others.peaks, 2 * kTensors)));
+    }
+  }
+
   Cast copy(const Array& input, const Shape& shape, const CastOptions& options,
             std::vector<float> amaxes, bool corrected) {
     for (size_t i = 0; i < amaxes.size(); ++i) {
@@ -170,6 +195,21 @@ TEST_P(GuessTest, ChecksEachGroup) {
   const Division division{{3, 200, 0, 129, 1, 40, 128, 7, 20}, 600};
   const Array input = Array::normal(DType::kBfloat16, {1, 1, division.rows, 136});
   expect_checked(division.spoil_unused_rows(input), division, {kFp8}, {kFp8Wide});
+}
+
+TEST_P(GuessTest, GivesTwinsTheCodesAndPeaksOfOtherCopies) {
+  const auto with_non_finite_values = [](const Shape& shape) {
+    Array input = Array::normal(DType::kBfloat16, shape);
+    constexpr float kValues[] = {kInfinity, -kInfinity, kNan};
+    for (size_t i = 0; i < input.values.size() / 2; i += 37) input.values[i] = kValues[i % 3];
+    return input;
+  };
+  for (const Shape& shape :
+       {Shape{kTensors, 2, 130, 136}, {kTensors, 1, 4, 32}, {kTensors, 1, 3, 24}}) {
+    expect_twins_like_other_copies(with_non_finite_values(shape), std::nullopt);
+  }
+  const Division division{{3, 200, 0, 129, 1, 40, 128, 7, 20}, 600};
+  expect_twins_like_other_copies(with_non_finite_values({1, 1, division.rows, 136}), division);
 }
 
 TEST_P(GuessTest, GivesZerosAndEmptyTensorsTheScaleOne) {

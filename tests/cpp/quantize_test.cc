@@ -17,12 +17,14 @@ struct Request {
   std::optional<CastOptions> columnwise;
   bool amax = false;
   bool column_sums = false;
+  bool are_twins = false;  ///< Whether the copies get the same array of amaxes.
 };
 
 /// Both copies in one format, on different random streams.
 Request both_copies(CastOptions options) {
   Request request{options, options};
   request.columnwise->stream = 1;
+  request.are_twins = options.format.scaling == Scaling::kTensor && !options.hadamard;
   return request;
 }
 
@@ -48,6 +50,9 @@ class QuantizeTest : public BackendTest {
       QuantizeArgs args{view};
       if (request.rowwise) args.rowwise = prepare(input, *request.rowwise);
       if (request.columnwise) args.columnwise = prepare(transposed, *request.columnwise);
+      if (args.rowwise && args.columnwise && request.are_twins) {
+        args.columnwise->amax = args.rowwise->amax;
+      }
       if (request.amax) args.amax = backend().poisoned<float>(shape.tensors);
       if (request.column_sums) args.column_sums = backend().poisoned<float>(sum_count(shape));
       ASSERT_TRUE(succeeded(backend().quantize(args)));

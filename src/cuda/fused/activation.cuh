@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numbers>
+#include <variant>
 
 #include "core/elementwise.h"
 #include "cuda/fused/chunk.cuh"
@@ -30,6 +31,12 @@ NARROWBIT_INLINE constexpr bool is_plain(const Activation& activation) {
 
 NARROWBIT_INLINE constexpr bool is_swiglu(const Activation& activation) {
   return activation.function == Nonlinearity::kSilu && activation.gated && is_plain(activation);
+}
+
+/// The activation that a source is, or is the gradient of; null for other sources.
+inline const Activated* activation_of(const Source& source) {
+  const auto* grad = std::get_if<ActivationGrad>(&source);
+  return grad == nullptr ? std::get_if<Activated>(&source) : &grad->of;
 }
 
 template <DType kDType>

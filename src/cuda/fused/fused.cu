@@ -11,6 +11,7 @@
 #include "cuda/fused/results.cuh"
 #include "cuda/fused/streamed.h"
 #include "cuda/quantize/recast.cuh"
+#include "cuda/quantize/twins.h"
 #include "narrowbit/fused.h"
 
 namespace narrowbit::cuda {
@@ -143,7 +144,8 @@ Status fused(const FusedArgs& args, Stream stream) {
   }
   if (args.measured_peaks == nullptr) {
     NARROWBIT_RETURN_IF_ERROR(params.casts.clear_amax(kOp, tensors, stream));
-    NARROWBIT_RETURN_IF_ERROR(cast_and_measure(params, stream));
+    NARROWBIT_RETURN_IF_ERROR(wants_twins(args) ? cast_twins(args, stream)
+                                                : cast_and_measure(params, stream));
   }
   return recast(source, casts, stream);
 }

@@ -151,12 +151,6 @@ int64_t all_terms(const ConstView& x) {
   return x.shape.matrices() * x.shape.rows * terms_per_row(x);
 }
 
-/// The activation that a source is, or is the gradient of; null for other sources.
-const Activated* activation_of(const Source& source) {
-  const auto* grad = std::get_if<ActivationGrad>(&source);
-  return grad == nullptr ? std::get_if<Activated>(&source) : &grad->of;
-}
-
 Status write_gate(const FusedArgs& args, cudaStream_t stream) {
   const Activated& of = *activation_of(args.source);
   const auto* grad = std::get_if<ActivationGrad>(&args.source);

@@ -1,0 +1,139 @@
+// The sources that the kernel for twins can read: gathered rows, plain SwiGLU, and its gradient.
+#include <cstdint>
+#include <variant>
+
+#include "core/fused_checks.h"
+#include "cuda/fused/activation.cuh"
+#include "cuda/quantize/twins.cuh"
+#include "cuda/quantize/twins.h"
+
+namespace narrowbit::cuda {
+namespace {
+
+constexpr const char* kOp = "fused";
+
+class GatherReader {
+ public:
+  using Arguments = Gathered;
+  static constexpr int kHalves = 1;
+  static constexpr int kRowsInFlight = kSquareSide;
+  static constexpr int kResidentBlocks = 4;
+  /// The L2 cache holds a column of x's tiles, so memory is read once however often a row is named.
+  static constexpr bool kGoesDown = true;
+
+  __device__ __forceinline__ GatherReader(const Gathered& source, const SquareSource& square)
+      : x_(source.x), square_(square) {
+#pragma unroll
+    for (int row = 0; row < kSquareSide; ++row) {
+      indices_[row] = row < square.rows ? __ldg(source.indices + square.first_row + row) : -1;
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint4 load(int row) const {
+    const bool exists = indices_[row] < static_cast<uint32_t>(x_.shape.rows);
+    return square_.load(static_cast<const uint16_t*>(x_.data), indices_[row], exists);
+  }
+
+  static __device__ __forceinline__ void compute(int /*row*/, uint4 loaded, uint4 (&out)[kHalves]) {
+    out[0] = loaded;
+  }
+
+ private:
+  const ConstView& x_;
+  SquareSource square_;
+  uint32_t indices_[kSquareSide];
+};
+
+struct GateArguments {
+  Activated of;
+  const void* dy = nullptr;
+  float* weight_grads = nullptr;
+};
+
+/// For halves of whole tiles. A row of x counts as two, one for each half.
+template <bool kIsGradient>
+class GateReader {
+ public:
+  using Arguments = GateArguments;
+  static constexpr int kHalves = kIsGradient ? 2 : 1;
+  static constexpr int kRowsInFlight = kQuadRows;
+  static constexpr int kResidentBlocks = kIsGradient ? 3 : 4;
+  static constexpr bool kGoesDown = false;
+
+  struct Loaded {
+    uint4 gate;
+    uint4 up;
+    uint4 dy;
+    float weight;
+  };
+
+  __device__ __forceinline__ GateReader(const GateArguments& source, const SquareSource& square)
+      : source_(source), square_(square) {}
+
+  [[nodiscard]] __device__ __forceinline__ Loaded load(int row) const {
+    const bool exists = row < square_.rows;
+    const int64_t start = square_.first_row * square_.width;
+    const auto* const x = static_cast<const uint16_t*>(source_.of.x.data) + 2 * start;
+    Loaded loaded{square_.load(x, 2 * row, exists), square_.load(x, 2 * row + 1, exists), {}, 1.0F};
+    if constexpr (kIsGradient) {
+      loaded.dy = square_.load(static_cast<const uint16_t*>(source_.dy) + start, row, exists);
+    }
+    const float* const weights = source_.of.row_weights;
+    if (weights != nullptr && exists) loaded.weight = __ldg(weights + square_.first_row + row);
+    return loaded;
+  }
+
+  __device__ __forceinline__ void compute(int row, const Loaded& loaded,
+                                          uint4 (&out)[kHalves]) const {
+    Values gate = Values::widened(loaded.gate);
+    Values up = Values::widened(loaded.up);
+    if constexpr (kIsGradient) {
+      const float share =
+          replace_by_gradients(swiglu(), loaded.weight, Values::widened(loaded.dy), gate, up);
+      out[1] = up.rounded();
+      if (source_.weight_grads != nullptr) store_weight_grad(row, share);
+    } else {
+      replace_by_activation(swiglu(), loaded.weight, gate, up);
+    }
+    out[0] = gate.rounded();
+  }
+
+ private:
+  using Values = Chunk<DType::kBfloat16>;
+  static_assert(kWeightGradColumns == kTileSide);
+
+  __device__ __forceinline__ void store_weight_grad(int row, float share) const {
+    const int64_t term = (square_.first_row + row) * gridDim.x + blockIdx.x;
+    ptx::store_if(squares_across() == 0 && row < square_.rows, source_.weight_grads + term,
+                  weight_grad_term<DType::kBfloat16>(share));
+  }
+
+  const GateArguments& source_;
+  SquareSource square_;
+};
+
+}  // namespace
+
+bool wants_twins(const FusedArgs& args) {
+  if (!has_only_twins(casts_of(args)) || args.values != nullptr ||
+      args.hadamard_rowwise_amax != nullptr || args.hadamard_columnwise_amax != nullptr) {
+    return false;
+  }
+  if (std::holds_alternative<Gathered>(args.source)) return true;
+  const Activated* of = activation_of(args.source);
+  return of != nullptr && is_swiglu(of->activation) && of->x.shape.columns / 2 % kTileSide == 0;
+}
+
+Status cast_twins(const FusedArgs& args, Stream stream) {
+  const QuantizeArgs casts = casts_of(args);
+  if (const auto* gathered = std::get_if<Gathered>(&args.source)) {
+    return launch_twins<GatherReader>(kOp, casts, *gathered, stream);
+  }
+  if (const auto* grad = std::get_if<ActivationGrad>(&args.source)) {
+    return launch_twins<GateReader<true>>(kOp, casts, {grad->of, grad->dy, args.weight_grads},
+                                          stream);
+  }
+  return launch_twins<GateReader<false>>(kOp, casts, {std::get<Activated>(args.source)}, stream);
+}
+
+}  // namespace narrowbit::cuda
