@@ -76,11 +76,11 @@ __device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
 template <Folding kFolding>
 __device__ __forceinline__ void finish(const Problem& problem, const Work& work,
                                        const Finish& finish, Sums& sums) {
+  const float factor = finish.factor;
   if (uniform(work.steps) > 0) {
     if constexpr (kFolding != Folding::kNone) {
       unfold<kFolding>(problem, work, finish, sums);
     } else if (problem.has_tensor_scales()) {
-      const float factor = finish.factor;
 #pragma unroll
       for (int i = 0; i < Sums::kSize; ++i) sums[i] *= factor;
     }

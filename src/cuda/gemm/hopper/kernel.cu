@@ -59,8 +59,12 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
       return;
     }
     Sums sums;
-    sums.clear();
-    if (extent.steps > 0) Loop::run(params.problem, steps, extent, sums);
+    if (extent.steps > 0) {
+      Loop::run(params.problem, steps, extent, sums);
+    } else {
+      sums.clear();
+      ptx::pin(sums.values);  // Or the compiler clears them ahead of the branch.
+    }
     if constexpr (kFolded) shared.folds_found[slot.stage].wait(slot.parity);
     finish<kFolded ? kFolding : Folding::kNone>(params.problem, work, shared.finish[slot.stage],
                                                 sums);

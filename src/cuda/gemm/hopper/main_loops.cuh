@@ -1,4 +1,5 @@
-// How a consumer warpgroup sums its 64 rows of a tile.
+// How a consumer warpgroup sums its 64 rows of a tile. A loop takes at least one step, and ignores
+// what the sums held.
 #pragma once
 
 #include <cstdint>
@@ -100,6 +101,12 @@ __device__ __forceinline__ void with_elements(const Problem& problem, const Func
   }
 }
 
+/// Gives the sums any values, at no cost, ahead of a product that does not add to them.
+__device__ __forceinline__ void leave_unset(Sums& sums) {
+#pragma unroll
+  for (float& value : sums.values) asm volatile("" : "=f"(value));
+}
+
 /// The tensor cores keep the sums. While one warpgroup turns to the next step, they work for the
 /// other.
 struct DirectLoop {
@@ -108,6 +115,7 @@ struct DirectLoop {
   template <typename Steps>
   static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, Extent extent,
                                              Sums& sums) {
+    leave_unset(sums);
     if (extent.columns > kPartColumns) {
       of_width<kTileColumns>(problem, steps, extent.steps, sums);
     } else {
@@ -123,9 +131,9 @@ struct DirectLoop {
       const auto offset = [](Major major, int slice) {
         return slice * (major == Major::kDepth ? kSliceBytes : kBoxBytes / kSlices);
       };
-      sum(steps, count, sums, [&](ptx::Descriptor lhs, ptx::Descriptor rhs, int slice) {
+      sum(steps, count, sums, [&](ptx::Descriptor lhs, ptx::Descriptor rhs, int slice, bool adds) {
         ptx::Wgmma<kDType, kColumns>::template shared<kLhs, kRhs>(
-            sums.values, lhs.at(offset(kLhs, slice)), rhs.at(offset(kRhs, slice)), true);
+            sums.values, lhs.at(offset(kLhs, slice)), rhs.at(offset(kRhs, slice)), adds);
       });
     };
     const auto of_dtype = [&]<DType kDType>() {
@@ -139,16 +147,21 @@ struct DirectLoop {
     };
     if (problem.loop == MainLoop::kFast) {
       with_elements(problem, [&]<Element kLhs, Element kRhs>() {
-        sum(steps, count, sums, [&](ptx::Descriptor lhs, ptx::Descriptor rhs, int slice) {
-          ptx::Fp8Wgmma<kLhs, kRhs, kColumns>::shared(sums.values, lhs.at(slice * kSliceBytes),
-                                                      rhs.at(slice * kSliceBytes), true);
-        });
+        sum(steps, count, sums, of_codes<kLhs, kRhs, kColumns>(sums));
       });
     } else if (problem.dtype == DType::kBfloat16) {
       of_dtype.template operator()<DType::kBfloat16>();
     } else {
       of_dtype.template operator()<DType::kFloat16>();
     }
+  }
+
+  template <Element kLhs, Element kRhs, int kColumns>
+  static __device__ __forceinline__ auto of_codes(Sums& sums) {
+    return [&](ptx::Descriptor lhs, ptx::Descriptor rhs, int slice, bool adds) {
+      ptx::Fp8Wgmma<kLhs, kRhs, kColumns>::shared(sums.values, lhs.at(slice * kSliceBytes),
+                                                  rhs.at(slice * kSliceBytes), adds);
+    };
   }
 
   template <typename Steps, typename Multiply>
@@ -160,7 +173,8 @@ struct DirectLoop {
       steps.wait();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) multiply(steps.lhs(), steps.rhs(), slice);
+      for (int slice = 0; slice < kSlices; ++slice)
+        multiply(steps.lhs(), steps.rhs(), slice, slice > 0 || step > 0);
       ptx::wgmma_commit();
       ptx::wgmma_wait<0>();
       steps.release(steps.advance());
@@ -252,8 +266,17 @@ struct PromotingLoop {
       steps.release(stage);
       add(1, partial);
     };
-    look_ahead();
     int32_t left = extent.depth;
+    if constexpr (kHasScales) {
+      sums.clear();
+    } else {
+      // The first block's products go straight to the sums.
+      leave_unset(sums);
+      DirectLoop::sum(steps, 1, sums, DirectLoop::of_codes<kLhs, kRhs, kTileColumns>(sums));
+      left -= kPanelRowBytes;
+      if (left <= 0) return;
+    }
+    look_ahead();
 #pragma unroll 1
     for (; left > kSliceBytes; left -= kPanelRowBytes) {
       step.template operator()<kSlices>(left <= kPanelRowBytes);
@@ -272,6 +295,7 @@ struct OuterScalesLoop {
   template <typename Steps>
   static __device__ __forceinline__ void run(const Problem& problem, Steps& steps, Extent extent,
                                              Sums& sums) {
+    sums.clear();
     with_elements(problem, [&]<Element kLhs, Element kRhs>() {
       Partial partial;
       partial.clear();

@@ -67,43 +67,56 @@ class Stager {
           const RotatedTile<kPanels> tile(shared_.out, params_.problem.out, region, lane());
           return tile.template write<kDType>(values);
         }
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel)
-          write_panel<kDType>(values + panel * kSumsPerPanel, shared_.out + panel * kOutPanelBytes);
+        if constexpr (kDType == DType::kFloat32) {
+          write_floats(values);
+        } else {
+          write_halves<kDType>(values);
+        }
       });
     }
   }
 
-  template <DType kDType>
-  __device__ __forceinline__ void write_panel(const float* values, char* panel) const {
-    constexpr int kChunks = kPanelRowBytes / cuda::kChunkBytes;
-    const auto matrices = [&](int chunk) {
-      return shared_address(panel) + swizzled(warp_row() + lane() % 16, chunk + lane() / 16);
-    };
-    uint4 residual[kChunks / 2];
-    if (kDType != DType::kFloat32 && has_residual()) {
+  /// One at a time: pairs would tie the sums to registers whose banks slow the main loop.
+  __device__ __forceinline__ void write_floats(const float* values) const {
 #pragma unroll
-      for (int i = 0; i < kChunks / 2; ++i) residual[i] = ptx::load_matrices(matrices(2 * i));
-    }
+    for (int chunk = 0; chunk < Shared::kOutPanels * kPanelChunks; chunk += 2) {
+      char* const target = shared_.out + chunk / kPanelChunks * kOutPanelBytes +
+                           swizzled(first_row(), chunk % kPanelChunks + lane() / 2 % 2) +
+                           lane() % 2 * 8;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += 2) {
-      if constexpr (kDType == DType::kFloat32) {
-        // One at a time: pairs would tie the sums to registers whose banks slow the main loop.
-        char* const target = panel + swizzled(first_row(), chunk + lane() / 2 % 2) + lane() % 2 * 8;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          *reinterpret_cast<volatile float*>(target + i / 2 * 8 * kPanelRowBytes + i % 2 * 4) =
-              values[2 * chunk + i];
-        }
-      } else {
-        const auto word = [&](int i) {
-          return ptx::to_pair<kDType>(values[4 * chunk + 2 * i], values[4 * chunk + 2 * i + 1]);
-        };
-        uint4 words{word(0), word(1), word(2), word(3)};
-        if (has_residual()) words = ptx::add_packed<kDType>(words, residual[chunk / 2]);
-        ptx::store_matrices(matrices(chunk), words);
+      for (int i = 0; i < 4; ++i) {
+        *reinterpret_cast<volatile float*>(target + i / 2 * 8 * kPanelRowBytes + i % 2 * 4) =
+            values[2 * chunk + i];
       }
     }
+  }
+
+  /// The tensor cores wait for this. A branch between the stores would make each wait for the last.
+  template <DType kDType>
+  __device__ __forceinline__ void write_halves(const float* values) const {
+    constexpr int kPerPanel = kPanelChunks / 2;
+    constexpr int kStores = Shared::kOutPanels * kPerPanel;
+    const auto matrices = [&](int store) {
+      return shared_address(shared_.out) + store / kPerPanel * kOutPanelBytes +
+             swizzled(warp_row() + lane() % 16, store % kPerPanel * 2 + lane() / 16);
+    };
+    const auto words = [&](int store) {
+      const auto word = [&](int i) {
+        return ptx::to_pair<kDType>(values[8 * store + 2 * i], values[8 * store + 2 * i + 1]);
+      };
+      return uint4{word(0), word(1), word(2), word(3)};
+    };
+    if (!has_residual()) {
+#pragma unroll
+      for (int i = 0; i < kStores; ++i) ptx::store_matrices(matrices(i), words(i));
+      return;
+    }
+    uint4 residual[kStores];
+#pragma unroll
+    for (int i = 0; i < kStores; ++i) residual[i] = ptx::load_matrices(matrices(i));
+#pragma unroll
+    for (int i = 0; i < kStores; ++i)
+      ptx::store_matrices(matrices(i), ptx::add_packed<kDType>(words(i), residual[i]));
   }
 
   const Params& params_;
