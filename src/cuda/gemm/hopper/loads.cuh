@@ -8,37 +8,91 @@
 
 #include "core/codes.h"
 #include "cuda/gemm/hopper/shared.cuh"
+#include "cuda/ptx/prefetch.cuh"
 
 namespace narrowbit::hopper {
 
-/// Starts the copies of an operand's first `count` boxes for a step. If both blocks need them, each
-/// starts half.
+/// How much of the depth a step takes.
+__device__ __forceinline__ int32_t step_depth(const Problem& problem) {
+  return problem.loop == MainLoop::kValues ? kPanelRowBytes / 2 : kPanelRowBytes;
+}
+
+/// A tile's boxes of one operand. A half that lies outside the result keeps what it held, which
+/// reaches nothing.
 template <int kBoxes>
-__device__ __forceinline__ void load_boxes(const CUtensorMap& map, const Operand& operand,
-                                           Source source, int32_t depth, Window window, int count,
-                                           bool is_shared, char* target, Barrier& full) {
-  namespace toolkit = ::cuda::ptx;
-  const int32_t matrix_start = source.matrix * operand.rows;
-  const auto load = [&](int box, auto... blocks) {
-    const int32_t row = source.row + box * kBoxRows;
-    const int32_t corner[] = {operand.depth_last ? depth : row,
-                              operand.depth_last ? row : window.within,
-                              operand.depth_last ? source.matrix : matrix_start + window.end,
-                              operand.depth_last ? 0 : Window::kLength};
-    toolkit::cp_async_bulk_tensor(toolkit::space_cluster, toolkit::space_global,
-                                  target + box * kBoxBytes, &map, corner, &full.state, blocks...);
-  };
-  if (is_shared) {
+struct Boxes {
+  const CUtensorMap& map;
+  const Operand& operand;
+  Source source;
+  int count;
+  bool is_shared;
+
+  /// Starts the copies for the step after `done` of the tile's depth.
+  __device__ __forceinline__ void load(const Work& work, int32_t done, char* target,
+                                       Barrier& full) const {
+    namespace toolkit = ::cuda::ptx;
+    for_each_own(work, done, [&](int box, const int32_t (&corner)[4], auto... blocks) {
+      toolkit::cp_async_bulk_tensor(toolkit::space_cluster, toolkit::space_global,
+                                    target + box * kBoxBytes, &map, corner, &full.state, blocks...);
+    });
+  }
+
+  __device__ __forceinline__ void prefetch(const Work& work, int32_t done) const {
+    for_each_own(work, done, [&](int /*box*/, const int32_t (&corner)[4], auto... /*blocks*/) {
+      ptx::prefetch_box(&map, corner[0], corner[1], corner[2], corner[3]);
+    });
+  }
+
+  /// If both thread blocks need the boxes, each takes half, and `visit` also gets a mask of both.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_own(const Work& work, int32_t done,
+                                               const Visit& visit) const {
+    const int32_t depth = work.first_depth + done;
+    const Window window(depth, work.depth - done);
+    const int32_t matrix_start = source.matrix * operand.rows;
+    const auto visit_box = [&](int box, auto... blocks) {
+      const int32_t row = source.row + box * kBoxRows;
+      const int32_t corner[] = {operand.depth_last ? depth : row,
+                                operand.depth_last ? row : window.within,
+                                operand.depth_last ? source.matrix : matrix_start + window.end,
+                                operand.depth_last ? 0 : Window::kLength};
+      visit(box, corner, blocks...);
+    };
+    if (is_shared) {
 #pragma unroll
-    for (int half = 0; half < kBoxes / 2; ++half) {
-      if (const int box = 2 * half + block_rank(); box < count) load(box, uint16_t{3});
-    }
-  } else {
+      for (int half = 0; half < kBoxes / 2; ++half) {
+        if (const int box = 2 * half + block_rank(); box < count) visit_box(box, uint16_t{3});
+      }
+    } else {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      if (box < count) load(box);
+      for (int box = 0; box < kBoxes; ++box) {
+        if (box < count) visit_box(box);
+      }
     }
   }
+};
+
+__device__ __forceinline__ Boxes<kLhsBoxes> lhs_boxes(const Params& params, const Work& work) {
+  const int count = (work.rows + kBoxRows - 1) / kBoxRows;
+  return {params.lhs, params.problem.lhs, work.lhs, count, work.shares_lhs};
+}
+
+__device__ __forceinline__ Boxes<kRhsBoxes> rhs_boxes(const Params& params, const Work& work) {
+  const int count = work.columns > kTileColumns / 2 ? kRhsBoxes : kRhsBoxes / 2;
+  return {params.rhs, params.problem.rhs, work.rhs, count, !work.shares_lhs};
+}
+
+/// The stages hide the latency of the L2 cache, but hardly that of the memory behind it. So the
+/// first of the tiles that read an operand fetches it into the cache, this many steps ahead. If
+/// all did, that would take too much of the TMA's time.
+inline constexpr int kPrefetchSteps = 3;
+
+/// By one thread: the scheduler's for a tile's first steps, and the loader's for the rest.
+__device__ __forceinline__ void prefetch_step(const Params& params, const Work& work,
+                                              int32_t done) {
+  if (done >= work.depth) return;
+  if (work.prefetches_rhs) rhs_boxes(params, work).prefetch(work, done);
+  if (work.prefetches_lhs) lhs_boxes(params, work).prefetch(work, done);
 }
 
 /// A step's scales of operands that were folded in place. They arrive with the operands, so they
@@ -74,30 +128,25 @@ __device__ __forceinline__ void load_operands(const Params& params,
   using Shared = SharedState<Scales, kFolded>;
   constexpr bool kWithScales = std::is_same_v<Scales, Factors>;
   const Problem& problem = params.problem;
-  const int32_t step_depth =
-      problem.loop == MainLoop::kValues ? kPanelRowBytes / 2 : kPanelRowBytes;
+  const int32_t stride = step_depth(problem);
   Cursor<Shared::kStages> at;
   shared.template for_each_tile<false>([&](Cursor<Shared::kSlots> slot) {
     const Work work = shared.work[slot.stage];
     shared.tiles.release(slot);
-    // A half that lies outside the result keeps what it held, which reaches nothing.
-    const int lhs_boxes = (work.rows + kBoxRows - 1) / kBoxRows;
-    const int rhs_boxes = work.columns > kTileColumns / 2 ? kRhsBoxes : kRhsBoxes / 2;
+    const auto lhs = lhs_boxes(params, work);
+    const auto rhs = rhs_boxes(params, work);
 #pragma unroll 1
-    for (int32_t done = 0; done < work.depth; done += step_depth, at.advance()) {
-      const int32_t depth = work.first_depth + done;
-      const Window window(depth, work.depth - done);
+    for (int32_t done = 0; done < work.depth; done += stride, at.advance()) {
       auto& stage = shared.stages[at.stage];
       Barrier& full = shared.steps.full[at.stage];
-      if (done == (work.steps - kClaimAheadSteps - 1) * step_depth) shared.nearly_loaded.arrive();
+      if (done == (work.steps - kClaimAheadSteps - 1) * stride) shared.nearly_loaded.arrive();
       shared.steps.wait_empty(at);
-      full.expect((lhs_boxes + rhs_boxes) * kBoxBytes + (kWithScales ? sizeof(Scales) : 0));
-      load_boxes<kRhsBoxes>(params.rhs, problem.rhs, work.rhs, depth, window, rhs_boxes,
-                            !work.shares_lhs, stage.rhs, full);
-      load_boxes<kLhsBoxes>(params.lhs, problem.lhs, work.lhs, depth, window, lhs_boxes,
-                            work.shares_lhs, stage.lhs, full);
+      full.expect((lhs.count + rhs.count) * kBoxBytes + (kWithScales ? sizeof(Scales) : 0));
+      rhs.load(work, done, stage.rhs, full);
+      lhs.load(work, done, stage.lhs, full);
       if constexpr (kWithScales)
         shared.scales[at.stage].load(problem, work, done / kPanelRowBytes, full);
+      prefetch_step(params, work, done + kPrefetchSteps * stride);
     }
   });
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/group_walk.h"
+#include "cuda/gemm/hopper/loads.cuh"
 #include "cuda/gemm/hopper/shared.cuh"
 
 namespace narrowbit::hopper {
@@ -120,6 +121,10 @@ class TileFinder {
     work.rhs = {wrapped(group(), problem_.rhs.matrices), column};
     work.out_row = row + (ragged_rows ? span_.first_row : group() * rows());
     work.shares_lhs = place.shares_lhs;
+    // Through shallower tiles, the stages themselves run far enough ahead.
+    const bool is_deep = work.steps > kPrefetchSteps;
+    work.prefetches_lhs = is_deep && !place.shares_lhs && place.column == 0 && order().columns > 1;
+    work.prefetches_rhs = is_deep && place.row < 2 && order().rows > 2;
     const int32_t left = rows() - row;
     work.guarded_rows = left > kTileRows + kShortTail ? kTileRows : left;
     if (row > 0 && left <= kShortTail) work.guarded_rows = 0;
@@ -192,6 +197,11 @@ __device__ __forceinline__ void schedule(const Params& params, Shared& shared) {
     __syncwarp();
     if (problem.bias != nullptr) look_up_bias(problem, work, finish);
     shared.tiles.full[slot.stage].arrive();
+    if (ptx::elect()) {
+#pragma unroll 1
+      for (int step = 0; step < kPrefetchSteps; ++step)
+        prefetch_step(params, work, step * step_depth(problem));
+    }
     if (work.steps > kClaimAheadSteps) shared.nearly_loaded.wait(long_tiles++ % 2);
   }
 }

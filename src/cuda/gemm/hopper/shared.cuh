@@ -83,6 +83,9 @@ struct Work {
   Source rhs;
   int32_t out_row;  ///< Counted through all matrices.
   bool shares_lhs;
+  /// Whether it is the first of several pairs to read its part of the operand.
+  bool prefetches_lhs;
+  bool prefetches_rhs;
   /// Those whose errors its columns answer for, if it is folded: see `kShortTail`.
   int32_t guarded_rows;
   int32_t first_pair_of_group;
