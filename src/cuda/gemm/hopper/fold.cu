@@ -22,6 +22,7 @@ struct Job {
   uint8_t* codes;  ///< The source's own, if its rows have one scale already.
   FoldedRow* rows;
   int32_t lane_shift;  ///< 2^lane_shift lanes share a row.
+  uint32_t sets;
   uint32_t blocks_per_set;
   uint32_t blocks;
   bool has_ragged_rows;
@@ -129,8 +130,10 @@ __global__ void __launch_bounds__(kThreads, 4) fold_kernel(const __grid_constant
   const Job& job = params.jobs[is_rhs ? 1 : 0];
   if (block >= job.blocks) return;
   const Operand& source = job.source;
-  const uint32_t set = block / job.blocks_per_set;
-  const uint32_t row = (block % job.blocks_per_set * kThreads + threadIdx.x) >> job.lane_shift;
+  // Blocks in flight should cover adjacent memory. Groups of the depth lie side by side in a row.
+  const uint32_t set = params.has_ragged_depth ? block % job.sets : block / job.blocks_per_set;
+  const uint32_t within = params.has_ragged_depth ? block / job.sets : block % job.blocks_per_set;
+  const uint32_t row = (within * kThreads + threadIdx.x) >> job.lane_shift;
   // Rows come in eights, so whole warps leave.
   if (row >= source.rows) return;
   if (job.has_ragged_rows) {
@@ -177,6 +180,7 @@ Job job_of(const Problem& problem, const Operand& source, const Operand& target)
           static_cast<uint8_t*>(const_cast<void*>(target.data)),
           target.folded,
           lane_shift,
+          static_cast<uint32_t>(sets),
           static_cast<uint32_t>(blocks_per_set),
           static_cast<uint32_t>(blocks_per_set * sets),
           problem.grouping == Grouping::kRows && &source == &problem.lhs};
