@@ -161,6 +161,14 @@ TEST_P(HopperSharedScalesTest, KeepsOrdinaryDataOnTheFastPath) {
   EXPECT_EQ(multiply(unchanged, unchanged, 133, 45), 0);
 }
 
+TEST_P(HopperSharedScalesTest, FoldsTheBlocksOfLongRows) {
+  // A zero keeps its block from sharing a scale.
+  const Shaping uneven_blocks = [](float value, int64_t row, int64_t column) {
+    return column % 96 == 0 ? 0.0F : std::ldexp(value, static_cast<int>(row + column / 32) % 5);
+  };
+  EXPECT_EQ(multiply(uneven_blocks, unchanged, 128, 4700), 0);
+}
+
 TEST_P(HopperSharedScalesTest, RestoresTheCodesWhereFoldingLostTooMuch) {
   // The first block of each tile meets zeros, and is far larger than those that count.
   const Shaping skips_first_blocks = [](float value, int64_t, int64_t column) {

@@ -20,15 +20,6 @@ __device__ __forceinline__ Block& block_at(const void* codes, int64_t offset) {
   return *reinterpret_cast<Block*>(static_cast<uint8_t*>(const_cast<void*>(codes)) + offset);
 }
 
-template <Element kElement>
-__device__ __forceinline__ void fold_block(const Operand& operand, int64_t offset, uint32_t shift,
-                                           Folder<kElement>& folder) {
-  Block& codes = block_at(operand.data, offset);
-  const Block exact = codes;
-  block_at(operand.overwritten, offset) = exact;
-  codes = {{folder.fold(exact.halves[0], shift), folder.fold(exact.halves[1], shift)}};
-}
-
 /// Bounds on what `FoldedRow` holds, summed over parts that have scales of their own.
 template <Element kElement>
 struct Bounds {
@@ -38,12 +29,6 @@ struct Bounds {
   float norm_square = 0.0F;
   float error_square = 0.0F;
   float error_sum = 0.0F;
-
-  __device__ __forceinline__ void add(float factor, const FoldedRow& read, int unread_blocks) {
-    *this += {factor * factor *
-                  (read.norm * read.norm + static_cast<float>(unread_blocks) * kLargestBlock),
-              factor * read.error * factor * read.error, factor * read.error_sum};
-  }
 
   __device__ __forceinline__ void operator+=(const Bounds& other) {
     norm_square += other.norm_square;
@@ -57,17 +42,32 @@ struct Bounds {
   }
 };
 
+/// Saves a block and folds it, to a scale that is `factor` times its row's.
+template <Element kElement>
+__device__ __forceinline__ Bounds<kElement> fold_block(const Operand& operand, int64_t offset,
+                                                       uint32_t shift, float factor) {
+  Block& codes = block_at(operand.data, offset);
+  const Block exact = codes;
+  block_at(operand.overwritten, offset) = exact;
+  Folder<kElement> folder;
+  codes = {{folder.fold(exact.halves[0], shift), folder.fold(exact.halves[1], shift)}};
+  const FoldedRow own = folder.total(0, 1);
+  return {factor * factor * (own.norm * own.norm), factor * own.error * factor * own.error,
+          factor * own.error_sum};
+}
+
 template <Element kElement>
 __device__ __forceinline__ void fold_rows(const Operand& lhs, const Groups& groups,
                                           uint32_t block) {
   const BandedRow own(lhs, groups, block);
-  Folder<kElement> folder;
   Bounds<kElement> bounds;
   own.for_each_panel(
-      [&](int64_t offset, uint32_t shift) { fold_block(lhs, offset, shift, folder); },
+      [&](int64_t offset, uint32_t shift, float factor) {
+        bounds += fold_block<kElement>(lhs, offset, shift, factor);
+      },
       [&](int panel, float factor, int unread_blocks) {
-        bounds.add(factor, folder.total(0, 1), unread_blocks);
-        folder = {};
+        bounds.norm_square +=
+            factor * factor * static_cast<float>(unread_blocks) * Bounds<kElement>::kLargestBlock;
         lhs.factors[int64_t{panel} * lhs.rows + own.row()] = factor;
       });
 #pragma unroll
@@ -96,11 +96,7 @@ __device__ __forceinline__ void fold_tiles(const Problem& problem, uint32_t bloc
   for (int row = 0; row < kRowsPerLane; ++row) own[row] = {};
   band.for_each_tile(
       [&](int64_t offset, uint32_t shift, int row, float factor) {
-        Folder<kElement> folder;
-        fold_block(problem.rhs, offset, shift, folder);
-        Bounds<kElement> bounds;
-        bounds.add(factor, folder.total(0, 1), 0);
-        add(row, bounds);
+        add(row, fold_block<kElement>(problem.rhs, offset, shift, factor));
       },
       [&](int tile, float factor, uint32_t others) {
 #pragma unroll

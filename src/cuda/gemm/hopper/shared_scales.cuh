@@ -60,27 +60,48 @@ class BandedRow {
   [[nodiscard]] __device__ __forceinline__ uint32_t row() const { return row_; }
   [[nodiscard]] __device__ __forceinline__ uint32_t largest() const { return largest_; }
 
-  /// Calls `visit_block(offset, shift)` for each block that lacks its panel's scale, with the
-  /// offset of its codes, and then `end_panel(panel, factor, the other blocks' count)`.
-  template <typename VisitBlock, typename EndPanel>
+  /// Calls `visit_block(offset, shift, factor)` for each block that lacks its panel's scale, with
+  /// the offset of its codes, and `visit_panel(panel, factor, the other blocks' count)` for each
+  /// panel.
+  template <typename VisitBlock, typename VisitPanel>
   __device__ __forceinline__ void for_each_panel(const VisitBlock& visit_block,
-                                                 const EndPanel& end_panel) const {
+                                                 const VisitPanel& visit_panel) const {
+    // A warp waits for its busiest lane. Lanes differ less over several panels than in each.
+    constexpr int kPanels = 8;
 #pragma unroll 1
-    for (int panel = threadIdx.x % kLanes; panel < panels_; panel += kLanes) {
-      const uint32_t word = scales(panel);
-      const uint32_t exponent = within_reach(largest_byte(word), largest_);
-      const int blocks = blocks_of(operand_, panel);
-      const uint32_t to_fold = __vsetne4(word, exponent * 0x01010101) & ~0U >> (32 - 8 * blocks);
-      for (uint32_t left = to_fold; left != 0; left &= left - 1) {
-        const int bit = __ffs(static_cast<int>(left)) - 1;
-        visit_block(int64_t{row_} * operand_.columns + panel * kPanelBytes + bit / 8 * kBlockBytes,
-                    exponent - (word >> bit & 0xFF));
+    for (int first = threadIdx.x % kLanes; first < panels_; first += kPanels * kLanes) {
+      uint32_t to_fold = 0;  // A byte for each block of a panel, with a bit for each panel.
+#pragma unroll 1
+      for (int i = 0; i < kPanels && first + i * kLanes < panels_; ++i) {
+        const int panel = first + i * kLanes;
+        const uint32_t word = scales(panel);
+        const uint32_t exponent = shared_exponent(word);
+        const int blocks = blocks_of(operand_, panel);
+        const uint32_t unlike = __vsetne4(word, exponent * 0x01010101) & ~0U >> (32 - 8 * blocks);
+        to_fold |= unlike << i;
+        visit_panel(panel, factor_of(exponent), blocks - __popc(unlike));
       }
-      end_panel(panel, decode_e8m0(127 + exponent - largest_), blocks - __popc(to_fold));
+      for (; to_fold != 0; to_fold &= to_fold - 1) {
+        const uint32_t bit = __ffs(static_cast<int>(to_fold)) - 1;
+        const int panel = first + bit % kPanels * kLanes;
+        const int block = bit / kPanels;
+        const uint32_t word = scales(panel);
+        const uint32_t exponent = shared_exponent(word);
+        visit_block(int64_t{row_} * operand_.columns + panel * kPanelBytes + block * kBlockBytes,
+                    exponent - (word >> 8 * block & 0xFF), factor_of(exponent));
+      }
     }
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ uint32_t shared_exponent(uint32_t word) const {
+    return within_reach(largest_byte(word), largest_);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float factor_of(uint32_t exponent) const {
+    return decode_e8m0(127 + exponent - largest_);
+  }
+
   [[nodiscard]] __device__ __forceinline__ uint32_t scales(int panel) const {
     return __ldg(operand_.block_scales.words + int64_t{panel} * operand_.block_scales.depth_stride +
                  row_);
