@@ -69,7 +69,7 @@ class Checkpoint:
         Each is quantized as it is read, so the device never holds the model in a wider format.
         """
         console = Console(stderr=True)
-        params = {}
+        params: dict[tuple[str, ...], Any] = {}
         for path, source in rich.progress.track(
             self.sources.items(),
             "Loading",
@@ -77,23 +77,24 @@ class Checkpoint:
             transient=True,
             disable=not console.is_terminal,
         ):
-            layer = "/".join(path[:-1])
-            own = "bf16" if base and layer in skipped else base
-            own = own if source.is_matrix else None
-            value = self._read(source, own)
-            if own is None or own in ("stored", "bf16"):
-                params[path] = source.arranged(value)
-            elif layer == ("embed" if self.config.tied_head else "lm_head"):
-                norm_scale = self._read(self.sources["norm", "scale"], None)
-                params[path], params[layer, "refined"] = vocabulary.quantize_head(
-                    value, norm_scale, own
-                )
-            else:
-                params[path] = source.arranged(_quantize(value, own))
-            # Placed among the casts' temporary arrays, the results would fill their larger holes.
-            params[path] = jax.device_get(params[path])
-            del value
+            own = "bf16" if base and "/".join(path[:-1]) in skipped else base
+            # Even a tiny array that stayed among the casts' temporary ones would split the free
+            # memory into holes, and the allocator gives a hole whole to whatever fills half of it.
+            params |= jax.device_get(self._converted(path, own if source.is_matrix else None))
         return jax.device_put(unflatten_dict(params))
+
+    def _converted(self, path: tuple[str, ...], base: str | None) -> dict[tuple[str, ...], Any]:
+        """A parameter in `base`, by its path. A quantized head brings a second one."""
+        source = self.sources[path]
+        value = self._read(source, base)
+        if base is None or base in ("stored", "bf16"):
+            return {path: source.arranged(value)}
+        head = "embed" if self.config.tied_head else "lm_head"
+        if path[:-1] != (head,):
+            return {path: source.arranged(_quantize(value, base))}
+        norm_scale = self._read(self.sources["norm", "scale"], None)
+        table = vocabulary.quantize_head(value, norm_scale, base)
+        return {path: table.embedding, (head, "refined"): table.refined}
 
     def _read(self, source: Source, base: str | None) -> Any:
         """The joined tensors: as `base` keeps them, or with exact values for it to quantize."""

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -408,6 +409,23 @@ def test_a_base_leaves_only_the_skipped_matrices_in_bf16(finetune, tmp_path):
     assert (
         params["lm_head"]["embedding"].dtype == params["layers_0"]["mlp"]["up_kernel"].dtype == BF16
     )
+
+
+def test_no_part_of_a_base_stays_on_the_device_while_the_rest_is_cast(
+    finetune, tmp_path, monkeypatch
+):
+    """It would split the GPU's free memory, and the head would then take more than its size."""
+    write_checkpoint(tmp_path)
+    checkpoint = finetune.pretrained.load(str(tmp_path))
+    device_put = Mock(wraps=jax.device_put)
+    monkeypatch.setattr(jax, "device_put", device_put)
+
+    params = checkpoint.as_base("nvfp4", finetune.skipped_layers(["*/mlp"], 1))
+
+    (moved,) = device_put.call_args.args
+    assert "refined" in params["lm_head"]
+    assert jax.tree.structure(moved) == jax.tree.structure(params)
+    assert all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(moved))
 
 
 @pytest.mark.parametrize(
