@@ -50,7 +50,7 @@ def run(workload: str, rounds: int, shape: tuple[int, int, int] | None = None) -
     kernels = {case.format: nb.quantize(w, case.format, axis=0) for case in CASES}
     for rows in shape[:1] if shape else ROWS:
         x = normal(0, (rows, depth), jnp.bfloat16)
-        times = median_milliseconds(_checked_calls(x, w, kernels), rounds, round_seconds=0.01)
+        times = median_milliseconds(_checked_calls(x, w, kernels), rounds)
         for name in map(str, CASES):
             values = times[name], times[PEER]
             yield Result(
