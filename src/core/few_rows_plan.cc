@@ -1,6 +1,7 @@
 #include "core/few_rows_plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 #include <variant>
 
@@ -22,12 +23,34 @@ int64_t rows_per_matrix(const FewRowsArgs& args) {
   return args.groups ? ceil_div(rows, std::max<int64_t>(args.groups->count, 1)) : rows;
 }
 
-int32_t slab_rows_for(const FewRowsArgs& args) {
+/// The smallest that holds so many rows.
+const Variant& variant_of(int64_t rows) {
+  return *std::ranges::lower_bound(kVariants, rows, {}, &Variant::rows);
+}
+
+const Variant& variant_for(const FewRowsArgs& args) {
   const int64_t rows = std::max<int64_t>(args.out.shape.rows, 1);
   // Every further slab reads the weights again, so groups get room to be larger than the average.
-  const int64_t wanted = args.groups ? std::min(rows, 2 * rows_per_matrix(args))
-                                     : ceil_div(rows, ceil_div(rows, kMaxSlabRows));
-  return *std::ranges::lower_bound(kSlabRows, std::min<int64_t>(wanted, kMaxSlabRows));
+  // Past 128 rows, the unused ones would cost more.
+  if (args.groups) return variant_of(std::min({rows, 2 * rows_per_matrix(args), int64_t{128}}));
+  // A block's time to merge and store grows with its slab, so small products take smaller ones.
+  constexpr int kRowsPerPanel = 12;
+  const Shape& rhs = args.rhs.shape;
+  const double panels_per_block =
+      static_cast<double>(args.out.shape.matrices()) / kPlannedProcessors *
+      static_cast<double>(ceil_div(rhs.rows, kNarrowColumns) * ceil_div(rhs.columns, kPanelDepth));
+  for (int64_t slabs = ceil_div(rows, kVariants.back().rows);; slabs *= 2) {
+    const Variant& variant = variant_of(ceil_div(rows, slabs));
+    const double most_rows = kRowsPerPanel * panels_per_block * static_cast<double>(slabs);
+    if (variant.rows <= std::max(most_rows, 32.0)) return variant;
+  }
+}
+
+/// One block adds up all parts of a tile. So a part should take as long as that does.
+int32_t fewest_steps_for(const Tiling& tiling) {
+  const double panels_to_add_a_part = (tiling.slab_rows + 16) / 128.0;
+  const double parts = std::sqrt(tiling.panels / panels_to_add_a_part);
+  return std::max(2, static_cast<int32_t>(tiling.steps_per_tile / std::max(parts, 1.0)));
 }
 
 int64_t most_slabs_for(const FewRowsArgs& args, int64_t slab_rows) {
@@ -42,9 +65,8 @@ bool is_sized(const FewRowsArgs& args) {
   const Shape& rhs = args.rhs.shape;
   if (!is_within_limits(args.out.shape) || !is_within_limits(rhs)) return false;
   if (args.groups && !is_within_limits({args.groups->count, 1, 1, 1})) return false;
-  const auto slabs = static_cast<double>(most_slabs_for(args, slab_rows_for(args)));
-  const int64_t steps =
-      ceil_div(rhs.rows, kMaxTileColumns / 2) * ceil_div(rhs.columns, kPanelDepth);
+  const auto slabs = static_cast<double>(most_slabs_for(args, variant_for(args).rows));
+  const int64_t steps = ceil_div(rhs.rows, kNarrowColumns) * ceil_div(rhs.columns, kPanelDepth);
   return slabs * static_cast<double>(std::max<int64_t>(steps, 1)) <= kMaxSteps;
 }
 
@@ -119,15 +141,20 @@ Status check_shapes(const FewRowsArgs& args) {
 
 Layout::Layout(const FewRowsArgs& args) {
   const ScaledLayout weights = args.rhs.layout();
-  tiling.slab_rows = slab_rows_for(args);
+  const Variant& variant = variant_for(args);
+  tiling.variant = static_cast<int32_t>(&variant - kVariants.data());
+  tiling.slab_rows = variant.rows;
   tiling.panels = static_cast<int32_t>(ceil_div(weights.columns, kPanelDepth));
   tiling.steps_per_tile = static_cast<int32_t>(ceil_div(weights.row_bytes(), kStepBytes));
   most_slabs = most_slabs_for(args, tiling.slab_rows);
   // A block's partial sums are as large as a tile. Narrow ones pay if it has little else to move.
   const int64_t wide_panels = most_slabs * ceil_div(weights.rows, kMaxTileColumns) * tiling.panels;
   const bool is_narrow = wide_panels < int64_t{24} * kPlannedProcessors;
-  tiling.tile_columns = is_narrow ? kMaxTileColumns / 2 : kMaxTileColumns;
-  tiling.tiles_per_slab = static_cast<int32_t>(ceil_div(weights.rows, tiling.tile_columns));
+  tiling.block_columns = is_narrow ? kNarrowColumns : variant.columns;
+  tiling.blocks_per_tile = !is_narrow && variant.columns == kNarrowColumns ? 2 : 1;
+  tiling.tiles_per_slab = static_cast<int32_t>(
+      ceil_div(weights.rows, int64_t{tiling.block_columns} * tiling.blocks_per_tile));
+  tiling.fewest_steps = fewest_steps_for(tiling);
 
   const auto take = [&](int64_t bytes) {
     constexpr int64_t kAlignment = 256;
@@ -135,10 +162,11 @@ Layout::Layout(const FewRowsArgs& args) {
   };
   const int64_t rows = most_slabs * tiling.slab_rows;
   slab_count = take(sizeof(uint32_t));
+  arrivals = take(kArrivalCounters * int64_t{sizeof(uint32_t)});
   slabs = take(most_slabs * int64_t{sizeof(Slab)});
   factors = take(rows * int64_t{sizeof(float)});
   values = take(rows * tiling.panels * kPanelDepth * size_of(DType::kBfloat16));
-  partial_sums = take(int64_t{2} * kPlannedProcessors * tiling.slab_rows * tiling.tile_columns *
+  partial_sums = take(int64_t{2} * kPlannedProcessors * tiling.slab_rows * tiling.block_columns *
                       int64_t{sizeof(float)});
 }
 

@@ -18,9 +18,27 @@ inline constexpr const char* kOp = "few_rows_matmul";
 inline constexpr int kPanelDepth = 128;
 inline constexpr int kStepBytes = 128;
 inline constexpr int kMaxTileColumns = 256;
-/// The kernel's variants.
-inline constexpr std::array kSlabRows{16, 32, 64, 96, 128};
-inline constexpr int kMaxSlabRows = kSlabRows.back();
+inline constexpr int kNarrowColumns = kMaxTileColumns / 2;
+inline constexpr int kWarpColumns = 16;
+
+/// The most that a thread block sums at once: the more rows, the fewer columns fit its registers.
+/// Where only narrow ones fit, two blocks divide a wide tile, and share their loads of its slab.
+struct Variant {
+  int rows;
+  int columns;
+};
+inline constexpr auto kVariants = std::to_array<Variant>({{8, 256},
+                                                          {16, 256},
+                                                          {32, 256},
+                                                          {64, 256},
+                                                          {96, 256},
+                                                          {128, 256},
+                                                          {144, 192},
+                                                          {160, 192},
+                                                          {192, 192},
+                                                          {208, kNarrowColumns},
+                                                          {224, kNarrowColumns},
+                                                          {256, kNarrowColumns}});
 
 struct alignas(16) Slab {
   int64_t first_row;  ///< Counted through all matrices of the result.
@@ -28,42 +46,51 @@ struct alignas(16) Slab {
   int32_t matrix;  ///< Of the weights.
 };
 
-/// The steps of all tiles, in one line, and cut into an equal share for each thread block.
+/// The steps of all tiles, in one line, and cut into equal shares: one for each thread block, or
+/// for each pair that divides its tiles' columns.
 struct Shares {
   uint32_t steps;
-  uint32_t blocks;
+  uint32_t count;
 
-  [[nodiscard]] NARROWBIT_INLINE uint32_t start(uint32_t block) const {
-    return block * steps / blocks;
+  [[nodiscard]] NARROWBIT_INLINE uint32_t start(uint32_t share) const {
+    return share * steps / count;
   }
   [[nodiscard]] NARROWBIT_INLINE uint32_t owner(uint32_t step) const {
-    return ((step + 1) * blocks - 1) / steps;
+    return ((step + 1) * count - 1) / steps;
   }
 
-  /// Where a block leaves its sums of a tile that it shares. Only its first and last can be shared.
-  [[nodiscard]] NARROWBIT_INLINE uint32_t slot(uint32_t block, uint32_t tile_start) const {
-    return 2 * block + (start(block) < tile_start ? 1 : 0);
+  /// Where a share leaves its sums of a tile that starts in the share `first`. Of the tiles that
+  /// it does not sum alone, it starts at most one and continues at most one.
+  NARROWBIT_INLINE static uint32_t slot(uint32_t share, uint32_t first) {
+    return 2 * share + (share == first ? 1 : 0);
   }
 };
 
 /// Keeps the products in `Shares` within 32 bits.
 inline constexpr int64_t kMaxSteps = int64_t{1} << 24;
 
-struct Tiling {
-  int32_t slab_rows;
-  int32_t tile_columns;
-  int32_t tiles_per_slab;
-  int32_t panels;
-  int32_t steps_per_tile;
+/// One for each warp that sums.
+inline constexpr int kArrivalCounters = kPlannedProcessors * kMaxTileColumns / kWarpColumns;
 
-  [[nodiscard]] NARROWBIT_INLINE Shares shares(uint32_t slabs, uint32_t processors) const {
+struct Tiling {
+  int32_t variant = 0;  ///< An index into `kVariants`.
+  int32_t slab_rows = 0;
+  int32_t block_columns = 0;
+  int32_t blocks_per_tile = 1;
+  int32_t tiles_per_slab = 0;
+  int32_t panels = 0;
+  int32_t steps_per_tile = 0;
+  int32_t fewest_steps = 2;  ///< Of a share.
+
+  [[nodiscard]] NARROWBIT_INLINE Shares shares(uint32_t slabs, uint32_t most) const {
     const uint32_t tiles = slabs * tiles_per_slab;
     const uint32_t steps = tiles * steps_per_tile;
-    if (steps < 2) return {steps, 1};
-    const uint32_t blocks = steps / 2 < processors ? steps / 2 : processors;
-    // A few idle multiprocessors cost less than blocks that each take a part of two tiles.
-    const uint32_t even = blocks / tiles * tiles;
-    return {steps, 6 * even >= 5 * blocks ? even : blocks};
+    const uint32_t wanted = steps / fewest_steps;
+    if (wanted == 0) return {steps, 1};
+    const uint32_t count = wanted < most ? wanted : most;
+    // A few idle multiprocessors cost less than shares that each take a part of two tiles.
+    const uint32_t even = count / tiles * tiles;
+    return {steps, 6 * even >= 5 * count ? even : count};
   }
 };
 
@@ -97,6 +124,7 @@ struct Layout {
 
   // The parts of the workspace, as byte offsets.
   int64_t slab_count = 0;
+  int64_t arrivals = 0;
   int64_t slabs = 0;
   int64_t factors = 0;
   int64_t values = 0;

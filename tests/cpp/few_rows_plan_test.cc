@@ -27,24 +27,37 @@ FewRowsArgs dense(int64_t rows, int64_t depth, int64_t columns) {
   return args;
 }
 
-TEST(FewRowsPlanTest, GivesEachStepToOneBlockAndEachSharedPartItsOwnSlot) {
+TEST(FewRowsPlanTest, GivesEachStepToOneShareAndEachSharedPartItsOwnSlot) {
   for (const int32_t tiles : {1, 3, 16, 131, 224, 1000}) {
     for (const int32_t steps_per_tile : {1, 2, 7, 64}) {
       const Tiling tiling{.tiles_per_slab = tiles, .steps_per_tile = steps_per_tile};
       const Shares shares = tiling.shares(1, kPlannedProcessors);
-      ASSERT_LE(shares.blocks, kPlannedProcessors);
-      EXPECT_EQ(shares.start(shares.blocks), tiles * steps_per_tile);
-      for (uint32_t block = 0; block < shares.blocks; ++block) {
-        const uint32_t first = shares.start(block);
-        const uint32_t last = shares.start(block + 1) - 1;
-        ASSERT_LE(first, last);
-        ASSERT_EQ(shares.owner(first), block);
-        ASSERT_EQ(shares.owner(last), block);
-        ASSERT_EQ(shares.slot(block, first - first % steps_per_tile), 2 * block);
-        const bool has_two_tiles = first / steps_per_tile != last / steps_per_tile;
-        ASSERT_EQ(shares.slot(block, last - last % steps_per_tile), 2 * block + has_two_tiles);
+      ASSERT_LE(shares.count, kPlannedProcessors);
+      EXPECT_EQ(shares.start(shares.count), tiles * steps_per_tile);
+      for (uint32_t share = 0; share < shares.count; ++share) {
+        ASSERT_LT(shares.start(share), shares.start(share + 1));
+        ASSERT_EQ(shares.owner(shares.start(share)), share);
+        ASSERT_EQ(shares.owner(shares.start(share + 1) - 1), share);
+      }
+      std::set<uint32_t> slots;
+      for (int32_t tile = 0; tile < tiles; ++tile) {
+        const uint32_t first = shares.owner(tile * steps_per_tile);
+        const uint32_t last = shares.owner((tile + 1) * steps_per_tile - 1);
+        for (uint32_t share = first; share <= last && first != last; ++share) {
+          ASSERT_LT(Shares::slot(share, first), 2 * shares.count);
+          ASSERT_TRUE(slots.insert(Shares::slot(share, first)).second);
+        }
       }
     }
+  }
+}
+
+TEST(FewRowsPlanTest, DecodesLargeWeightsOnceAndCutsTheRowsOfSmallOnes) {
+  for (int64_t rows = 1; rows <= 256; ++rows) {
+    const Layout large(dense(rows, 8192, 57344));
+    EXPECT_EQ(large.most_slabs, 1) << rows;
+    EXPECT_LT(large.tiling.slab_rows, rows + 32) << rows;
+    EXPECT_LE(Layout(dense(rows, 1024, 1024)).tiling.slab_rows, 32) << rows;
   }
 }
 

@@ -4,9 +4,12 @@
 
 #include <cmath>
 #include <cstring>
+#include <memory>
 #include <optional>
+#include <utility>
 
 #include "core/checks.h"
+#include "core/few_rows_plan.h"
 #include "core/matmul_plan.h"
 #include "support/cuda_backend.h"
 #include "support/formats.h"
@@ -52,6 +55,30 @@ Quantized weights_for(const Product& product) {
     std::memcpy(&weights.scales[i * sizeof(float)], &scale, sizeof(float));
   }
   return weights;
+}
+
+template <typename Value>
+void repeat(std::vector<Value>& values, int64_t times) {
+  const std::vector<Value> once = values;
+  for (int64_t i = 1; i < times; ++i) values.insert(values.end(), once.begin(), once.end());
+}
+
+/// On the device.
+std::shared_ptr<void> filled_with_nan(int64_t bytes) {
+  void* data = nullptr;
+  require(cudaMalloc(&data, bytes));
+  require(cudaMemset(data, 0xFF, bytes));
+  return {data, cudaFree};
+}
+
+/// Every `stride`th row, counted through all matrices.
+Array sampled(const View& view, int64_t stride) {
+  const Shape shape{1, 1, view.shape.matrices() * view.shape.rows / stride, view.shape.columns};
+  const int64_t row_bytes = shape.columns * size_of(view.dtype);
+  Bytes bytes(shape.rows * row_bytes);
+  require(cudaMemcpy2D(bytes.data(), row_bytes, view.data, stride * row_bytes, row_bytes,
+                       shape.rows, cudaMemcpyDeviceToHost));
+  return Array::from_bytes(view.dtype, shape, bytes);
 }
 
 /// Compares rows of the result with float64 products. Decoding is exact, so that only the float32
@@ -164,11 +191,16 @@ class HopperFewRowsTest : public testing::Test {
   }
 
   /// The workspace starts as NaN, which must reach no result.
-  Array multiply(FewRowsArgs args) {
+  static void run(FewRowsArgs args) {
     args.workspace_bytes = hopper::plan_few_rows_matmul(args).workspace_bytes;
-    args.workspace = gpu_.upload(Bytes(args.workspace_bytes, 0xFF));
+    const auto workspace = filled_with_nan(args.workspace_bytes);
+    args.workspace = workspace.get();
     EXPECT_TRUE(succeeded(hopper::few_rows_matmul(args, nullptr)));
     EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  }
+
+  Array multiply(const FewRowsArgs& args) {
+    run(args);
     return gpu_.download(args.out);
   }
 
@@ -179,6 +211,7 @@ TEST_F(HopperFewRowsTest, DecodesEveryFormatOfWeights) {
   for (const Format format : kFormats) {
     expect_accurate({{1, 1, 3, 5}, {1, 1, 7, 5}, format});
     expect_accurate({{1, 1, 13, 1100}, {1, 1, 139, 1100}, format});
+    expect_accurate({{1, 1, 17, 400}, {1, 1, 139, 400}, format});
   }
 }
 
@@ -193,11 +226,10 @@ TEST_F(HopperFewRowsTest, TakesRowsInEveryFormat) {
                    .hadamard = true});
 }
 
-TEST_F(HopperFewRowsTest, RunsEveryVariant) {
+TEST_F(HopperFewRowsTest, MergesManyPartsOfATile) {
   for (const Format format : {kTileBlocks, kMxfp8Wide, kNvfp4, kMxfp4}) {
-    for (const int64_t rows : {32, 50, 128, 190}) {
-      expect_accurate({{1, 1, rows, 330}, {1, 1, 70, 330}, format});
-      expect_accurate({{1, 1, rows, 900}, {1, 1, 20, 900}, format});
+    for (const int64_t rows : {5, 16, 50, 300}) {
+      expect_accurate({{1, 1, rows, 2500}, {1, 1, 7, 2500}, format});
     }
   }
 }
@@ -209,11 +241,76 @@ TEST_F(HopperFewRowsTest, SharesManyTilesAmongBlocks) {
   }
 }
 
+/// One lhs meets so many copies of a matrix that its slab is not cut, and with the larger count the
+/// tiles are wide. One row of about every other product is checked.
+TEST_F(HopperFewRowsTest, RunsEveryVariant) {
+  constexpr int64_t kDepth = 850;
+  constexpr int64_t kColumns = 262;
+  const std::pair<Format, int64_t> cases[] = {
+      {kTileBlocks, 229}, {kNvfp4, 229}, {kMxfp4, 229}, {kTileBlocks, 150}};
+  for (const auto& [format, copies] : cases) {
+    Quantized weights = weights_for({.rhs = {1, 1, kColumns, kDepth}, .format = format});
+    const Array values = oracle::dequantize(weights);
+    weights.shape.tensors = copies;
+    repeat(weights.codes, copies);
+    repeat(weights.scales, copies);
+    repeat(weights.tensor_scales, copies);
+    const ScaledView rhs = gpu_.upload(weights);
+    for (const hopper::few_rows::Variant& variant : hopper::few_rows::kVariants) {
+      const int64_t rows = variant.rows - 1;
+      SCOPED_TRACE(testing::Message() << rows << " rows by " << copies << " of " << format);
+      const Array lhs = uneven({1, 1, rows, kDepth});
+      const Shape shape{copies, 1, rows, kColumns};
+      const auto out = filled_with_nan(shape.size() * size_of(DType::kBfloat16));
+      const FewRowsArgs args{
+          .lhs = gpu_.upload(lhs), .rhs = rhs, .out = {out.get(), DType::kBfloat16, shape}};
+      ASSERT_EQ(hopper::few_rows::Layout(args).tiling.slab_rows, variant.rows);
+      run(args);
+      const int64_t stride = 2 * rows + 4;
+      const Array sample = sampled(args.out, stride);
+      Comparison comparison(sample, lhs, values, Array{});
+      for (int64_t i = 0; i < sample.shape.rows; ++i) comparison.add_row(i, i * stride % rows, 0);
+      EXPECT_EQ(comparison.wrong(), 0);
+    }
+  }
+}
+
+/// Weights as large as 2^100 take MXFP4's second multiplication, in some lanes or in all.
+TEST_F(HopperFewRowsTest, DecodesPowersOfTwoOfAnySize) {
+  for (const Format format : {kMxfp4, kMxfp8}) {
+    SCOPED_TRACE(testing::Message() << format);
+    Array weights = uneven({1, 1, 210, 300});
+    for (int64_t i = 0; i < weights.shape.size(); ++i) {
+      weights.values[i] = std::ldexp(weights.values[i], static_cast<int>(i / 300) - 100);
+    }
+    const Quantized stored = oracle::quantize(weights, {format});
+    const Array lhs = uneven({1, 1, 1, 300});
+    Comparison comparison(multiply({.lhs = gpu_.upload(lhs),
+                                    .rhs = gpu_.upload(stored),
+                                    .out = gpu_.poisoned(DType::kFloat32, {1, 1, 1, 210})}),
+                          lhs, oracle::dequantize(stored), Array{});
+    comparison.add_row(0, 0, 0);
+    EXPECT_EQ(comparison.wrong(), 0);
+  }
+}
+
+TEST_F(HopperFewRowsTest, GivesTheSameBitsWhicheverBlockMerges) {
+  const Shape rhs{1, 1, 500, 4000};
+  const FewRowsArgs args{.lhs = gpu_.upload(uneven({1, 1, 16, rhs.columns})),
+                         .rhs = gpu_.upload(weights_for({.rhs = rhs})),
+                         .out = gpu_.poisoned(DType::kFloat32, {1, 1, 16, rhs.rows})};
+  const Array first = multiply(args);
+  for (int i = 0; i < 20; ++i) ASSERT_TRUE(identical(multiply(args).values, first.values));
+}
+
 TEST_F(HopperFewRowsTest, WritesEveryDTypeWithBias) {
   for (const DType dtype : kDTypes) {
-    for (const int64_t depth : {100, 600}) {
-      expect_accurate(
-          {.lhs = {1, 1, 9, depth}, .rhs = {1, 1, 43, depth}, .dtype = dtype, .bias = true});
+    for (const auto& [depth, columns] : {std::pair{100, 43}, {600, 43}, {600, 42}}) {
+      expect_accurate({.lhs = {1, 1, 9, depth},
+                       .rhs = {1, 1, columns, depth},
+                       .format = kRowScaled,
+                       .dtype = dtype,
+                       .bias = true});
     }
   }
 }
@@ -234,21 +331,24 @@ TEST_F(HopperFewRowsTest, MultipliesGroups) {
     expect_accurate(division, kTileBlocks, kNvfp4);
   }
   expect_accurate(awkward_division(), kFp8, kRowScaled);
+  expect_accurate(awkward_division(), kRowScaled, std::nullopt);
 }
 
 TEST_F(HopperFewRowsTest, KeepsANanWeightToItsColumn) {
   for (const Format format : kFormats) {
-    SCOPED_TRACE(testing::Message() << format);
     Array weights = uneven({1, 1, 24, 200});
     weights.values[5 * 200 + 150] = kNan;
     const Quantized stored = oracle::quantize(weights, {format});
     const Array values = oracle::dequantize(stored);
-    const Array out = multiply({.lhs = gpu_.upload(uneven({1, 1, 1, 200})),
-                                .rhs = gpu_.upload(stored),
-                                .out = gpu_.poisoned(DType::kFloat32, {1, 1, 1, 24})});
-    EXPECT_TRUE(std::isnan(out.values[5]));
-    for (int64_t column = 0; column < 24; ++column) {
-      EXPECT_EQ(std::isnan(out.values[column]), std::isnan(values.at(0, column, 150))) << column;
+    for (const int64_t rows : {1, 20}) {
+      SCOPED_TRACE(testing::Message() << rows << " rows by " << format);
+      const Array out = multiply({.lhs = gpu_.upload(uneven({1, 1, rows, 200})),
+                                  .rhs = gpu_.upload(stored),
+                                  .out = gpu_.poisoned(DType::kFloat32, {1, 1, rows, 24})});
+      EXPECT_TRUE(std::isnan(out.values[5]));
+      for (int64_t column = 0; column < 24; ++column) {
+        EXPECT_EQ(std::isnan(out.values[column]), std::isnan(values.at(0, column, 150))) << column;
+      }
     }
   }
 }

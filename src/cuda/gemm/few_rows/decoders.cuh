@@ -1,8 +1,10 @@
 // From a stage of weights in shared memory to pairs of bfloat16 values in registers, exactly.
 //
-// A decoder serves one row of a tile's weights, of which its thread takes the same quarter of every
-// panel. It gives that quarter in two halves, each of eight pairs.
+// A thread decodes two rows of weights, and the same quarter of every panel of them. A decoder
+// gives that quarter in two halves, each of eight pairs to a row.
 #pragma once
+
+#include <cuda_bf16.h>
 
 #include <cstdint>
 
@@ -14,133 +16,234 @@
 namespace narrowbit::hopper::few_rows {
 
 inline constexpr int kPairsPerHalf = 8;
-using Pairs = uint32_t[kPairsPerHalf];
+using Pairs = uint32_t[2][kPairsPerHalf];
 
-/// A panel's scales: a word for each row, or two in NVFP4. For 128x128 blocks, each row of them
-/// has a chunk instead, with the scales of four panels.
-inline constexpr int kPanelScaleBytes = kMaxTileColumns * 8;
-
+template <typename Decoder, int kColumns>
 struct WeightStage {
-  alignas(1024) char codes[kMaxTileColumns * kStepBytes];
-  char scales[2][kPanelScaleBytes];
+  /// The scales of 128x128 blocks come as one chunk for so many rows, with those of four panels.
+  static constexpr int kRowsPerTileChunk = kColumns % 128 == 0 ? 128 : 64;
 
-  __device__ __forceinline__ const char* chunk(int row, int index) const {
-    return codes + swizzled(row, index);
-  }
-
-  template <typename Stored>
-  __device__ __forceinline__ Stored scale(int panel, int index) const {
-    return reinterpret_cast<const Stored*>(scales[panel])[index];
-  }
+  alignas(1024) char codes[kColumns * kStepBytes];
+  char scales[Decoder::kPanelsPerStep][kColumns * Decoder::kRowScaleBytes];
 };
 
-/// The first of a thread's two rows of a tile's weights; the other is the eighth after it. A warp
-/// takes its eight in the order 0, 5, 1, 4, 2, 7, 3, 6, which spreads its loads over the banks.
-__device__ __forceinline__ int weight_row() {
-  const uint32_t index = threadIdx.x % kWarpSize / 4;
-  return warp_row() + static_cast<int>(index / 2 ^ index % 2 * 5);
+/// Changes nothing, but keeps the compiler from deriving a value anew in every step.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, lane());
 }
 
-__device__ __forceinline__ int quarter() { return threadIdx.x % 4; }
+__device__ __forceinline__ bool in_all_lanes(bool holds) {
+  return __all_sync(kAllLanes, static_cast<int>(holds)) != 0;
+}
+
+/// Where a thread reads. Its second row differs from its first in the lowest bit.
+class Seat {
+ public:
+  /// A warp takes its first rows in the order 0, 5, 2, 7, 8, 13, 10, 15, which spreads its loads
+  /// over the banks.
+  static __device__ __forceinline__ int first_row() {
+    const int index = lane() / 4;
+    return warp_row() + index / 4 * 8 + (index & 2) + index % 2 * 5;
+  }
+
+  /// A thread's quarter of a panel has `chunks` of 16 bytes.
+  __device__ __forceinline__ explicit Seat(int chunks)
+      : chunk_(kept(swizzled(first_row(), threadIdx.x % 4 * chunks))),
+        quarter_(kept(4 * first_row() + threadIdx.x % 4)) {}
+
+  __device__ __forceinline__ void load_chunk(const char* codes, int row, int chunk,
+                                             uint32_t* words) const {
+    cuda::unpack(*reinterpret_cast<const uint4*>(codes + (chunk_ ^ swizzled(row, chunk))), words);
+  }
+
+  /// The index of this thread's quarter of a row, counted through all rows.
+  [[nodiscard]] __device__ __forceinline__ uint32_t quarter(int row) const {
+    return quarter_ ^ 4 * row;
+  }
+
+  /// Of both rows, each in its half of the word.
+  __device__ __forceinline__ uint32_t e8m0_bytes(const char* scales) const {
+    const auto* const bytes = reinterpret_cast<const uint8_t*>(scales);
+    return bytes[quarter(0)] + bytes[quarter(1)] * 0x10000U;
+  }
+
+ private:
+  uint32_t chunk_;
+  uint32_t quarter_;
+};
+
+__device__ __forceinline__ __nv_bfloat162 as_pair(uint32_t word) {
+  return reinterpret_cast<const __nv_bfloat162&>(word);
+}
+
+__device__ __forceinline__ uint32_t as_word(const __nv_bfloat162& pair) {
+  return reinterpret_cast<const uint32_t&>(pair);
+}
 
 /// Two floats that are exact in bfloat16, as a pair.
-__device__ __forceinline__ uint32_t upper_halves(float first, float second) {
-  return __byte_perm(bits_of(first), bits_of(second), 0x7632);
+__device__ __forceinline__ uint32_t upper_halves(float2 values) {
+  return __byte_perm(bits_of(values.x), bits_of(values.y), 0x7632);
 }
 
-__device__ __forceinline__ uint32_t e8m0_pair(uint32_t byte) {
-  const float scale = decode_e8m0(byte);
-  return upper_halves(scale, scale);
+/// The byte 0 stands for a subnormal, and 255 for NaN.
+__device__ __forceinline__ __nv_bfloat162 e8m0_pair(uint32_t bytes) {
+  const __nv_bfloat162 powers = as_pair(__vmaxu2(bytes << 7, 0x00400040));
+  return __hfma2(powers, as_pair(0), powers);
 }
 
-__device__ __forceinline__ uint32_t multiply_pairs(uint32_t left, uint32_t right) {
-  uint32_t product = 0;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(left), "r"(right));
-  return product;
+/// By the lower of two `factors` if `which` is 0, and else by the upper.
+__device__ __forceinline__ void multiply(uint32_t (&pairs)[kPairsPerHalf],
+                                         const __nv_bfloat162& factors, int which) {
+  const __nv_bfloat162 factor = which == 0 ? __low2bfloat162(factors) : __high2bfloat162(factors);
+#pragma unroll
+  for (uint32_t& pair : pairs) pair = as_word(__hmul2(as_pair(pair), factor));
 }
 
-/// Takes any scaling. A float32 scale would round the values, so only its power of two goes into
-/// them, and the row's sums are kept in units of the rest.
-template <Element kElement>
+/// Takes any scaling. A float32 scale would round the values, so it is left to the sums, as their
+/// *unit*. If it `splits_scales`, the power of two goes into the values, and the unit is the rest.
 class Fp8Decoder {
  public:
   static constexpr int kPanelsPerStep = 1;
+  static constexpr int kRowScaleBytes = 4;
+  static constexpr int kRegistersToDecodeAhead = 64;  ///< Beside the sums.
 
-  __device__ __forceinline__ void start_panel(const WeightStage& stage, const WeightScales& scales,
-                                              int row, uint32_t step, int /*panel*/) {
-    if (scales.stored == BlockScale::kE8M0) {
-      power_ = e8m0_pair(stage.scale<uint8_t>(0, 4 * row + quarter()));
-    } else if (scales.stored == BlockScale::kFloat32) {
-      const auto bits = stage.scale<uint32_t>(0, scales.by_tile ? row / 128 * 4 + step % 4 : row);
-      const uint32_t exponent = bits & kExponentMask;
-      const uint32_t rest = exponent != 0 && exponent != kExponentMask ? bits & kFractionMask : 0;
-      power_ = upper_halves(float_of(bits - rest), float_of(bits - rest));
-      unit_ = float_of(bits_of(1.0F) + rest);
-    }
+  __device__ __forceinline__ Fp8Decoder(const Problem& problem, bool splits_scales)
+      : problem_(problem), splits_scales_(splits_scales) {}
+
+  template <typename Stage>
+  __device__ __forceinline__ void start_panel(const Stage& stage, uint32_t step, int /*panel*/) {
+    const WeightScales& scales = problem_.weight_scales;
+    if (scales.stored == BlockScale::kE8M0) powers_ = e8m0_pair(seat_.e8m0_bytes(stage.scales[0]));
+    if (!has_units()) return;
+    const auto scale_of = [&](int i) {
+      const uint32_t row = seat_.quarter(i) / 4;
+      const uint32_t index = scales.by_tile ? row / Stage::kRowsPerTileChunk * 4 + step % 4 : row;
+      return reinterpret_cast<const float*>(stage.scales[0])[index];
+    };
+    units_ = {scale_of(0), scale_of(1)};
+    if (!splits_scales_) return;
+    powers_ = as_pair(upper_halves({take_power(units_.x), take_power(units_.y)}));
   }
 
-  [[nodiscard]] __device__ __forceinline__ float unit() const { return unit_; }
+  [[nodiscard]] __device__ __forceinline__ bool has_units() const {
+    return problem_.weight_scales.stored == BlockScale::kFloat32;
+  }
 
-  __device__ __forceinline__ void decode(const WeightStage& stage, int row, int /*panel*/, int half,
+  /// Of each row.
+  [[nodiscard]] __device__ __forceinline__ float2 units() const { return units_; }
+
+  template <typename Stage>
+  __device__ __forceinline__ void decode(const Stage& stage, int /*panel*/, int half,
                                          Pairs& pairs) const {
-    uint32_t words[4];
-    cuda::unpack(*reinterpret_cast<const uint4*>(stage.chunk(row, 2 * quarter() + half)), words);
+    uint32_t words[2][4];
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      const ptx::FourHalves halves = ptx::codes_to_halves<kElement>(words[word]);
+    for (int i = 0; i < 2; ++i) seat_.load_chunk(stage.codes, i, half, words[i]);
+    if (problem_.weights.format.element == Element::kE4M3) {
+      widen<Element::kE4M3>(words, pairs);
+    } else {
+      widen<Element::kE5M2>(words, pairs);
+    }
+    const bool has_powers =
+        has_units() ? splits_scales_ : problem_.weight_scales.stored == BlockScale::kE8M0;
+    if (!has_powers) return;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float2 values = __half22float2(halves.pairs[i]);
-        pairs[2 * word + i] = multiply_pairs(upper_halves(values.x, values.y), power_);
+    for (int i = 0; i < 2; ++i) multiply(pairs[i], powers_, i);
+  }
+
+ private:
+  /// Leaves `scale` between 1 and 2.
+  static __device__ __forceinline__ float take_power(float& scale) {
+    const uint32_t bits = bits_of(scale);
+    const uint32_t exponent = bits & kExponentMask;
+    const bool is_normal = exponent != 0 && exponent != kExponentMask;
+    const uint32_t fraction = is_normal ? bits & kMagnitudeMask & ~kExponentMask : 0;
+    scale = float_of(bits_of(1.0F) + fraction);
+    return float_of(bits - fraction);
+  }
+
+  template <Element kElement>
+  static __device__ __forceinline__ void widen(const uint32_t (&words)[2][4], Pairs& pairs) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const ptx::FourHalves halves = ptx::codes_to_halves<kElement>(words[row][word]);
+        pairs[row][2 * word] = upper_halves(__half22float2(halves.pairs[0]));
+        pairs[row][2 * word + 1] = upper_halves(__half22float2(halves.pairs[1]));
       }
     }
   }
 
- private:
-  static constexpr uint32_t kFractionMask = kMagnitudeMask & ~kExponentMask;
-
-  uint32_t power_ = 0x3F803F80;  // Two ones.
-  float unit_ = 1.0F;
+  const Problem& problem_;
+  bool splits_scales_;
+  Seat seat_{2};
+  float2 units_{};
+  __nv_bfloat162 powers_ = as_pair(0);  ///< Of each row.
 };
 
-/// Laid over the low end of bfloat16's exponent, an E2M1 code reads as its value times 2^-126.
+/// Laid over the low end of bfloat16's exponent, an E2M1 code reads as its value times 2^-126. The
+/// scales make up for that.
 template <BlockScale kStored>
 class Fp4Decoder {
  public:
   static constexpr int kPanelsPerStep = 2;
+  static constexpr int kRowScaleBytes = kStored == BlockScale::kE8M0 ? 4 : 8;
+  static constexpr int kRegistersToDecodeAhead = kStored == BlockScale::kE8M0 ? 72 : 64;
 
-  __device__ __forceinline__ void start_panel(const WeightStage& stage,
-                                              const WeightScales& /*scales*/, int row,
-                                              uint32_t /*step*/, int panel) {
-    const int own = 4 * row + quarter();
+  __device__ __forceinline__ Fp4Decoder(const Problem& /*problem*/, bool /*splits_scales*/) {}
+
+  static __device__ __forceinline__ bool has_units() { return false; }
+  static __device__ __forceinline__ float2 units() { return {1.0F, 1.0F}; }
+
+  template <typename Stage>
+  __device__ __forceinline__ void start_panel(const Stage& stage, uint32_t /*step*/, int panel) {
     if constexpr (kStored == BlockScale::kE8M0) {
-      scales_[0] = scales_[1] = e8m0_pair(stage.scale<uint8_t>(panel, own));
+      bytes_ = seat_.e8m0_bytes(stage.scales[panel]);
+      scales_[0] = as_pair((__vminu2(bytes_, kBytesOfTwo) + 126 * 0x10001) << 7);
     } else {
+      const auto* const codes = reinterpret_cast<const uint16_t*>(stage.scales[panel]);
       constexpr float kRaise = 0x1p126F / kNvShrinkage;
-      const float2 scales = __half22float2(
-          ptx::codes_to_halves<Element::kE4M3>(stage.scale<uint16_t>(panel, own)).pairs[0]);
-      scales_[0] = upper_halves(scales.x * kRaise, scales.x * kRaise);
-      scales_[1] = upper_halves(scales.y * kRaise, scales.y * kRaise);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const __half2 scales =
+            ptx::codes_to_halves<Element::kE4M3>(codes[seat_.quarter(i)]).pairs[0];
+        scales_[i] = __hmul2(as_pair(upper_halves(__half22float2(scales))),
+                             as_pair(upper_halves({kRaise, kRaise})));
+      }
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ float unit() const { return 1.0F; }
-
-  __device__ __forceinline__ void decode(const WeightStage& stage, int row, int panel, int half,
+  template <typename Stage>
+  __device__ __forceinline__ void decode(const Stage& stage, int panel, int half,
                                          Pairs& pairs) const {
-    const uint2 words =
-        reinterpret_cast<const uint2*>(stage.chunk(row, 4 * panel + quarter()))[half];
+    constexpr bool kIsMx = kStored == BlockScale::kE8M0;
 #pragma unroll
-    for (int i = 0; i < kPairsPerHalf; ++i) {
-      uint32_t pair = tiny_fp4_pair(i < 4 ? words.x : words.y, i % 4);
-      // An E8M0 scale has no room for the 2^126.
-      if constexpr (kStored == BlockScale::kE8M0) pair = multiply_pairs(pair, 0x7E807E80);
-      pairs[i] = multiply_pairs(pair, scales_[half]);
+    for (int row = 0; row < 2; ++row) {
+      uint32_t words[4];
+      seat_.load_chunk(stage.codes, row, 4 * panel, words);
+#pragma unroll
+      for (int i = 0; i < kPairsPerHalf; ++i) {
+        pairs[row][i] = tiny_fp4_pair(words[2 * half + i / 4], i % 4);
+      }
+      multiply(pairs[row], scales_[kIsMx ? 0 : row], kIsMx ? row : half);
+    }
+    if constexpr (kIsMx) {
+      const uint32_t large = __vmaxu2(bytes_, kBytesOfTwo);
+      if (in_all_lanes(large == kBytesOfTwo)) return;
+      const __nv_bfloat162 rest = __hmul2(e8m0_pair(large), as_pair(upper_halves({0.5F, 0.5F})));
+#pragma unroll
+      for (int row = 0; row < 2; ++row) multiply(pairs[row], rest, row);
     }
   }
 
  private:
-  uint32_t scales_[2];
+  /// A larger E8M0 scale has no room for the 2^126, and takes a second multiplication.
+  static constexpr uint32_t kBytesOfTwo = 128 * 0x10001;
+
+  Seat seat_{1};
+  /// E8M0 has one scale for each row, and E4M3 one for each half of a row.
+  __nv_bfloat162 scales_[2];
+  uint32_t bytes_;
 };
 
 }  // namespace narrowbit::hopper::few_rows

@@ -29,14 +29,16 @@ Status few_rows_matmul(const FewRowsArgs& args, cuda::Stream stream) {
   const auto slabs = static_cast<uint32_t>(layout.most_slabs);
   const few_rows::Problem problem{
       .tiling = layout.tiling,
-      .processors = static_cast<uint32_t>(std::min(processors, kPlannedProcessors)),
+      .most_shares = static_cast<uint32_t>(std::min(processors, kPlannedProcessors) /
+                                           layout.tiling.blocks_per_tile),
       .known_slabs = !args.groups && args.rhs.shape.matrices() == 1 ? slabs : 0,
       .weights = args.rhs,
       .weight_layout = args.rhs.layout(),
-      .weight_scales = few_rows::WeightScales::of(args.rhs.layout()),
+      .weight_scales = few_rows::WeightScales::of(args.rhs),
       .out = args.out,
       .bias = args.bias,
       .slab_count = part<uint32_t>(args.workspace, layout.slab_count),
+      .arrivals = part<uint32_t>(args.workspace, layout.arrivals),
       .slabs = part<few_rows::Slab>(args.workspace, layout.slabs),
       .factors = part<float>(args.workspace, layout.factors),
       .values = part<uint32_t>(args.workspace, layout.values),
@@ -45,11 +47,9 @@ Status few_rows_matmul(const FewRowsArgs& args, cuda::Stream stream) {
   if (slabs == 0) return {};
 
   // How groups share the work is known only on the device, where spare blocks end at once.
-  const uint32_t blocks =
-      args.groups ? problem.processors : layout.tiling.shares(slabs, problem.processors).blocks;
-  NARROWBIT_RETURN_IF_ERROR(few_rows::multiply(problem, blocks, stream));
-  const bool has_whole_tiles = !args.groups && slabs * layout.tiling.tiles_per_slab % blocks == 0;
-  return has_whole_tiles ? Status{} : few_rows::merge_tiles(problem, blocks, stream);
+  const uint32_t shares =
+      args.groups ? problem.most_shares : layout.tiling.shares(slabs, problem.most_shares).count;
+  return few_rows::multiply(problem, shares, stream);
 }
 
 }  // namespace narrowbit::hopper

@@ -1,4 +1,4 @@
-// What the three launches of the matmul for few rows share.
+// What the two launches of the matmul for few rows share.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -11,21 +11,28 @@ namespace narrowbit::hopper::few_rows {
 
 /// The weights' block scales. Device code would look these up through tables of jumps.
 struct WeightScales {
-  BlockScale stored;
+  BlockScale stored;  ///< None if `by_row`, since those wait for the sums.
+  bool by_row;
   bool by_tile;
-  int32_t row_bytes;  ///< In a panel, unless `by_tile`.
+  const char* data;
   int64_t matrix_bytes;
 
-  static WeightScales of(const ScaledLayout& layout) {
-    const Scaling scaling = layout.format.scaling;
-    return {traits_of(scaling).block_scale, scaling == Scaling::kBlock128x128,
-            is_nv(scaling) ? 8 : 4, layout.scale_bytes()};
+  static WeightScales of(const ScaledView& weights) {
+    const Scaling scaling = weights.format.scaling;
+    const bool by_row = scaling == Scaling::kRow;
+    return {by_row ? BlockScale::kNone : traits_of(scaling).block_scale, by_row,
+            scaling == Scaling::kBlock128x128, static_cast<const char*>(weights.scales),
+            weights.layout().scale_bytes()};
+  }
+
+  [[nodiscard]] NARROWBIT_INLINE const char* of_matrix(int32_t matrix) const {
+    return data + matrix * matrix_bytes;
   }
 };
 
 struct Problem {
   Tiling tiling;
-  uint32_t processors;
+  uint32_t most_shares;
   /// The number of slabs if all meet the same matrix. Otherwise 0, and the first launch counts
   /// them.
   uint32_t known_slabs;
@@ -37,10 +44,11 @@ struct Problem {
 
   // In the workspace. The first launch writes all but the last.
   uint32_t* slab_count;
+  uint32_t* arrivals;  ///< [kArrivalCounters], which start at zero.
   Slab* slabs;
   float* factors;       ///< [slabs, slab_rows]: the scales that a whole row of the result shares.
   uint32_t* values;     ///< [slabs, panels], and within a panel as `word_of_pair` says.
-  float* partial_sums;  ///< [slots, slab_rows, tile_columns]
+  float* partial_sums;  ///< [slots, warps], and for each warp as its registers hold them.
 };
 
 /// NVFP4 weights are decoded to their values divided by this, which saves a multiplication.
@@ -49,21 +57,27 @@ inline constexpr float kNvShrinkage = 256.0F;
 /// Cuts lhs into slabs of bfloat16 values, and zeroes the result's rows of no group.
 Status stage_rows(const FewRowsArgs& args, const Problem& problem, cudaStream_t stream);
 
-/// Writes the tiles that one thread block sums alone, and the partial sums of the others.
-Status multiply(const Problem& problem, uint32_t blocks, cudaStream_t stream);
+Status multiply(const Problem& problem, uint32_t shares, cudaStream_t stream);
 
-/// Writes those others.
-Status merge_tiles(const Problem& problem, uint32_t blocks, cudaStream_t stream);
+struct LaunchShape {
+  dim3 grid;
+  dim3 threads;
+  size_t shared_bytes = 0;
+  uint32_t cluster_blocks = 1;
+};
 
 /// For a kernel that calls `wait_for_kernel_ahead` before it reads what that one wrote.
-template <typename Params>
-cudaError_t launch_overlapping(void (*kernel)(Params), dim3 grid, int threads, size_t shared_bytes,
-                               cudaStream_t stream, const Params& params) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream, &overlap, 1};
-  return cudaLaunchKernelEx(&config, kernel, params);
+template <typename... Params>
+cudaError_t launch_overlapping(void (*kernel)(Params...), const LaunchShape& shape,
+                               cudaStream_t stream, const Params&... params) {
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
+  const cudaLaunchConfig_t config{shape.grid, shape.threads, shape.shared_bytes,
+                                  stream,     attributes,    shape.cluster_blocks > 1 ? 2U : 1U};
+  return cudaLaunchKernelEx(&config, kernel, params...);
 }
 
 }  // namespace narrowbit::hopper::few_rows

@@ -46,9 +46,16 @@ struct ValueReader {
                                        float (&run)[kRun]) const {
     const uint16_t* const source =
         data + (span.lhs_matrix * shape.rows + span.lhs_row + row) * shape.columns + column;
+    if (shape.columns % kRun == 0 && column < shape.columns) {
+      uint32_t words[kRun / 2];
+      cuda::unpack(*reinterpret_cast<const uint4*>(source), words);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) run[i] = float_of(words[i / 2] >> i % 2 * 16 << 16);
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      run[i] = column + i < shape.columns ? float_of(uint32_t{__ldg(source + i)} << 16) : 0.0F;
+      run[i] = column + i < shape.columns ? float_of(uint32_t{source[i]} << 16) : 0.0F;
     }
   }
 };
@@ -157,6 +164,13 @@ __device__ __forceinline__ void zero_rows(const View& out, const Span& span) {
   }
 }
 
+__device__ __forceinline__ void clear_arrivals(const Problem& problem) {
+  for (uint32_t i = blockIdx.y * kThreads + threadIdx.x; i < kArrivalCounters;
+       i += gridDim.y * kThreads) {
+    problem.arrivals[i] = 0;
+  }
+}
+
 template <typename Reader>
 __device__ __forceinline__ void describe_slabs(const Problem& problem, const Reader& reader,
                                                const Span& span) {
@@ -175,22 +189,22 @@ __device__ __forceinline__ void describe_slabs(const Problem& problem, const Rea
   }
 }
 
-/// The rest of a last slab stays as it is: no row of the result depends on another's values.
+/// Writes so many `rows`, with zeros past the span's.
 template <typename Reader>
 __device__ __forceinline__ void write_values(const Problem& problem, const Reader& reader,
-                                             const Span& span) {
+                                             const Span& span, uint32_t rows) {
   const Tiling& tiling = problem.tiling;
   const bool is_fp4 = problem.weights.format.element == Element::kE2M1;
   // Each half of a warp takes a row of a panel.
   constexpr int kRowsAtOnce = kThreads / kRunsPerPanel;
   const int run_index = threadIdx.x % kRunsPerPanel;
-  const uint32_t count = static_cast<uint32_t>(span.rows) * tiling.panels;
+  const uint32_t count = rows * tiling.panels;
   for (uint32_t i = blockIdx.y * kRowsAtOnce + threadIdx.x / kRunsPerPanel; i < count;
        i += gridDim.y * kRowsAtOnce) {
     const auto row = static_cast<int32_t>(i / tiling.panels);
     const auto panel = static_cast<int32_t>(i % tiling.panels);
-    float run[kRun];
-    reader.read(span, row, panel * kPanelDepth + run_index * kRun, run);
+    float run[kRun] = {};
+    if (row < span.rows) reader.read(span, row, panel * kPanelDepth + run_index * kRun, run);
     const int64_t slab = span.first_slab + row / tiling.slab_rows;
     uint32_t* const words =
         problem.values + (slab * tiling.panels + panel) * tiling.slab_rows * (kPanelDepth / 2);
@@ -210,7 +224,10 @@ template <typename Reader>
 __global__ void __launch_bounds__(kThreads)
     stage_rows_kernel(const __grid_constant__ Problem problem,
                       const __grid_constant__ Reader reader, Groups groups, bool is_grouped) {
+  // In this order, since the next kernel loads weights without waiting.
+  cuda::wait_for_kernel_ahead();
   cuda::let_next_kernel_start();
+  if (blockIdx.x == 0) clear_arrivals(problem);
   if (is_grouped && cuda::claimed_rows(groups, blockIdx.x) == 0) return;
   const Span span = is_grouped ? group_span(problem, groups, Reader::kIsBanded)
                                : matrix_span(problem, reader.shape);
@@ -218,7 +235,10 @@ __global__ void __launch_bounds__(kThreads)
     zero_rows(problem.out, span);
     return;
   }
-  write_values(problem, reader, span);
+  // No row of the result depends on the rest of a last slab, but zeros there save power. The slabs
+  // of groups may be mostly unused, and are not worth filling.
+  const uint32_t filled_rows = slabs_of(problem, span.rows) * problem.tiling.slab_rows;
+  write_values(problem, reader, span, is_grouped ? span.rows : filled_rows);
   if (blockIdx.y == 0) describe_slabs(problem, reader, span);
 }
 
@@ -228,12 +248,13 @@ Status launch(const FewRowsArgs& args, const Problem& problem, const Reader& rea
   constexpr int64_t kResidentBlocks = int64_t{8} * kPlannedProcessors;
   const Shape& out = args.out.shape;
   const int64_t spans = args.groups ? args.groups->count + 1 : out.matrices();
-  const int64_t parts =
-      std::min(ceil_div(kResidentBlocks, spans),
-               ceil_div(out.rows * problem.tiling.panels * kRunsPerPanel, kThreads));
-  stage_rows_kernel<<<dim3(spans, parts), kThreads, 0, stream>>>(
-      problem, reader, args.groups.value_or(Groups{}), args.groups.has_value());
-  return cuda::checked(kOp, cudaGetLastError());
+  const int64_t rows = round_up(out.rows, problem.tiling.slab_rows);
+  const int64_t parts = std::min(ceil_div(kResidentBlocks, spans),
+                                 ceil_div(rows * problem.tiling.panels * kRunsPerPanel, kThreads));
+  return cuda::checked(
+      kOp,
+      launch_overlapping(stage_rows_kernel<Reader>, {dim3(spans, parts), dim3(kThreads)}, stream,
+                         problem, reader, args.groups.value_or(Groups{}), args.groups.has_value()));
 }
 
 }  // namespace

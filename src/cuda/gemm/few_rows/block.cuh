@@ -1,0 +1,92 @@
+// A thread block's warps, its shared memory, and its share of the work.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/gemm/few_rows/decoders.cuh"
+
+namespace narrowbit::hopper::few_rows {
+
+/// The constants of a variant, and its shared memory.
+template <typename DecoderType, int kVariant>
+struct Block {
+  using Decoder = DecoderType;
+  static constexpr int kRows = kVariants[kVariant].rows;
+  static constexpr int kColumns = kVariants[kVariant].columns;
+  static constexpr bool kMayPair = kColumns == kNarrowColumns;
+  /// `wgmma` costs about as much for 8 rows as for 32, so the fewest take `mma`.
+  static constexpr bool kUsesWgmma = kRows > 16;
+
+  static constexpr int kWarpgroups = kColumns / kWarpgroupRows;
+  static constexpr int kWeightLoader = kColumns / kWarpColumns;
+  static constexpr int kRowLoader = kWeightLoader + 1;
+  static constexpr int kThreads = (kWarpgroups + 1) * ptx::kWarpgroupThreads;
+  static constexpr int kLoaderRegisters = 32;
+  static constexpr int kStartingRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      (kStartingRegisters * (kWarpgroups + 1) - kLoaderRegisters) / kWarpgroups / 8 * 8;
+  /// Whether the sums leave registers for decoding half a panel while another is multiplied.
+  static constexpr bool kDecodesAhead =
+      kUsesWgmma && kConsumerRegisters - kRows / 2 >= Decoder::kRegistersToDecodeAhead;
+
+  /// A stage of rows is a panel, or of the largest slabs half of one.
+  static constexpr int kHalvesPerStage = kColumns == kMaxTileColumns ? 2 : 1;
+  static constexpr int kHalfBytes = kRows * kPanelRowBytes;
+  static constexpr int kRowStageBytes = kHalvesPerStage * kHalfBytes;
+  static constexpr int kRowStages =
+      kHalvesPerStage == 1 ? 5 : std::clamp(256 / kRows, 3, kUsesWgmma ? 4 : 6);
+  using Weights = WeightStage<Decoder, kColumns>;
+  static constexpr int kWeightStages =
+      (kMaxSharedBytes - 1024 - kRowStages * kRowStageBytes) / sizeof(Weights);
+
+  Weights weights[kWeightStages];
+  alignas(1024) char rows[kRowStages][kRowStageBytes];
+  Ring<kWeightStages> weight_ring;
+  Ring<kRowStages> row_ring;
+};
+
+/// What one share sums of one tile.
+struct Part {
+  uint32_t tile;
+  int32_t first_panel;
+  int32_t end_panel;
+};
+
+/// Where this thread block's columns of a tile lie.
+struct TilePlace {
+  uint32_t slab;
+  int32_t first_column;
+
+  __device__ __forceinline__ TilePlace(const Tiling& tiling, uint32_t tile)
+      : slab(tile / tiling.tiles_per_slab),
+        first_column(static_cast<int32_t>(tile % tiling.tiles_per_slab * tiling.blocks_per_tile +
+                                          __clusterRelativeBlockRank()) *
+                     tiling.block_columns) {}
+};
+
+__device__ __forceinline__ Shares shares_of(const Problem& problem) {
+  return problem.tiling.shares(problem.known_slabs != 0 ? problem.known_slabs : *problem.slab_count,
+                               problem.most_shares);
+}
+
+__device__ __forceinline__ uint32_t own_share() { return __clusterIdx().x; }
+
+template <typename Block, typename Visit>
+__device__ __forceinline__ void for_each_part(const Problem& problem, const Visit& visit) {
+  constexpr int kPanelsPerStep = Block::Decoder::kPanelsPerStep;
+  const Tiling& tiling = problem.tiling;
+  const Shares shares = shares_of(problem);
+  if (own_share() >= shares.count) return;
+  const uint32_t end = shares.start(own_share() + 1);
+  for (uint32_t step = shares.start(own_share()); step < end;) {
+    const uint32_t tile = step / tiling.steps_per_tile;
+    const uint32_t first = step % tiling.steps_per_tile;
+    const uint32_t count = min(tiling.steps_per_tile - first, end - step);
+    step += count;
+    visit(Part{tile, static_cast<int32_t>(first * kPanelsPerStep),
+               min(static_cast<int32_t>((first + count) * kPanelsPerStep), tiling.panels)});
+  }
+}
+
+}  // namespace narrowbit::hopper::few_rows
