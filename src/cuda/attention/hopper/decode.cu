@@ -63,6 +63,7 @@ struct Params {
   int32_t key_shift;   ///< log2 of the keys in a tile.
   int32_t tile_heads;
   int32_t tiles;
+  bool is_plain;  ///< No bias, soft cap or mask by head.
   SplitResults parts;
   RowOutput output;
 };
@@ -369,6 +370,12 @@ class Decoder {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i)
       is_seen[i] = (seen_by(tile, key + Scores::column(i)) >> query_[Scores::half(i)] & 1) != 0;
+    if (params_.is_plain) {
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i)
+        scores[i] = is_seen[i] ? scores[i] * params_.logits.factor : -INFINITY;
+      return;
+    }
     if (spec_.bias.keys != 0 && spec_.bias_dtype == DType::kFloat32) {
       for_each_seen(spec_.bias, [&](int i, int64_t at) {
         biases[i] = __ldg(static_cast<const float*>(inputs.bias) + at);
@@ -462,6 +469,8 @@ int32_t choose_splits(int64_t blocks_per_split, int64_t tiles, int resident) {
   };
   // Where blocks hide each other's starts, shorter ones even out the end.
   const int64_t fewest = ceil_div(tiles, resident > 1 ? kMaxTiles / 2 : kMaxTiles);
+  // Over several waves the blocks drift apart, so no count of them leaves the end emptier.
+  if (blocks_per_split * fewest >= 2 * at_once) return static_cast<int32_t>(fewest);
   int64_t best = fewest;
   for (int64_t splits = fewest + 1; splits <= std::min(tiles / kMinTiles, fewest + at_once);
        ++splits) {
@@ -483,6 +492,7 @@ Status decode(const AttentionArgs& args, Launch& launch) {
   return dispatch<kDecodeVariants>(spec, [&]<typename Kernel>(Kernel) {
     constexpr int kWidth = Kernel::kKeyWidth;
     Params params{.inputs = args.inputs, .logits = Logits(spec), .output = RowOutput(args)};
+    params.is_plain = spec.bias.keys == 0 && spec.softcap == 0 && spec.mask.heads <= 1;
     params.group = static_cast<int32_t>(spec.group());
     params.rows = static_cast<int32_t>(spec.queries * spec.group());
     params.row_blocks = static_cast<int32_t>(ceil_div(params.rows, kBlockRows));
