@@ -84,6 +84,8 @@ struct FusedArgs {
   /// For an `ActivationGrad` with row weights: [all rows, ceil(width / kWeightGradColumns)] terms,
   /// whose sums are the weights' gradients. Those of the rows of no group are left unwritten.
   float* weight_grads = nullptr;
+  /// For a `Normalized`: makes its statistics results, which `norm` would find with this epsilon.
+  std::optional<float> norm_epsilon;
 };
 
 namespace cpu {

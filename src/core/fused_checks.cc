@@ -89,6 +89,13 @@ Status check_weight_grads(const FusedArgs& args) {
                                   "ActivationGrad with row_weights");
 }
 
+Status check_norm_epsilon(const FusedArgs& args) {
+  if (!args.norm_epsilon) return {};
+  if (std::holds_alternative<Normalized>(args.source)) return check(statistics_pass(args));
+  return Status::invalid_argument("fused: norm_epsilon is ", *args.norm_epsilon,
+                                  ", but the source is no norm; pass a Normalized");
+}
+
 }  // namespace
 
 ConstView matrix_of(const Source& source) {
@@ -113,6 +120,10 @@ ConstView matrix_of(const Source& source) {
 QuantizeArgs casts_of(const FusedArgs& args) {
   return {matrix_of(args.source), args.rowwise, args.columnwise, args.amax,
           args.column_sums,       args.groups,  args.peaks,      args.measured_peaks};
+}
+
+NormArgs statistics_pass(const FusedArgs& args) {
+  return {std::get<Normalized>(args.source), args.norm_epsilon.value_or(0.0F)};
 }
 
 Status check(const NormArgs& args) {
@@ -140,6 +151,7 @@ Status check(const FusedArgs& args) {
   NARROWBIT_RETURN_IF_ERROR(check_optional("fused: values", args.values, matrix.size()));
   NARROWBIT_RETURN_IF_ERROR(check_groups(args, matrix));
   NARROWBIT_RETURN_IF_ERROR(check_weight_grads(args));
+  NARROWBIT_RETURN_IF_ERROR(check_norm_epsilon(args));
   const Shape shape = copy_shape(matrix, args.groups);
   const int64_t tensors = tensor_count(matrix, args.groups);
   if (args.rowwise) {

@@ -10,6 +10,9 @@ namespace narrowbit {
 /// The results of `args` that `quantize` has too. The input has no data.
 QuantizeArgs casts_of(const FusedArgs& args);
 
+/// For a call with `norm_epsilon`: the call of `norm` that finds its statistics.
+NormArgs statistics_pass(const FusedArgs& args);
+
 Status check(const NormArgs& args);
 Status check(const NormGradArgs& args);
 Status check(const FusedArgs& args);

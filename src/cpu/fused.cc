@@ -174,6 +174,7 @@ void compute_tile(const FusedArgs& args, const ConstView& matrix, const Region& 
 
 Status fused(const FusedArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
+  if (args.norm_epsilon) NARROWBIT_RETURN_IF_ERROR(norm(statistics_pass(args), parallel_for));
   const QuantizeArgs casts = casts_of(args);
   const AmaxArgs transformed{casts.input, nullptr, args.hadamard_rowwise_amax,
                              args.hadamard_columnwise_amax, args.groups};

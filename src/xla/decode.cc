@@ -245,6 +245,7 @@ Gathered decode_gathered(Call& call) {
 Source decode_source(Call& call) {
   if (call.has("gathered_rows")) return decode_gathered(call);
   if (call.has("z_loss")) return LogitsGrad{decode_rows_of_logits(call, kOperand)};
+  if (call.has("epsilon")) return decode_normalized(call, kResult);
   if (!call.has("function")) return decode_normalized(call, kOperand);
   Activated activated{values(call, "x"),
                       {static_cast<Nonlinearity>(call.integer("function")), call.flag("gated"),
@@ -259,6 +260,7 @@ Source decode_source(Call& call) {
 FusedArgs decode_fused(Call& call) {
   FusedArgs args;
   args.source = decode_source(call);
+  if (call.has("epsilon")) args.norm_epsilon = call.real("epsilon");
   const ConstView matrix = matrix_of(args.source);
   args.groups = optional_groups(call);
   const Shape shape = copy_shape(matrix.shape, args.groups);

@@ -31,6 +31,13 @@ TEST(FusedChecks, RefuseAnUnsoundNorm) {
   expect_refused(check(NormArgs{{kInput}}), "null scale");
   expect_refused(check(NormArgs{{{buffer, DType::kFloat32, {1, 1, 2, 0}}}}), "takes from 1 to");
   expect_refused(check(NormGradArgs{kNorm, buffer, buffer}), "scale_sums has null data");
+
+  FusedArgs args;
+  args.source = kNorm;
+  args.norm_epsilon = -1.0F;
+  expect_refused(check(args), "epsilon is -1");
+  args.source = Activated{kInput, {}};
+  expect_refused(check(args), "the source is no norm");
 }
 
 TEST(FusedChecks, RefuseAnUnsoundActivation) {

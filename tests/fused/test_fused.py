@@ -185,6 +185,33 @@ def test_the_lean_gradient_of_an_rmsnorm_without_a_shift(native, dtype, width):
         assert_rounded_once(actual, expected, own)
 
 
+@pytest.mark.parametrize("width", [96, 200, 4096])
+def test_a_cast_that_finds_the_statistics_of_its_rmsnorm_equals_its_parts(native, width):
+    recipe = RECIPES["delayed"]
+    options = {"recipe": recipe, "implementation": native}
+
+    def fused(x, scale, kernel, state):
+        own = {"norm": "rmsnorm", "state": state, "return_input": True}
+        return nb.layernorm_dense(x, scale, None, kernel, **own, **options)
+
+    def parts(x, scale, kernel, state):
+        normalized = nb.layernorm(x, scale, norm="rmsnorm", implementation=native)
+        return nb.dense(normalized, kernel, state=state, **options), x
+
+    x, scale = normal(2, 21, width, seed=1), normal(2, width, dtype=F32)
+    dy = normal(2, 21, 8), normal(*x.shape)
+    state = jax.tree.map(lambda leaf: np.stack([leaf] * 2), nb.init_state(recipe))
+    kernel, spoilt = normal(2, width, 8, seed=2), np.array(scale)
+    spoilt[1, 5] = np.inf
+    steps = [quickly(jax.vmap(with_gradients(layer))) for layer in (fused, parts)]
+    # The first guess fails, and the second holds.
+    for own_scale in (scale, scale, spoilt):
+        actual, expected = (step(dy, x, own_scale, kernel, state) for step in steps)
+        assert_same_bits(actual, expected)
+        state = actual[-1]
+    assert "rmsnorm" not in count_ops(jax.vmap(fused), x, scale, kernel, state)
+
+
 def test_the_reference_casts_what_it_computes():
     x, scale, kernel = normal(5, 16), normal(16), normal(16, 8)
     options = {"recipe": nb.Recipe(forward=(_E4M3, _E4M3)), "implementation": "reference"}

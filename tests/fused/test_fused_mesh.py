@@ -4,13 +4,14 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from jax import P
 
 import hlo
 import narrowbit as nb
 from fused_support import SWIGLU, mlp_arguments, mlp_step
 from sharding_support import STOCHASTIC_RECIPES, mesh_of, run_alone, run_sharded, sampled, uneven
-from support import F32
+from support import F32, RECIPES, assert_same_bits, normal, with_gradients
 
 TOKENS = P("data")
 # Those of dy, x, scale, shift, kernels, biases and state.
@@ -63,6 +64,31 @@ def test_a_sharded_mlp_equals_that_of_one_device(mode, name, strategy, devices):
     assert_close(actual, run_alone(step, *arguments))
     if strategy != "undividable":
         assert {kind for kind, _ in hlo.traffic(program)} == {"all-reduce"}
+
+
+@pytest.mark.parametrize(("mode", "spec"), [("explicit", TOKENS), ("auto", P(None, "data"))])
+def test_a_cast_that_finds_the_statistics_of_its_rmsnorm_gets_whole_rows(mode, spec):
+    recipe = RECIPES["delayed"]
+
+    def layer(x, scale, kernel, state):
+        return nb.layernorm_dense(
+            x, scale, None, kernel, norm="rmsnorm", recipe=recipe, state=state
+        )
+
+    x, scale, kernel = uneven(normal(64, 128)), normal(128, dtype=F32), normal(128, 8, dtype=F32)
+    step, arguments = (
+        with_gradients(layer),
+        (normal(64, 8), x, scale, kernel, nb.init_state(recipe)),
+    )
+
+    actual, _ = run_sharded(step, mesh_of(mode, data=2), arguments, (TOKENS, spec, P(), P(), P()))
+
+    expected = run_alone(step, *arguments)
+    assert_same_bits(actual[4], expected[4])
+    # Shards of the depth round their partial sums to bfloat16.
+    for one, other in zip(actual[:4], expected[:4], strict=True):
+        one, other = np.asarray(one, F32), np.asarray(other, F32)
+        assert np.linalg.norm(one - other) <= 5e-3 * np.linalg.norm(other)
 
 
 def test_an_mlp_in_shard_map_equals_that_of_one_device():

@@ -10,6 +10,7 @@
 #include "cuda/fused/norm_cast.h"
 #include "cuda/fused/results.cuh"
 #include "cuda/fused/streamed.h"
+#include "cuda/fused/usual_norm.h"
 #include "cuda/quantize/recast.cuh"
 #include "cuda/quantize/twins.h"
 #include "narrowbit/fused.h"
@@ -138,6 +139,12 @@ Status fused(const FusedArgs& args, Stream stream) {
     NARROWBIT_RETURN_IF_ERROR(clear_maxima(kOp, amax, tensors, stream));
   }
   if (casts.input.shape.size() == 0) return quantize(casts, stream);
+  if (is_usual(args)) {
+    NARROWBIT_RETURN_IF_ERROR(params.casts.clear_amax(kOp, tensors, stream));
+    NARROWBIT_RETURN_IF_ERROR(usual_norm_cast(args, stream));
+    return recast(source, casts, stream);
+  }
+  if (args.norm_epsilon) NARROWBIT_RETURN_IF_ERROR(norm(statistics_pass(args), stream));
   if (args.values != nullptr && should_stream(args.source, params.reads_tiles())) {
     NARROWBIT_RETURN_IF_ERROR(stream_values(args, stream));
     if (!params.reads_tiles()) return {};

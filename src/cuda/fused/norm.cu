@@ -1,7 +1,5 @@
-// A thread block works on whole rows, and is no larger than a row needs.
-//
-// Both passes are bound by instructions and their latency. So the *usual* norm, an RMSNorm without
-// a shift whose aligned rows fit a thread block, has variants with fewer of them and more warps.
+// The kernels for any norm; usual_norm.cu has faster ones for most. A thread block works on one
+// whole row at a time, and is no larger than the row needs.
 #include <algorithm>
 #include <cstdint>
 
@@ -10,6 +8,7 @@
 #include "core/fused_checks.h"
 #include "cuda/clear.cuh"
 #include "cuda/fused/chunk.cuh"
+#include "cuda/fused/usual_norm.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/packed_add.cuh"
 #include "cuda/ptx/prefetch.cuh"
@@ -20,25 +19,12 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 constexpr int kForwardChunks = 4;
-constexpr int kUsualRows = 4;
-
-__host__ __device__ constexpr int backward_chunks(bool is_usual) { return is_usual ? 1 : 2; }
-
-/// Whether a row is whole chunks, and a thread block has a thread for each.
-bool fits_a_block(const ConstView& x) {
-  const int64_t row_bytes = x.shape.columns * size_of(x.dtype);
-  return row_bytes % kChunkBytes == 0 && row_bytes <= int64_t{kMaxThreads} * kChunkBytes;
-}
+constexpr int kBackwardChunks = 2;
 
 int threads_for(const ConstView& x, int chunks_per_thread) {
   const int64_t threads =
       ceil_div(x.shape.columns * size_of(x.dtype), kChunkBytes * chunks_per_thread);
   return static_cast<int>(std::min<int64_t>(round_up(threads, kWarpSize), kMaxThreads));
-}
-
-/// So that the compiler widens the chunk anew, and does not keep twice the registers.
-__device__ __forceinline__ void keep_in_register(uint4& chunk) {
-  asm volatile("" : "+r"(chunk.x), "+r"(chunk.y), "+r"(chunk.z), "+r"(chunk.w));
 }
 
 /// Combines the threads' values in a fixed order. Successive calls must alternate `turn` between 0
@@ -154,111 +140,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(args.amax + tensor), bits_of(amax));
 }
 
-/// Replaces each of a thread's values by `finish` of its sum over the thread block, which is taken
-/// in a fixed order.
-template <int kCount, typename Finish>
-__device__ __forceinline__ void sum_across_block(float (&values)[kCount], const Finish& finish) {
-  constexpr int kLanesPerValue = kWarpSize / kCount;
-  __shared__ float of_warp[kMaxThreads / kWarpSize][kCount];
-  const uint32_t lane = threadIdx.x % kWarpSize;
-  // In each step a lane hands over half of its values, so that it ends with a single sum.
-#pragma unroll
-  for (int half = kCount / 2; half > 0; half /= 2) {
-    const bool keeps_upper = (lane & half * kLanesPerValue) != 0;
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      const float given = keeps_upper ? values[i] : values[half + i];
-      const float kept = keeps_upper ? values[half + i] : values[i];
-      values[i] = kept + __shfl_xor_sync(kAllLanes, given, half * kLanesPerValue);
-    }
-  }
-  const auto across_lanes = [](float sum) {
-#pragma unroll
-    for (int bit = 1; bit < kLanesPerValue; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
-    return sum;
-  };
-  of_warp[threadIdx.x / kWarpSize][lane / kLanesPerValue] = across_lanes(values[0]);
-  __syncthreads();
-  float sum = 0.0F;
-#pragma unroll
-  for (int first = 0; first < kMaxThreads / kWarpSize; first += kLanesPerValue) {
-    const uint32_t warp = first + lane % kLanesPerValue;
-    if (warp < blockDim.x / kWarpSize) sum += of_warp[warp][lane / kLanesPerValue];
-  }
-  sum = finish(across_lanes(sum));
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = __shfl_sync(kAllLanes, sum, i * kLanesPerValue);
-}
-
-/// A thread holds one chunk of each of a few rows, which thus share its scales.
-template <DType kDType>
-__global__ void __launch_bounds__(kMaxThreads, 3)
-    usual_norm_kernel(const __grid_constant__ NormArgs args, GridOrigin origin) {
-  using Values = Chunk<kDType>;
-  constexpr int kRows = kUsualRows;
-  const Normalized& norm = args.norm;
-  const Shape& shape = norm.x.shape;
-  const int64_t tensor = origin.z + blockIdx.z;
-  const uint32_t top = (gridDim.x - 1 - blockIdx.x) * kRows;
-  const int64_t first = (tensor * shape.batch + origin.y + blockIdx.y) * shape.rows + top;
-  const auto columns = static_cast<uint32_t>(shape.columns);
-  const uint32_t column = threadIdx.x * Values::kLength;
-  const int rows = column < columns ? static_cast<int>(shape.rows - top) : 0;
-  const int64_t offset = first * columns + column;
-
-  uint4 bits[kRows];
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    bits[row] = load_chunk(static_cast<const Bits<kDType>*>(norm.x.data) + offset + row * columns,
-                           {rows - row, true});
-  }
-  const bool normalizes = args.values != nullptr || args.amax != nullptr;
-  const Values scale =
-      Values::of_floats(normalizes ? norm.scale : nullptr, tensor * columns + column,
-                        {static_cast<int>(columns - column), true});
-  float factors[kRows] = {};
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    const Values x = Values::widened(bits[row]);
-#pragma unroll
-    for (const float value : x.values) factors[row] += value * value;
-  }
-  sum_across_block(factors, [&](float squares) {
-    return rsqrtf(squares / static_cast<float>(columns) + args.epsilon);
-  });
-
-  float amax = 0.0F;
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    if (row >= rows) break;
-    const RowStatistics statistics{0.0F, factors[row]};
-    if (threadIdx.x == 0) norm.inverse_deviation[first + row] = statistics.inverse_deviation;
-    if (!normalizes) continue;
-    keep_in_register(bits[row]);
-    Values x = Values::widened(bits[row]);
-#pragma unroll
-    for (int i = 0; i < Values::kLength; ++i) {
-      x.values[i] = statistics.normalized(x.values[i], scale.values[i], 0.0F);
-    }
-    const uint4 y = x.rounded();
-    if (args.values != nullptr) {
-      store_chunk(static_cast<Bits<kDType>*>(args.values) + offset + row * columns, y, {1, true});
-    }
-    uint32_t words[4];
-    unpack(y, words);
-    amax = fmaxf(amax, finite_packed_amax<kDType, 4>(words));
-  }
-  if (args.amax == nullptr) return;
-  amax = across_block(amax, 0, [](float a, float b) { return fold_amax(a, b); });
-  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(args.amax + tensor), bits_of(amax));
-}
-
 /// A thread block keeps a slice of the columns in registers, and walks down a band. If a row has
 /// several slices, each thread block reads all of them for the row's sums.
-template <DType kDType, bool kIsUsual>
+template <DType kDType>
 class BandGradient {
-  static constexpr int kBackwardChunks = backward_chunks(kIsUsual);
-
   /// A thread's chunks of one row of x and dy.
   struct Share {
     uint4 x[kBackwardChunks];
@@ -276,7 +161,7 @@ class BandGradient {
     const int rows = min(kNormBandRows, static_cast<int>(shape_.rows - band_ * kNormBandRows));
     Share next = load(first, slice_);
     for (int row = 1; row < min(kRowsAhead, rows); ++row) prefetch(first + row);
-    RowStatistics next_statistics = statistics_at(first);
+    RowStatistics next_statistics = statistics_of(args_.norm, first);
 #pragma unroll
     for (int i = 0; i < kBackwardChunks; ++i) scale_[i] = scale_of(slice_, i);
 #pragma unroll 1
@@ -285,7 +170,7 @@ class BandGradient {
       const RowStatistics statistics = next_statistics;
       if (row + 1 < rows) {
         next = load(first + row + 1, slice_);
-        next_statistics = statistics_at(first + row + 1);
+        next_statistics = statistics_of(args_.norm, first + row + 1);
       }
       if (row + kRowsAhead < rows) prefetch(first + row + kRowsAhead);
       uint4 residual[kBackwardChunks] = {};
@@ -300,7 +185,7 @@ class BandGradient {
 #pragma unroll
     for (int i = 0; i < kBackwardChunks; ++i) {
       scale_sums_[i].store_floats(args_.scale_sums + sums + column(slice_, i), reach(slice_, i));
-      if (kIsUsual || args_.bias_sums == nullptr) continue;
+      if (args_.bias_sums == nullptr) continue;
       bias_sums_[i].store_floats(args_.bias_sums + sums + column(slice_, i), reach(slice_, i));
     }
   }
@@ -314,11 +199,7 @@ class BandGradient {
   }
   __device__ __forceinline__ Reach reach(uint32_t slice, int chunk) const {
     return {static_cast<int>(shape_.columns - column(slice, chunk)),
-            kIsUsual || shape_.columns % Values::kLength == 0};
-  }
-  __device__ __forceinline__ RowStatistics statistics_at(int64_t row) const {
-    if (kIsUsual) return {0.0F, args_.norm.inverse_deviation[row]};
-    return statistics_of(args_.norm, row);
+            shape_.columns % Values::kLength == 0};
   }
   __device__ __forceinline__ const Word* at(const void* array, int64_t row, uint32_t slice,
                                             int chunk) const {
@@ -372,16 +253,13 @@ class BandGradient {
     const auto turn = static_cast<int>(row & 1);
     const float share = 1.0F / static_cast<float>(shape_.columns);
 #pragma unroll 1
-    for (uint32_t slice = 0; slice < (kIsUsual ? 1 : gridDim.y); ++slice) {
+    for (uint32_t slice = 0; slice < gridDim.y; ++slice) {
 #pragma unroll 1
       for (int i = 0; i < kBackwardChunks && slice != slice_; ++i) {
         add_terms(sums, load_chunk(at(args_.norm.x.data, row, slice, i), reach(slice, i)),
                   load_chunk(at(args_.dy, row, slice, i), reach(slice, i)), scale_of(slice, i),
                   statistics);
       }
-    }
-    if (kIsUsual) {
-      return {0.0F, share * across_block(sums.y, turn, [](float a, float b) { return a + b; })};
     }
     sums =
         across_block(sums, turn, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
@@ -419,11 +297,10 @@ class BandGradient {
   Values bias_sums_[kBackwardChunks] = {};
 };
 
-template <DType kDType, bool kIsUsual>
-__global__ void __launch_bounds__(kMaxThreads, kIsUsual ? 2 : 1)
+template <DType kDType>
+__global__ void __launch_bounds__(kMaxThreads, 1)
     norm_grad_kernel(const __grid_constant__ NormGradArgs args, GridOrigin origin) {
-  BandGradient<kDType, kIsUsual>(args, origin.z + blockIdx.z, blockIdx.x, kIsUsual ? 0 : blockIdx.y)
-      .run();
+  BandGradient<kDType>(args, origin.z + blockIdx.z, blockIdx.x, blockIdx.y).run();
 }
 
 }  // namespace
@@ -433,31 +310,27 @@ Status norm(const NormArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const ConstView& x = args.norm.x;
   NARROWBIT_RETURN_IF_ERROR(clear_by_kernel(kOp, args.amax, x.shape.tensors, stream));
-  const bool is_usual = args.norm.mean == nullptr && args.norm.bias == nullptr && fits_a_block(x);
-  const int threads = threads_for(x, is_usual ? 1 : kForwardChunks);
-  const int64_t blocks = ceil_div(x.shape.rows, is_usual ? kUsualRows : 1);
+  if (is_usual(args)) return usual_norm(args, stream);
   return dispatch(x.dtype, [&]<DType kDType>() {
-    auto* const kernel = is_usual ? usual_norm_kernel<kDType> : norm_kernel<kDType>;
     return launch_grid(
-        kOp, blocks, x.shape.batch, x.shape.tensors,
-        [&](dim3 grid, GridOrigin origin) { kernel<<<grid, threads, 0, stream>>>(args, origin); });
+        kOp, x.shape.rows, x.shape.batch, x.shape.tensors, [&](dim3 grid, GridOrigin origin) {
+          norm_kernel<kDType><<<grid, threads_for(x, kForwardChunks), 0, stream>>>(args, origin);
+        });
   });
 }
 
 Status norm_grad(const NormGradArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
+  if (is_usual(args)) return usual_norm_grad(args, stream);
   const ConstView& x = args.norm.x;
   const int64_t row_bytes = x.shape.columns * size_of(x.dtype);
-  const bool is_usual = args.norm.mean == nullptr && args.bias_sums == nullptr && fits_a_block(x);
-  const int chunks = backward_chunks(is_usual);
-  const int threads = threads_for(x, chunks);
-  const int64_t slices = ceil_div(row_bytes, threads * chunks * kChunkBytes);
+  const int threads = threads_for(x, kBackwardChunks);
+  const int64_t slices = ceil_div(row_bytes, threads * kBackwardChunks * kChunkBytes);
   return dispatch(x.dtype, [&]<DType kDType>() {
-    auto* const kernel =
-        is_usual ? norm_grad_kernel<kDType, true> : norm_grad_kernel<kDType, false>;
-    return launch_grid(
-        "norm_grad", ceil_div(x.shape.rows, kNormBandRows), slices, x.shape.matrices(),
-        [&](dim3 grid, GridOrigin origin) { kernel<<<grid, threads, 0, stream>>>(args, origin); });
+    return launch_grid("norm_grad", ceil_div(x.shape.rows, kNormBandRows), slices,
+                       x.shape.matrices(), [&](dim3 grid, GridOrigin origin) {
+                         norm_grad_kernel<kDType><<<grid, threads, 0, stream>>>(args, origin);
+                       });
   });
 }
 

@@ -11,7 +11,14 @@ from narrowbit._src.base.mesh import varying_axes
 from narrowbit._src.cast.copies import DIRECTIONS, Copy, RandomBits
 from narrowbit._src.cast.dequantize import Dequantize, DequantizeOperands
 from narrowbit._src.cast.ops import Amax, CastOperands, Quantize
-from narrowbit._src.cast.sources import Matrices, Source, Write, WriteOperands, has_weight_grads
+from narrowbit._src.cast.sources import (
+    Matrices,
+    RmsNormalized,
+    Source,
+    Write,
+    WriteOperands,
+    has_weight_grads,
+)
 from narrowbit._src.formats.groups import Groups
 from narrowbit._src.formats.guess import TINY
 from narrowbit._src.formats.spread import Quantized, transposed
@@ -93,6 +100,8 @@ class Casts(NamedTuple):
     column_sums: jax.Array | None = None
     weight_grads: jax.Array | None = None
     """The gradients of a source's row weights."""
+    inverse_deviation: jax.Array | None = None
+    """The statistics of an `RmsNormalized`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,6 +175,7 @@ class Caster:
             peak=request.is_delayed and request.shared_peak is None,
             column_sums=request.column_sums,
             weight_grads=has_weight_grads(request.x),
+            inverse_deviation=isinstance(request.x, RmsNormalized),
         )
         if operands.checks_itself and self._splitting_axes(operands):
             return op.on_shards(operands, self.across_shards, self.placed)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from narrowbit._src.base.dimensions import Reduction
 from narrowbit._src.cast.copies import DIRECTIONS, Copy
 from narrowbit._src.cast.fusing import obstacle_to_fusing
-from narrowbit._src.cast.sources import Matrices, Source, has_weight_grads
+from narrowbit._src.cast.sources import Matrices, RmsNormalized, Source, has_weight_grads
 from narrowbit._src.formats.groups import BAND, Groups
 from narrowbit._src.formats.guess import peak_of
 from narrowbit._src.formats.packed import Layout, ceil_div, pad_to
@@ -30,6 +30,8 @@ from narrowbit._src.runtime.partitioner import max_across
 
 # The results that a handler leaves as terms, and the axes to sum, counting that of the lanes.
 _SUMS = {"column_sums": (1, 2), "weight_grads": (3,)}
+# The results that a handler may need room for, even if nothing reads them.
+_SCRATCH = ("peak", "inverse_deviation")
 _AMAX_KINDS = ("plain", "hadamard_rowwise", "hadamard_columnwise")
 
 
@@ -238,6 +240,8 @@ class Quantize(_Cast):
     column_sums: bool = False
     weight_grads: bool = False
     """Those of the row weights of an `ActivationGrad`."""
+    inverse_deviation: bool = False
+    """The statistics of an `RmsNormalized`."""
 
     def results(self, operands: CastOperands) -> Named:
         shapes = {"column_sums": operands.x.shape[-1:], "weight_grads": operands.x.shape[:-1]}
@@ -253,7 +257,7 @@ class Quantize(_Cast):
 
     def _giving(self, results: Collection[str]) -> Self:
         """The op that gives these results, and no others besides the copies."""
-        flags: dict[str, Any] = {name: name in results for name in ("peak", *_SUMS)}
+        flags: dict[str, Any] = {name: name in results for name in (*_SCRATCH, *_SUMS)}
         return dataclasses.replace(self, **flags)
 
     def on_shards(
@@ -265,23 +269,38 @@ class Quantize(_Cast):
         """For shards that share their scales: they agree on the peak before they check a guess."""
         guesses = operands.guesses
         trusted = {name: dataclasses.replace(c, is_guess=False) for name, c in guesses.items()}
-        casting = placed(dataclasses.replace(self, peak=True))
+        casting = placed(self._with_scratch(operands))
         results = casting(operands.with_copies(operands.copies | trusted))
+        if isinstance(operands.x, RmsNormalized):
+            operands = operands._replace(x=operands.x.measured(results["inverse_deviation"]))
         check = Check(max_across_shards(results.pop("peak")), {n: results[n] for n in guesses})
         checking = placed(self._giving(()))
         results |= checking(operands.with_copies(guesses)._replace(check=check))
-        return results | ({"peak": check.peak} if self.peak else {})
+        return self._without_scratch(results | {"peak": check.peak})
+
+    def _with_scratch(self, operands: CastOperands) -> Self:
+        """A check needs the peak, and a norm its statistics."""
+        return dataclasses.replace(
+            self,
+            peak=self.peak or operands.checks_itself,
+            inverse_deviation=isinstance(operands.x, RmsNormalized),
+        )
+
+    def _without_scratch(self, results: Named) -> Named:
+        unwanted = [name for name in _SCRATCH if not getattr(self, name)]
+        return {name: result for name, result in results.items() if name not in unwanted}
 
     def roles(self, operands: CastOperands) -> Roles:
         rows = operands.rows_role
         copies = {"rowwise": f"batch {rows} columns", "columnwise": f"batch columns {rows}"}
+        of_rows = dict.fromkeys(("weight_grads", "inverse_deviation"), f"batch {rows}")
         is_stochastic = any(copy.is_stochastic for copy in operands.copies.values())
         reductions: dict[str, Reduction] = dict.fromkeys(_SUMS, "sum")
         if not operands.checks_itself:  # Else `on_part` reduces it.
             reductions["peak"] = "max"
         return Roles(
             operands.roles | {"check": {"copies": copies}},
-            copies | {"column_sums": "columns", "weight_grads": f"batch {rows}"},
+            copies | of_rows | {"column_sums": "columns"},
             reductions,
             blocks=dict.fromkeys(("rows", "columns"), RUN_LENGTH) if is_stochastic else {},
         )
@@ -311,6 +330,8 @@ class Quantize(_Cast):
         *_, batch, rows, columns = operands.x.shape
         rows = operands.groups.bands * BAND if operands.groups else rows
         outputs: Named = {}
+        if self.inverse_deviation:
+            outputs["inverse_deviation"] = jax.ShapeDtypeStruct((batch, rows), jnp.float32)
         for name, copy in operands.copies.items():
             extents = (rows, columns) if name == "rowwise" else (columns, rows)
             layout = Layout(copy.format, copy.hadamard, *extents, copy.sharing)
@@ -350,9 +371,8 @@ class Quantize(_Cast):
         return _run(plain._native, operands._replace(x=written.pop("values"))) | written
 
     def _native(self, operands: CastOperands) -> Named:
-        if operands.checks_itself and not self.peak:  # The check needs room for the peak.
-            outputs = dataclasses.replace(self, peak=True)._native(operands)
-            return {name: output for name, output in outputs.items() if name != "peak"}
+        if (roomy := self._with_scratch(operands)) != self:
+            return self._without_scratch(roomy._native(operands))
         operands = operands.with_amaxes(self._row_amax._native(operands))
         outputs = self._outputs(operands)
         inputs: list[Any] = []
@@ -398,6 +418,8 @@ class Quantize(_Cast):
             )
         if self.peak:
             outputs["peak"] = peak
+        if self.inverse_deviation and isinstance(operands.x, RmsNormalized):
+            outputs["inverse_deviation"] = operands.x.reference_statistics()
         if self.column_sums:
             _, bands, columns = outputs["column_sums"].shape
             banded = pad_to(x, bands * BAND, columns).reshape(*x.shape[:2], bands, BAND, columns)

@@ -130,6 +130,39 @@ class Normalized(Source):
         return y if self.shift is None else y + self.shift[:, None, None]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RmsNormalized(Source):
+    """An RMSNorm of x whose statistics are not known yet. `Quantize` finds them as it casts."""
+
+    scale: jax.Array
+    epsilon: float = dataclasses.field(metadata={"static": True})
+
+    roles: ClassVar[dict[str, str]] = {"x": MATRICES, "scale": "columns"}
+
+    def __str__(self) -> str:
+        return "rmsnorm"
+
+    def inputs(self) -> list[jax.Array | None]:
+        return [self.x, self.scale]
+
+    def attributes(self) -> dict[str, Any]:
+        return {"bias": False, "mean": False, "epsilon": np.float32(self.epsilon)}
+
+    def whole_columns(self, rank: int) -> Collection[int]:
+        return range(rank)
+
+    def measured(self, inverse_deviation: jax.Array) -> Normalized:
+        return Normalized(self.x, self.scale, None, None, inverse_deviation)
+
+    def reference_statistics(self) -> jax.Array:
+        variance = jnp.square(floats.widen(self.x)).mean(-1)
+        return floats.narrow((variance + self.epsilon) ** -0.5)
+
+    def exact(self) -> jax.Array:
+        return self.measured(floats.widen(self.reference_statistics())).exact()
+
+
 @dataclasses.dataclass(frozen=True)
 class Function:
     """The public `Activation`, as the kernels take it."""

@@ -12,11 +12,13 @@ from narrowbit._src.base import arguments
 from narrowbit._src.base.limits import MAX_NORM_WIDTH
 from narrowbit._src.base.mesh import gathered, resharded, spec_of, varying_along, varying_axes
 from narrowbit._src.cast.caster import Caster
-from narrowbit._src.cast.sources import Normalized
+from narrowbit._src.cast.sources import Normalized, RmsNormalized
 from narrowbit._src.cast.tokens import Tokens
-from narrowbit._src.dense.product import MatmulSettings
+from narrowbit._src.dense.product import DenseProduct, MatmulSettings
 from narrowbit._src.dense.vjp import Staged
+from narrowbit._src.formats.table import FORMATS
 from narrowbit._src.fused.norm_ops import Normalize, NormGrad, NormGradOperands, NormOperands
+from narrowbit._src.recipes.resolved import Role, resolve
 from narrowbit._src.runtime.operands import Named
 
 NORMS = ("layernorm", "rmsnorm")
@@ -40,6 +42,9 @@ class NormStage:
     def forward(
         self, settings: MatmulSettings, x: jax.Array, parameters: Parameters, wants_amax: bool
     ) -> Staged:
+        if not self.centred and parameters.shift is None and _casts_row_by_row(settings, x):
+            unmeasured = RmsNormalized(x, parameters.scale, self.epsilon)
+            return Staged(unmeasured, saved=unmeasured)
         source, results = self.normalize(settings.caster, x, parameters, amax=wants_amax)
         found = source.mean, source.inverse_deviation, results.get("amax")
         mean, inverse_deviation, amax = settings.named_residuals(found)
@@ -82,6 +87,15 @@ class NormStage:
         results = caster.placed(op)(NormOperands(x, *parameters))
         statistics = results.get("mean"), results["inverse_deviation"]
         return Normalized(x, *parameters, *statistics), results
+
+
+def _casts_row_by_row(settings: MatmulSettings, x: jax.Array) -> bool:
+    """Whether the scale of x is known beforehand, so that one kernel can normalize and cast it."""
+    first, second = (cell.quantizer for cell in resolve(settings.recipe).cells(Role.X))
+    if first is None or first != second or first.hadamard or first.stochastic:
+        return False
+    is_delayed = first.scaling == "delayed" and FORMATS[first.format].is_per_tensor
+    return is_delayed and x.dtype == jnp.bfloat16 and settings.product == DenseProduct()
 
 
 def checked_norm(
