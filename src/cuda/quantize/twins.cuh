@@ -170,7 +170,8 @@ __global__ void __launch_bounds__(kThreads, Reader::kResidentBlocks)
   const TileSource source(params.input, place);
   if (source.rows == 0) {
     params.take_turn();
-    return store_tensor_scales(params, place);
+    store_tensor_scales(params, place);
+    return;
   }
 
   const uint32_t width = static_cast<uint32_t>(shape.columns) / Reader::kHalves;
