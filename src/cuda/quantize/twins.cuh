@@ -17,6 +17,7 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/passing_store.cuh"
 #include "cuda/quantize/caster.cuh"
 #include "cuda/quantize/peak.cuh"
 
@@ -50,6 +51,8 @@ struct SquareSource {
 };
 
 /// This thread's square in a copy's tile, which starts at `row` and `column` of that copy.
+/// A grid that goes down does so to find its input in the L2 cache, which `kSparesCache` helps.
+template <bool kSparesCache>
 class CodeSquare {
  public:
   __device__ __forceinline__ CodeSquare(const Copy& copy, int64_t matrix, uint32_t row,
@@ -63,7 +66,12 @@ class CodeSquare {
   }
 
   __device__ __forceinline__ void store(uint32_t row, uint2 codes) const {
-    ptx::store_if(exists_, codes_ + uint64_t{pitch_} * row, codes);
+    uint8_t* const target = codes_ + uint64_t{pitch_} * row;
+    if constexpr (kSparesCache) {
+      ptx::store_in_passing_if(exists_, target, codes);
+    } else {
+      ptx::store_if(exists_, target, codes);
+    }
   }
 
  private:
@@ -83,7 +91,8 @@ class Transposer {
   }
 
   /// The thread block must have synchronized.
-  __device__ __forceinline__ void store(const CodeSquare& square) const {
+  template <bool kSparesCache>
+  __device__ __forceinline__ void store(const CodeSquare<kSparesCache>& square) const {
     const uint32_t mirrored = slot(squares_across(), squares_down());
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -143,8 +152,8 @@ __device__ __forceinline__ Peak cast_squares(const CastParams& params, const Rea
 #pragma unroll
       for (int half = 0; half < Reader::kHalves; ++half) {
         peak.measure_and_screen(quads[half]);
-        const CodeSquare square(params.rowwise, place.matrix, place.row,
-                                place.column + half * width);
+        const CodeSquare<Reader::kGoesDown> square(params.rowwise, place.matrix, place.row,
+                                                   place.column + half * width);
         uint2 codes[kQuadRows];
 #pragma unroll
         for (int row = 0; row < kQuadRows; ++row) {
@@ -184,8 +193,8 @@ __global__ void __launch_bounds__(kThreads, Reader::kResidentBlocks)
   __syncthreads();
 #pragma unroll
   for (int half = 0; half < Reader::kHalves; ++half) {
-    transposers[half].store(
-        CodeSquare(params.columnwise, place.matrix, place.column + half * width, place.row));
+    transposers[half].store(CodeSquare<Reader::kGoesDown>(params.columnwise, place.matrix,
+                                                          place.column + half * width, place.row));
   }
   params.take_turn();
   if (params.peaks != nullptr) publish_peak(peak, params.peaks + source.tensor);
