@@ -195,13 +195,7 @@ def _of_chosen(values: jax.Array, experts: jax.Array) -> jax.Array:
 
 @_of_chosen.defjvp
 def _of_chosen_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
-    """Masked sums, since the transpose of a gather would be a scatter.
-
-    With one for each choice, that transpose is elementwise, and joins the scores' gradient.
-    """
+    """A masked sum, since the transpose of a gather would be a scatter."""
     values, experts = primals
-    masks = (
-        jax.nn.one_hot(own, values.shape[-1], dtype=bool) for own in jnp.unstack(experts, axis=-1)
-    )
-    sums = [jnp.where(is_chosen, tangents[0], 0).sum(axis=-1) for is_chosen in masks]
-    return _of_chosen(*primals), jnp.stack(sums, axis=-1)
+    is_chosen = jax.nn.one_hot(experts, values.shape[-1], dtype=bool)
+    return _of_chosen(*primals), jnp.where(is_chosen, tangents[0][..., None, :], 0).sum(axis=-1)
