@@ -166,6 +166,8 @@ class ScaleWords {
     return words_ + (own >> operand_.block_scales.row_shift) * operand_.block_scales.row_stride;
   }
 
+  __device__ __forceinline__ int32_t rows_left() const { return operand_.rows - first_row_; }
+
   __device__ __forceinline__ void advance() { words_ += operand_.block_scales.depth_stride; }
 
  private:
@@ -199,12 +201,17 @@ struct alignas(16) FloatScales {
     for (int first = 0; first < kTileRows; first += kWarpSize) {
       __pipeline_memcpy_async(&lhs[first + lane()], of_lhs.of_row(first + lane()), sizeof(float));
     }
+    if constexpr (kRhsRowsPerScale == 1) {
+      // These are adjacent. With an address of its own, each copy would wait for the one before.
+      const uint32_t* const words = of_rhs.of_row(lane());
 #pragma unroll
-    for (int first = 0; first < kRhsScales; first += kWarpSize) {
-      const int index = first + lane();
-      if (index < kRhsScales)
-        __pipeline_memcpy_async(&rhs[kRhsRowsPerScale == 1 ? scale_slot(index) : index],
-                                of_rhs.of_row(index * kRhsRowsPerScale), sizeof(float));
+      for (int first = 0; first < kRhsScales; first += kWarpSize) {
+        if (first < of_rhs.rows_left() - lane())
+          __pipeline_memcpy_async(rhs + scale_slot(lane()) + first, words + first, sizeof(float));
+      }
+    } else if (lane() < kRhsScales) {
+      __pipeline_memcpy_async(&rhs[lane()], of_rhs.of_row(lane() * kRhsRowsPerScale),
+                              sizeof(float));
     }
     ::cuda::ptx::cp_async_mbarrier_arrive_noinc(&full.state);
   }
