@@ -73,21 +73,21 @@ __device__ __forceinline__ void unfold(const Problem& problem, const Work& work,
     sums[i] *= of_parts[i / Partial::kSize] * of_rows[Sums::half(i)];
 }
 
+/// Returns a factor that the sums still lack. It costs nothing while they wait to be staged.
 template <Folding kFolding>
-__device__ __forceinline__ void finish(const Problem& problem, const Work& work,
-                                       const Finish& finish, Sums& sums) {
-  const float factor = finish.factor;
-  if (uniform(work.steps) > 0) {
-    if constexpr (kFolding != Folding::kNone) {
-      unfold<kFolding>(problem, work, finish, sums);
-    } else if (problem.has_tensor_scales()) {
-#pragma unroll
-      for (int i = 0; i < Sums::kSize; ++i) sums[i] *= factor;
-    }
+__device__ __forceinline__ float finish(const Problem& problem, const Work& work,
+                                        const Finish& finish, Sums& sums) {
+  const bool has_products = uniform(work.steps) > 0;
+  float factor = 1.0F;
+  if constexpr (kFolding == Folding::kNone) {
+    factor = finish.factor;
+    if (!has_products) factor = 1.0F;
+  } else if (has_products) {
+    unfold<kFolding>(problem, work, finish, sums);
   }
-  if (problem.bias != nullptr) {
-    for_each_column(finish.bias, [&](int i, float bias) { sums[i] += bias; });
-  }
+  if (problem.bias == nullptr) return factor;
+  for_each_column(finish.bias, [&](int i, float bias) { sums[i] = sums[i] * factor + bias; });
+  return 1.0F;
 }
 
 }  // namespace narrowbit::hopper

@@ -66,11 +66,11 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
       ptx::pin(sums.values);  // Or the compiler clears them ahead of the branch.
     }
     if constexpr (kFolded) shared.folds_found[slot.stage].wait(slot.parity);
-    finish<kFolded ? kFolding : Folding::kNone>(params.problem, work, shared.finish[slot.stage],
-                                                sums);
+    const float factor = finish<kFolded ? kFolding : Folding::kNone>(
+        params.problem, work, shared.finish[slot.stage], sums);
     const Region region(work, params.problem.out.dtype);
     shared.tiles.release(slot);
-    stager.stage(sums, region);
+    stager.stage(sums, factor, region);
   });
 }
 

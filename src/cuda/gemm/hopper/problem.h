@@ -80,10 +80,6 @@ struct Problem {
   /// A flag for each pair of tiles, which folded operands set if its accuracy is in doubt.
   uint8_t* doubtful = nullptr;
   bool redoes = false;  ///< Whether to compute those pairs alone.
-
-  [[nodiscard]] NARROWBIT_INLINE bool has_tensor_scales() const {
-    return lhs.tensor_scales != nullptr || rhs.tensor_scales != nullptr;
-  }
 };
 
 /// Enqueues the kernel.

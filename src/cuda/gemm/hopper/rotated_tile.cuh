@@ -41,9 +41,9 @@ class RotatedTile {
     return at<char>(row % kChunkUnits, row / kChunkUnits, (unit - lead_of(row)) % kUnits);
   }
 
-  /// By each consumer warp, from its values of the round.
-  template <DType kDType>
-  __device__ __forceinline__ void write(const float* values) const {
+  /// By each consumer warp, from its `values(i)` of the round.
+  template <DType kDType, typename Values>
+  __device__ __forceinline__ void write(const Values& values) const {
     if constexpr (kDType == DType::kFloat32) {
       write_floats(values);
     } else {
@@ -126,23 +126,24 @@ class RotatedTile {
                                     unit % kChunkUnits * 2);
   }
 
-  __device__ __forceinline__ void write_floats(const float* values) const {
+  template <typename Values>
+  __device__ __forceinline__ void write_floats(const Values& values) const {
     using Round = Fragment<kUnits / 2>;
     const uint32_t first = 2 * first_column() - lead_;
 #pragma unroll
     for (int i = 0; i < Round::kSize; ++i) {
       const uint32_t unit = (first + 2 * Round::column(i)) % kUnits;
-      *at<float>(set(), warp_row() / 8 + Round::half(i), unit) = values[i];
+      *at<float>(set(), warp_row() / 8 + Round::half(i), unit) = values(i);
     }
   }
 
   /// A thread's two rows are alike. So it packs them into one word for its even column and one for
   /// its odd column, and a shuffle of each rotates both rows.
-  template <DType kDType>
-  __device__ __forceinline__ void write_pairs(const float* values) const {
+  template <DType kDType, typename Values>
+  __device__ __forceinline__ void write_pairs(const Values& values) const {
     const auto rotated = [&](int chunk, uint32_t odd) {
       const auto packed = [&](int from) {
-        return ptx::to_pair<kDType>(values[4 * from + odd], values[4 * from + 2 + odd]);
+        return ptx::to_pair<kDType>(values(4 * from + odd), values(4 * from + 2 + odd));
       };
       const uint32_t own = packed(chunk);
       const uint32_t next = packed((chunk + 1) % kChunks);

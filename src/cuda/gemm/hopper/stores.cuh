@@ -27,11 +27,12 @@ class Stager {
   __device__ __forceinline__ Stager(const Params& params, Shared& shared)
       : params_(params), shared_(shared) {}
 
-  __device__ __forceinline__ void stage(Sums& sums, const Region& region) {
+  /// Stages the sums times `factor`.
+  __device__ __forceinline__ void stage(Sums& sums, float factor, const Region& region) {
     switch (params_.problem.out.dtype) {
-      case DType::kBfloat16: return stage_as<DType::kBfloat16>(sums, region);
-      case DType::kFloat16: return stage_as<DType::kFloat16>(sums, region);
-      default: return stage_as<DType::kFloat32>(sums, region);
+      case DType::kBfloat16: return stage_as<DType::kBfloat16>(sums, factor, region);
+      case DType::kFloat16: return stage_as<DType::kFloat16>(sums, factor, region);
+      default: return stage_as<DType::kFloat32>(sums, factor, region);
     }
   }
 
@@ -56,12 +57,12 @@ class Stager {
   }
 
   template <DType kDType>
-  __device__ __forceinline__ void stage_as(Sums& sums, Region region) {
+  __device__ __forceinline__ void stage_as(Sums& sums, float factor, Region region) {
     constexpr int kPanels = Shared::kOutPanels;
     constexpr int kSumsPerPanel = kPanelRowBytes / size_of(kDType) / 2;
 #pragma unroll
     for (int round = 0; round < rounds_for<Shared>(kDType); ++round, region.advance(kPanels)) {
-      const float* const values = sums.values + round * kPanels * kSumsPerPanel;
+      const auto values = [&](int i) { return sums[round * kPanels * kSumsPerPanel + i] * factor; };
       take_round([&] {
         if (!params_.has_aligned_rows) {
           const RotatedTile<kPanels> tile(shared_.out, params_.problem.out, region, lane());
@@ -77,7 +78,8 @@ class Stager {
   }
 
   /// One at a time: pairs would tie the sums to registers whose banks slow the main loop.
-  __device__ __forceinline__ void write_floats(const float* values) const {
+  template <typename Values>
+  __device__ __forceinline__ void write_floats(const Values& values) const {
 #pragma unroll
     for (int chunk = 0; chunk < Shared::kOutPanels * kPanelChunks; chunk += 2) {
       char* const target = shared_.out + chunk / kPanelChunks * kOutPanelBytes +
@@ -86,14 +88,14 @@ class Stager {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         *reinterpret_cast<volatile float*>(target + i / 2 * 8 * kPanelRowBytes + i % 2 * 4) =
-            values[2 * chunk + i];
+            values(2 * chunk + i);
       }
     }
   }
 
   /// The tensor cores wait for this. A branch between the stores would make each wait for the last.
-  template <DType kDType>
-  __device__ __forceinline__ void write_halves(const float* values) const {
+  template <DType kDType, typename Values>
+  __device__ __forceinline__ void write_halves(const Values& values) const {
     constexpr int kPerPanel = kPanelChunks / 2;
     constexpr int kStores = Shared::kOutPanels * kPerPanel;
     const auto matrices = [&](int store) {
@@ -102,7 +104,7 @@ class Stager {
     };
     const auto words = [&](int store) {
       const auto word = [&](int i) {
-        return ptx::to_pair<kDType>(values[8 * store + 2 * i], values[8 * store + 2 * i + 1]);
+        return ptx::to_pair<kDType>(values(8 * store + 2 * i), values(8 * store + 2 * i + 1));
       };
       return uint4{word(0), word(1), word(2), word(3)};
     };
