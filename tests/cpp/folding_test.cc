@@ -43,10 +43,8 @@ class HopperFoldingTest : public testing::TestWithParam<Format> {
     if (CudaBackend::capability() != 90) GTEST_SKIP() << "This machine has no Hopper GPU";
   }
 
-  /// Blocks of 128 are folded only for large results, of which some rows are then checked.
-  static int64_t side() {
-    return GetParam() == kRowBlocks || GetParam() == kTileBlocks ? 3072 : 512;
-  }
+  [[nodiscard]] int64_t side() const { return side_; }
+  void set_side(int64_t side) { side_ = side; }
 
   /// With `foreign_scales`, those of rhs are no powers of two, and its view does not say so.
   Outcome multiply(const Shaping& lhs_shaping, const Shaping& rhs_shaping,
@@ -75,7 +73,7 @@ class HopperFoldingTest : public testing::TestWithParam<Format> {
  private:
   static constexpr int64_t kDepth = 1024;
 
-  static Quantized operand(const Shaping& shaping, int64_t which, Format format) {
+  [[nodiscard]] Quantized operand(const Shaping& shaping, int64_t which, Format format) const {
     const Array normal = Array::normal(DType::kFloat32, {1, 2, side(), kDepth});
     Array array{DType::kFloat32, {1, 1, side(), kDepth}, {}};
     for (int64_t i = 0; i < array.shape.size(); ++i) {
@@ -86,7 +84,8 @@ class HopperFoldingTest : public testing::TestWithParam<Format> {
   }
 
   /// Of a row of `out`.
-  static double line_error(const Array& out, const Array& lhs, const Array& rhs, int64_t row) {
+  [[nodiscard]] double line_error(const Array& out, const Array& lhs, const Array& rhs,
+                                  int64_t row) const {
     double squared_error = 0;
     double squared_norm = std::numeric_limits<double>::min();
     for (int64_t column = 0; column < side(); ++column) {
@@ -100,7 +99,7 @@ class HopperFoldingTest : public testing::TestWithParam<Format> {
     return std::sqrt(squared_error / squared_norm);
   }
 
-  static double worst_row_error(const Array& out, const Array& lhs, const Array& rhs) {
+  [[nodiscard]] double worst_row_error(const Array& out, const Array& lhs, const Array& rhs) const {
     double worst = 0;
     for (int64_t row = 5; row < side(); row += side() / 16 + 1) {
       const double error = line_error(out, lhs, rhs, row);
@@ -109,6 +108,8 @@ class HopperFoldingTest : public testing::TestWithParam<Format> {
     return worst;
   }
 
+  /// Blocks of 128 are folded only for large results, of which some rows are then checked.
+  int64_t side_ = GetParam() == kRowBlocks || GetParam() == kTileBlocks ? 3072 : 512;
   CudaBackend gpu_;
 };
 
@@ -195,6 +196,13 @@ TEST_P(HopperFoldingTest, KeepsInfinityToItsRowAndColumn) {
   for (int64_t i = 0; i < out.shape.size(); ++i) {
     ASSERT_EQ(std::isfinite(out.values[i]), i / side() != 7 && i % side() != 7) << i;
   }
+}
+
+TEST_P(HopperFoldingTest, IgnoresWhatANarrowTileFindsInSharedMemory) {
+  if (GetParam() != kMxfp8) GTEST_SKIP() << "One format is enough";
+  multiply(unchanged, [](float, int64_t, int64_t) { return kNan; });
+  set_side(384);
+  EXPECT_EQ(multiply(unchanged, unchanged).redone_share, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Formats, HopperFoldingTest,

@@ -62,8 +62,7 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
     if (extent.steps > 0) {
       Loop::run(params.problem, steps, extent, sums);
     } else {
-      sums.clear();
-      ptx::pin(sums.values);  // Or the compiler clears them ahead of the branch.
+      clear_here(sums);
     }
     if constexpr (kFolded) shared.folds_found[slot.stage].wait(slot.parity);
     const float factor = finish<kFolded ? kFolding : Folding::kNone>(

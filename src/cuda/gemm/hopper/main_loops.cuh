@@ -101,6 +101,12 @@ __device__ __forceinline__ void with_elements(const Problem& problem, const Func
   }
 }
 
+/// The compiler would clear the sums ahead of a branch, also for the side that has no need.
+__device__ __forceinline__ void clear_here(Sums& sums) {
+  sums.clear();
+  ptx::pin(sums.values);
+}
+
 /// Gives the sums any values, at no cost, ahead of a product that does not add to them.
 __device__ __forceinline__ void leave_unset(Sums& sums) {
 #pragma unroll
@@ -269,6 +275,9 @@ struct PromotingLoop {
     int32_t left = extent.depth;
     if constexpr (kHasScales) {
       sums.clear();
+    } else if (extent.columns <= kPartColumns) {
+      // The other part is not loaded, and the guard would see any NaN that its stage held.
+      clear_here(sums);
     } else {
       // The first block's products go straight to the sums.
       leave_unset(sums);
