@@ -85,6 +85,17 @@ def test_many_chunks_add_up_to_a_bfloat16_gradient_as_well_as_the_naive_form(nat
     assert error(step(native)(x, kernel, labels)[2], exact_dw) < 2 * error(peer, exact_dw)
 
 
+def test_chunks_that_cancel_add_up_as_well_as_in_the_naive_form(native):
+    # As in preference tuning: two texts of opposite weight, which differ only in their ends.
+    x, kernel, labels = head(512)
+    x, labels = np.concatenate([x, x[:-8], x[:8]]), np.concatenate([labels, labels])
+    weights = np.repeat(np.float32([1, -1]), 512)
+    exact_dw = exact(x, kernel, labels, weights)[2]
+    peer = jax.jit(jax.grad(lambda w: (naive(x, w, labels) * weights).sum()))(kernel)
+    dw = step(native, weights=weights, reduction="sum")(x, kernel, labels)[2]
+    assert error(dw, exact_dw) < 2 * error(peer, exact_dw)
+
+
 @pytest.mark.parametrize("vocabulary", [1000, 50257, 131072])
 @pytest.mark.parametrize("formula", [{}, EVERY_OPTION], ids=["plain", "options"])
 def test_real_vocabularies(gpu, vocabulary, formula):

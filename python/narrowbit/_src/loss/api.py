@@ -198,12 +198,10 @@ def _loss_op(
         dtype=x.dtype,
         unquantized_dtype=x.dtype,
     )
-    is_frozen = isinstance(kernel, Frozen)
-    is_like_x = not isinstance(kernel, Frozen) and kernel.dtype == x.dtype
-    # Sums in float32 take time, for digits that a quantized product or a bfloat16 gradient lacks.
-    is_quantized = resolve(options.recipe).dy_for_dw.quantizer
-    is_short = x.dtype == jnp.bfloat16 and (is_quantized or is_like_x)
+    # Sums in float32 would take a tenth of the time, for digits that a quantized product lacks.
+    is_short = resolve(options.recipe).dy_for_dw.quantizer and x.dtype == jnp.bfloat16
     share = OperandInfo(bool(transposed), x.dtype if is_short else _FLOAT32)
+    is_frozen = isinstance(kernel, Frozen)
     return LinearCrossEntropy(
         caller=options.op,
         implementation=options.implementation,

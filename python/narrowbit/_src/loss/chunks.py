@@ -27,7 +27,7 @@ from narrowbit._src.runtime.operands import Named
 
 # Each chunk takes a pass over the kernel's gradient, which this many tokens' matmuls outweigh.
 _LONGEST_CHUNK = 4096
-# The most chunks whose shares of that gradient add up in bfloat16.
+# The most chunks whose quantized shares of that gradient add up in bfloat16.
 _LONGEST_ROUND = 4
 # Matmuls are slow on rows of logits that are not whole cache lines.
 _CLASS_MULTIPLE = 64
