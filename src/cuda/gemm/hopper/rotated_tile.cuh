@@ -51,11 +51,14 @@ class RotatedTile {
     }
   }
 
-  /// By one warp. It calls `release()` once it has started the copies and read all else. A row
-  /// that ends within the round has its end in another chunk than its start.
-  template <typename Release>
-  __device__ __forceinline__ void send(const CUtensorMap& map, const Release& release) const {
+  /// By one warp. It calls `meanwhile()` once it has started the copies, and `release()` once it
+  /// has read all else. A row that ends within the round has its end in another chunk than its
+  /// start.
+  template <typename Meanwhile, typename Release>
+  __device__ __forceinline__ void send(const CUtensorMap& map, const Meanwhile& meanwhile,
+                                       const Release& release) const {
     start_copies(map);
+    meanwhile();
 #pragma unroll 1
     for (int left = region_.units < kUnits ? 2 : 1; left > 0; --left) {
       store_units(left == 1 ? kChunks - 1 : whole_chunks(), [&] {

@@ -216,8 +216,8 @@ __device__ __forceinline__ void store_tiles(const Params& params, Shared& shared
     int own_lane = lane();
     cuda::keep_in_register(own_lane);
     const RotatedTile<kPanels> tile(shared.out, problem.out, region, own_lane);
-    check([&](uint32_t row, uint32_t unit) { return tile.locate(row, unit); });
-    tile.send(params.out, release);
+    const auto locate = [&](uint32_t row, uint32_t unit) { return tile.locate(row, unit); };
+    tile.send(params.out, [&] { check(locate); }, release);
   });
 }
 
