@@ -162,7 +162,11 @@ class Consumer {
   __device__ __forceinline__ void convert_sums(float2 units) {
     if (in_all_lanes(units.x == units_.x && units.y == units_.y)) return;
     finish_products();
-    const float ratios[] = {__fdividef(units_.x, units.x), __fdividef(units_.y, units.y)};
+    // Exactly 1 where nothing changes, or one column's scales would round another's sums.
+    const auto ratio = [](float from, float to) {
+      return from == to ? 1.0F : __fdividef(from, to);
+    };
+    const float ratios[] = {ratio(units_.x, units.x), ratio(units_.y, units.y)};
 #pragma unroll
     for (int i = 0; i < Sums::kSize; ++i) sums_[i] *= ratios[Sums::half(i)];
     ptx::pin(sums_.values);

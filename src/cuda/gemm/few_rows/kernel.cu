@@ -1,6 +1,6 @@
 // The product of a few rows with weights that are decoded in registers.
 //
-// The tensor cores take only their left operand from registers, so this computes the transposed
+// `wgmma` takes only its left operand from registers, so this computes the transposed
 // product: 64 rows of weights to a warpgroup, against all rows of a slab. Each thread block works
 // through its share of the steps, which may begin and end within tiles.
 //
