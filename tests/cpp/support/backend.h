@@ -90,8 +90,6 @@ inline testing::AssertionResult succeeded(const Status& status) {
 std::unique_ptr<Backend> make_cpu_backend();
 std::unique_ptr<Backend> make_flushing_cpu_backend();
 std::unique_ptr<Backend> make_cuda_backend();
-/// The CUDA back end, with each amax and cast inside a conditional node of a CUDA graph.
-std::unique_ptr<Backend> make_conditional_graph_backend();
 /// It differs from the CUDA back end in attention alone.
 std::unique_ptr<Backend> make_hopper_backend();
 
