@@ -356,8 +356,23 @@ class Decoder {
 
   /// `key` is this thread's first in the tile.
   __device__ __forceinline__ void to_logits(Scores& scores, int tile, int key) const {
-    const AttentionInputs& inputs = params_.inputs;
     bool is_seen[Scores::kSize];
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i)
+      is_seen[i] = (seen_by(tile, key + Scores::column(i)) >> query_[Scores::half(i)] & 1) != 0;
+    if (params_.is_plain) {
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i)
+        scores[i] = is_seen[i] ? scores[i] * params_.logits.factor : -INFINITY;
+    } else {
+      to_any_logits(scores, tile, key, is_seen);
+    }
+  }
+
+  /// With a bias, a soft cap or a mask by head.
+  __device__ __forceinline__ void to_any_logits(Scores& scores, int tile, int key,
+                                                bool (&is_seen)[Scores::kSize]) const {
+    const AttentionInputs& inputs = params_.inputs;
     float biases[Scores::kSize] = {};
     const auto for_each_seen = [&](const PairShape& shape, const auto& function) {
 #pragma unroll
@@ -367,15 +382,6 @@ class Decoder {
                                 first_key(tile) + key + Scores::column(i)));
       }
     };
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i)
-      is_seen[i] = (seen_by(tile, key + Scores::column(i)) >> query_[Scores::half(i)] & 1) != 0;
-    if (params_.is_plain) {
-#pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i)
-        scores[i] = is_seen[i] ? scores[i] * params_.logits.factor : -INFINITY;
-      return;
-    }
     if (spec_.bias.keys != 0 && spec_.bias_dtype == DType::kFloat32) {
       for_each_seen(spec_.bias, [&](int i, int64_t at) {
         biases[i] = __ldg(static_cast<const float*>(inputs.bias) + at);
