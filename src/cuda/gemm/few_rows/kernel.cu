@@ -80,8 +80,9 @@ Status launch(const Params& params, uint32_t shares, cudaStream_t stream) {
   auto* const kernel = few_rows_kernel<Own>;
   NARROWBIT_RETURN_IF_ERROR(cuda::allow_shared_memory(kOp, kernel, sizeof(Own)));
   const auto cluster_blocks = static_cast<uint32_t>(tiling.blocks_per_tile);
-  const LaunchShape shape{shares * cluster_blocks, Own::kThreads, sizeof(Own), cluster_blocks};
-  return cuda::checked(kOp, launch_overlapping(kernel, shape, stream, params));
+  const cuda::LaunchShape shape{shares * cluster_blocks, Own::kThreads, sizeof(Own),
+                                cluster_blocks};
+  return cuda::checked(kOp, cuda::launch_shaped(kernel, /*overlaps=*/true, shape, stream, params));
 }
 
 }  // namespace

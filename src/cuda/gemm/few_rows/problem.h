@@ -60,25 +60,4 @@ Status stage_rows(const FewRowsArgs& args, const Problem& problem, cudaStream_t 
 
 Status multiply(const Problem& problem, uint32_t shares, cudaStream_t stream);
 
-struct LaunchShape {
-  dim3 grid;
-  dim3 threads;
-  size_t shared_bytes = 0;
-  uint32_t cluster_blocks = 1;
-};
-
-/// For a kernel that calls `wait_for_kernel_ahead` before it reads what that one wrote.
-template <typename... Params>
-cudaError_t launch_overlapping(void (*kernel)(Params...), const LaunchShape& shape,
-                               cudaStream_t stream, const Params&... params) {
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
-  const cudaLaunchConfig_t config{shape.grid, shape.threads, shape.shared_bytes,
-                                  stream,     attributes,    shape.cluster_blocks > 1 ? 2U : 1U};
-  return cudaLaunchKernelEx(&config, kernel, params...);
-}
-
 }  // namespace narrowbit::hopper::few_rows

@@ -256,9 +256,9 @@ Status launch(const FewRowsArgs& args, const Problem& problem, const Reader& rea
   const int64_t parts =
       std::min(std::max<int64_t>(blocks / spans, 1), ceil_div(rows, rows_at_once));
   return cuda::checked(
-      kOp,
-      launch_overlapping(stage_rows_kernel<Reader>, {dim3(spans, parts), dim3(kThreads)}, stream,
-                         problem, reader, args.groups.value_or(Groups{}), args.groups.has_value()));
+      kOp, cuda::launch_shaped(stage_rows_kernel<Reader>, /*overlaps=*/true, {dim3(spans, parts)},
+                               stream, problem, reader, args.groups.value_or(Groups{}),
+                               args.groups.has_value()));
 }
 
 template <Element kElement, Scaling kScaling>
@@ -266,9 +266,10 @@ Status launch_with_cast(const FewRowsArgs& args, const Problem& problem, const V
                         cudaStream_t stream) {
   const CastReader<kElement, kScaling> reader{values, values.shape, problem.amaxes};
   if (reader.kNeedsAmaxes) {
-    const LaunchShape shape{dim3(values.shape.matrices() * values.shape.rows), dim3(kThreads)};
-    NARROWBIT_RETURN_IF_ERROR(cuda::checked(
-        kOp, launch_overlapping(row_amaxes_kernel, shape, stream, values, problem.amaxes)));
+    const dim3 grid(values.shape.matrices() * values.shape.rows);
+    NARROWBIT_RETURN_IF_ERROR(
+        cuda::checked(kOp, cuda::launch_shaped(row_amaxes_kernel, /*overlaps=*/true, {grid}, stream,
+                                               values, problem.amaxes)));
   }
   return launch(args, problem, reader, stream);
 }

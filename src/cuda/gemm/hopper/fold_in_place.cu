@@ -157,17 +157,10 @@ Status launch_strips(void (*of_many)(Problem), void (*of_few)(Problem), uint32_t
                      bool overlaps, const Problem& problem, cuda::Stream stream) {
   const bool are_many = strips_of(problem) > 4 * kClusters;
   const uint32_t warps = are_many ? kLeastWarps : kMostWarps;
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(std::clamp(strips_of(problem), 1U, most_warps / warps)),
-                                  dim3(warps * kWarpSize),
-                                  0,
-                                  stream,
-                                  &overlap,
-                                  overlaps ? 1U : 0U};
-  return cuda::checked(kMatmulOp,
-                       cudaLaunchKernelEx(&config, are_many ? of_many : of_few, problem));
+  const cuda::LaunchShape shape{std::clamp(strips_of(problem), 1U, most_warps / warps),
+                                warps * kWarpSize};
+  return cuda::checked(kMatmulOp, cuda::launch_shaped(are_many ? of_many : of_few, overlaps, shape,
+                                                      stream, problem));
 }
 
 }  // namespace

@@ -53,7 +53,7 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
     const Work& work = shared.work[slot.stage];
     const Extent extent(work);
-    if (uniform(work.columns <= 0 || work.rows <= warpgroup * kWarpgroupRows) != 0) {
+    if (leaves_idle(work, warpgroup)) {
       steps.skip(extent.steps);
       shared.tiles.release(slot);
       stager.skip();
@@ -151,13 +151,9 @@ Status launch_clusters(void (*kernel)(Params), size_t shared_bytes, const Params
   NARROWBIT_RETURN_IF_ERROR(cuda::allow_shared_memory(kMatmulOp, kernel, shared_bytes));
   const int clusters = std::min(processors / 2, params.problem.pairs);
   // With a tally, the launch ahead is the same call's, and this one starts as that one ends.
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(2 * clusters), dim3(kBlockThreads),
-                                  shared_bytes,       stream,
-                                  &overlap,           params.problem.tally != nullptr ? 1U : 0U};
-  return cuda::checked(kMatmulOp, cudaLaunchKernelEx(&config, kernel, params));
+  const bool overlaps = params.problem.tally != nullptr;
+  const cuda::LaunchShape shape{dim3(2 * clusters), kBlockThreads, shared_bytes};
+  return cuda::checked(kMatmulOp, cuda::launch_shaped(kernel, overlaps, shape, stream, params));
 }
 
 Status launch(const Problem& problem, cuda::Stream stream) {

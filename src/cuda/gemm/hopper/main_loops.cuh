@@ -30,6 +30,11 @@ struct Extent {
       : steps(uniform(work.steps)), depth(uniform(work.depth)), columns(uniform(work.columns)) {}
 };
 
+/// Whether none of a tile falls to this warpgroup. It must still pass through the tile's steps.
+__device__ __forceinline__ bool leaves_idle(const Work& work, int warpgroup) {
+  return uniform(work.columns <= 0 || work.rows <= warpgroup * kWarpgroupRows) != 0;
+}
+
 /// In a cluster, an address also holds its block's rank, for which a descriptor has no room.
 __device__ __forceinline__ uint32_t local_address(const void* shared) {
   return shared_address(shared) & 0x3FFFF;

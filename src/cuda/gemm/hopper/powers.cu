@@ -128,7 +128,7 @@ __device__ __forceinline__ void consume(const Params& params, Shared& shared, in
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
     const Work& work = shared.work[slot.stage];
     const Extent extent(work);
-    if (uniform(work.columns <= 0 || work.rows <= warpgroup * kWarpgroupRows) != 0) {
+    if (leaves_idle(work, warpgroup)) {
       steps.skip(extent.steps);
       stager.skip();
     } else {

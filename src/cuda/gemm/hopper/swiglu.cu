@@ -25,7 +25,7 @@ __device__ __forceinline__ void consume(Shared& shared, int warpgroup) {
   shared.for_each_tile([&](Cursor<Shared::kSlots> slot) {
     const Work& work = shared.work[slot.stage];
     const Extent extent(work);
-    const bool is_idle = uniform(work.columns <= 0 || work.rows <= warpgroup * kWarpgroupRows) != 0;
+    const bool is_idle = leaves_idle(work, warpgroup);
     shared.tiles.release(slot);
     Sums sums;
     const auto sum = [&]<int kColumns>() {
