@@ -36,10 +36,14 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 Status StagedArray::prepare(cudaStream_t stream) {
-  NARROWBIT_RETURN_IF_ERROR(launch_grid(
-      kOp, ceil_div(part_chunks, kChunksPerBlock), 1, 1,
-      [&](dim3 grid, GridOrigin) { stage_kernel<<<grid, kThreads, 0, stream>>>(*this); }));
-  const void* const data = part_chunks == 0 ? source.data : copy;
+  // The workspace's size cannot tell segment ids from positions, which hide no padding.
+  const bool is_staged = parts > 1 || axis.tokens.segments != nullptr;
+  if (is_staged) {
+    NARROWBIT_RETURN_IF_ERROR(launch_grid(
+        kOp, ceil_div(part_chunks, kChunksPerBlock), 1, 1,
+        [&](dim3 grid, GridOrigin) { stage_kernel<<<grid, kThreads, 0, stream>>>(*this); }));
+  }
+  const void* const data = is_staged ? copy : source.data;
   const std::initializer_list<hopper::MapDimension> outer{
       {axis.length, 2 * source.token_stride, axis.size},
       {parts, 2 * batch * source.batch_stride, parts},

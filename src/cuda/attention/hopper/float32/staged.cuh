@@ -21,7 +21,7 @@ struct StagedArray {
   int32_t heads;
   int32_t stripes;
   int32_t parts;
-  int64_t part_chunks;  ///< Those of the source, or 0 if it needs no copy.
+  int64_t part_chunks;  ///< Those of the source, or 0 if it cannot need a copy.
   uint4* copy;          ///< Each part is laid out like the source.
 
   StagedArray(const Input& source, const TileAxis& axis, const AttentionSpec& spec, int32_t parts,
