@@ -1,8 +1,8 @@
-"""The forward pass of a few rows against a frozen kernel in each format, against bfloat16."""
+"""The forward pass of a few rows against frozen kernels in each format, against bfloat16."""
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ import narrowbit as nb
 from measure import Calls, Result, check_close, median_milliseconds, normal
 
 PEER = "XLA bf16"
-KERNEL_SHAPE = (8192, 57344)
-ROWS = (1, 16, 32, 64, 128, 192, 256)
 
 
 class Case(NamedTuple):
@@ -33,26 +31,57 @@ CASES = (
 )
 
 
-def _checked_calls(x: jax.Array, w: jax.Array, kernels: dict[str, nb.ScaledTensor]) -> Calls:
-    calls: Calls = {PEER: functools.partial(jax.jit(jnp.matmul), x, w)}
-    for case in CASES:
-        layer = jax.jit(functools.partial(nb.dense, recipe=case.recipe))
-        call = calls[str(case)] = functools.partial(layer, x, kernels[case.format])
-        bound = 0.2 if "fp4" in case.format else 0.05
+class Workload(NamedTuple):
+    depth: int
+    width: int
+    layers: int = 1
+    """Each has a kernel of its own, and reads the result of the one before."""
+    cases: Sequence[Case] = CASES
+    rows: Sequence[int] = (1, 16, 32, 64, 128, 192, 256)
+
+
+WORKLOADS = {
+    "decode-dense": Workload(8192, 57344),
+    # One such layer takes less time than its dispatch, and would stay in the L2 cache.
+    "decode-layers": Workload(
+        4096,
+        4096,
+        layers=16,
+        cases=(Case("row_e4m3"), Case("mxfp4"), Case("block_128x128", nb.Float8BlockScaling())),
+        rows=(1, 16, 64, 128, 256),
+    ),
+}
+
+
+def _stack(
+    layer: Callable[..., jax.Array], x: jax.Array, kernels: Sequence[Any]
+) -> Callable[[], Any]:
+    return functools.partial(jax.jit(lambda x, own: functools.reduce(layer, own, x)), x, kernels)
+
+
+def _checked_calls(workload: Workload, x: jax.Array, kernels: dict[str, list[Any]]) -> Calls:
+    calls: Calls = {PEER: _stack(jnp.matmul, x, kernels[PEER])}
+    for case in workload.cases:
+        layer = functools.partial(nb.dense, recipe=case.recipe)
+        call = calls[str(case)] = _stack(layer, x, kernels[case.format])
+        # The layers' errors are independent, so their squares add up.
+        bound = (0.2 if "fp4" in case.format else 0.05) * workload.layers**0.5
         check_close(f"{case} at {len(x)} rows", call(), calls[PEER](), bound)
     return calls
 
 
-def run(workload: str, rounds: int, shape: tuple[int, int, int] | None = None) -> Iterator[Result]:
-    """`shape` is the rows, the input width and the output width; by default each of `ROWS`."""
-    depth, width = shape[1:] if shape else KERNEL_SHAPE
-    w = normal(1, (depth, width), jnp.bfloat16)
-    kernels = {case.format: nb.quantize(w, case.format, axis=0) for case in CASES}
-    for rows in shape[:1] if shape else ROWS:
-        x = normal(0, (rows, depth), jnp.bfloat16)
-        times = median_milliseconds(_checked_calls(x, w, kernels), rounds)
-        for name in map(str, CASES):
-            values = times[name], times[PEER]
-            yield Result(
-                workload, f"{name}, {rows} rows", PEER, "ms", *values, (rows, depth, width)
-            )
+def run(name: str, rounds: int, shape: tuple[int, int, int] | None = None) -> Iterator[Result]:
+    """`shape` is the rows, the input width and the output width."""
+    workload = Workload(*shape[1:], rows=shape[:1]) if shape else WORKLOADS[name]
+    extents = workload.depth, workload.width
+    ws = [
+        normal(1 + i, extents, jnp.bfloat16) * workload.depth**-0.5 for i in range(workload.layers)
+    ]
+    formats = {case.format for case in workload.cases}
+    kernels = {PEER: ws} | {f: [nb.quantize(w, f, axis=0) for w in ws] for f in formats}
+    for rows in workload.rows:
+        x = normal(0, (rows, workload.depth), jnp.bfloat16)
+        times = median_milliseconds(_checked_calls(workload, x, kernels), rounds)
+        for case in map(str, workload.cases):
+            values = times[case], times[PEER]
+            yield Result(name, f"{case}, {rows} rows", PEER, "ms", *values, (rows, *extents))

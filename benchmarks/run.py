@@ -31,7 +31,7 @@ from measure import Result
 _GPU_WORKLOADS = (
     "casts",
     *dense.GPU_SHAPES,
-    "decode-dense",
+    *decode.WORKLOADS,
     "residuals",
     "fused",
     *block.WORKLOADS,
@@ -70,7 +70,7 @@ def _run(workload: str, rounds: int, with_backward: bool) -> Iterator[Result]:
         return step.run(workload, rounds)
     if workload == "head" or (kind == "head" and len(shape) == 3 and all(shape)):
         return loss.run(workload, rounds, loss.Shape(*shape) if extents else None)
-    if (on_gpu and workload == "decode-dense") or (
+    if (on_gpu and workload in decode.WORKLOADS) or (
         kind == "decode-dense" and len(shape) == 3 and all(shape)
     ):
         return decode.run(workload, rounds, shape if extents else None)
