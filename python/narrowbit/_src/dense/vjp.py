@@ -350,6 +350,8 @@ def _step_backward(
         if own.state is not None:
             peaks = *own.peaks, casts.peak
             state = next_state(settings.caster, settings.recipe, own.state, peaks)
+            if step.weight_grad_first:  # Left to the end, it would keep more arrays alive.
+                state, terms = ordered(state, terms)
         gradients.append(Weights(dw, dbias, state, residual=dy if settings.has_residual else None))
     total, caster = functools.reduce(jax.lax.add, terms), step.matmuls[0].caster
     dx, of_parameters = (
