@@ -155,11 +155,10 @@ Status run(const LtMatmul& matmul, cudaStream_t stream) {
   NARROWBIT_RETURN_IF_ERROR(find_kernel(handle, matmul, lt, best));
   if (loses_by_its_counter(matmul, best)) {
     LtMatmul bare = matmul;
-    bare.workspace = nullptr;
     bare.workspace_bytes = 0;
     Descriptors of_bare(bare);
     cublasLtMatmulHeuristicResult_t other{};
-    if (find_kernel(handle, bare, of_bare, other).ok()) return run(bare, stream);
+    if (find_kernel(handle, bare, of_bare, other).ok()) best = other;
   }
 
   const float one = 1.0F;
