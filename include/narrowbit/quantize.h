@@ -15,7 +15,7 @@ namespace narrowbit {
 enum class Sharing : int32_t {
   kNone,
   kPanels,  ///< Those in its 128 columns of its row.
-  kTiles,   ///< Those in its 128x128 tile.
+  kTiles,   ///< Those in its 128x128 tile, unless their amax is 32 times the block's.
 };
 
 /// What a guessed amax is checked against: how large a tensor's finite values get, alone and

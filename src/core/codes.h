@@ -1,6 +1,7 @@
 // Conversions between float32 and the narrow element types. They are branch-free, to vectorise.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/scalar.h"
@@ -26,19 +27,42 @@ inline constexpr uint32_t kFp8Nan = 0x7F;
 /// The resolution of stochastic rounding.
 inline constexpr int kNoiseBits = 8;
 
-/// Where |value|, clamped to the largest code, lies among the codes: a fixed-point number with
-/// `kFractionBits` bits after the point, rounded to nearest even.
+/// Rounds |value|, clamped to the largest code, to `kKeptBits` bits of mantissa. Adding a power of
+/// two whose last place is one step makes the adder do that, to nearest even.
+template <Element kElement, int kKeptBits>
+struct Rounding {
+  uint32_t binade;  ///< The bits of the power of two that sets the step.
+  float addend;
+  float sum;
+
+  NARROWBIT_INLINE explicit Rounding(float value) {
+    constexpr uint32_t kMinNormal = ElementTraits<kElement>::kMinNormal;
+    const float magnitude = at_most(float_of(bits_of(value) & kMagnitudeMask), max_value(kElement));
+    const uint32_t exponent = bits_of(magnitude) & kExponentMask;
+    binade = exponent > kMinNormal ? exponent : kMinNormal;
+    addend = float_of(binade + ((23 - kKeptBits) << 23));
+    sum = magnitude + addend;
+  }
+};
+
+/// Where |value| lies among the codes: a fixed-point number with `kFractionBits` bits after the
+/// point.
 template <Element kElement, int kFractionBits>
 NARROWBIT_INLINE uint32_t code_position(float value) {
   using Traits = ElementTraits<kElement>;
   constexpr int kKeptBits = Traits::kMantissaBits + kFractionBits;
-  const float magnitude = at_most(float_of(bits_of(value) & kMagnitudeMask), max_value(kElement));
-  const uint32_t exponent = bits_of(magnitude) & kExponentMask;
-  const uint32_t binade = exponent > Traits::kMinNormal ? exponent : Traits::kMinNormal;
-  // Adding a power of two whose last place is one step makes the adder do the rounding.
-  const uint32_t rounder = binade + ((23 - kKeptBits) << 23);
-  const uint32_t steps = bits_of(magnitude + float_of(rounder)) - rounder;
-  return steps + ((binade - Traits::kMinNormal) >> (23 - kKeptBits));
+  const Rounding<kElement, kKeptBits> rounding(value);
+  const uint32_t steps = bits_of(rounding.sum) - bits_of(rounding.addend);
+  return steps + ((rounding.binade - Traits::kMinNormal) >> (23 - kKeptBits));
+}
+
+/// `decode(encode(value))`, in far fewer instructions.
+template <Element kElement>
+NARROWBIT_INLINE float rounded_to_code(float value) {
+  using Traits = ElementTraits<kElement>;
+  const Rounding<kElement, Traits::kMantissaBits> rounding(value);
+  const float result = std::copysign(rounding.sum - rounding.addend, value);
+  return !Traits::kIsFp4 && std::isnan(value) ? value : result;
 }
 
 /// Adds the sign of `value` to the code of its magnitude, and keeps NaN where the type has one.

@@ -1,7 +1,7 @@
 // The roles of a thread block's warps, and the rings of shared memory between them.
 //
-// A producer warp loads tiles with the TMA. Two consumer warpgroups each keep 64 rows of the
-// block's results in registers.
+// A producer warp loads tiles with the TMA. Two or three consumer warpgroups each keep 64 rows of
+// the block's results in registers.
 #pragma once
 
 #include <cstdint>

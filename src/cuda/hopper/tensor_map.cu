@@ -3,7 +3,6 @@
 
 #include "cuda/hopper/fragment.cuh"
 #include "cuda/hopper/tensor_map.h"
-#include "cuda/hopper/tf32_map.h"
 
 namespace narrowbit::hopper {
 namespace {

@@ -22,4 +22,8 @@ Status encode_tensor_map(const char* op, CUtensorMap& map, const void* data, int
                          int64_t columns, std::initializer_list<MapDimension> outer,
                          CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 
+/// Likewise for floats, which arrive rounded as by `ptx::nearest_tf32`.
+Status encode_tf32_map(const char* op, CUtensorMap& map, const void* data, int64_t columns,
+                       std::initializer_list<MapDimension> outer);
+
 }  // namespace narrowbit::hopper

@@ -9,6 +9,7 @@
 #include "cuda/clear.cuh"
 #include "cuda/fused/chunk.cuh"
 #include "cuda/gemm/hopper/problem.h"
+#include "cuda/hopper/pipeline.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/loss/partial.cuh"
 
@@ -30,7 +31,6 @@ constexpr float kMostFactor = 0x1p80F;
 /// A class with this share of the softmax is a *peak*. Its gradient is nearly the row's weight.
 constexpr float kPeakShare = 15.0F / 16;
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
 
 /// How a row's exponentials become its entries of the gradient.

@@ -17,6 +17,7 @@
 namespace narrowbit::hopper::few_rows {
 
 using cuda::as_pair;
+using cuda::as_word;
 
 inline constexpr int kPairsPerHalf = 8;
 using Pairs = uint32_t[2][kPairsPerHalf];
@@ -74,10 +75,6 @@ class Seat {
   uint32_t chunk_;
   uint32_t quarter_;
 };
-
-__device__ __forceinline__ uint32_t as_word(const __nv_bfloat162& pair) {
-  return reinterpret_cast<const uint32_t&>(pair);
-}
 
 /// Two floats that are exact in bfloat16, as a pair.
 __device__ __forceinline__ uint32_t upper_halves(float2 values) {

@@ -1,4 +1,4 @@
-// What the two launches of the matmul for few rows share.
+// What the launches of the matmul for few rows share.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -33,8 +33,7 @@ struct WeightScales {
 struct Problem {
   Tiling tiling;
   uint32_t most_shares;
-  /// The number of slabs if all meet the same matrix. Otherwise 0, and the first launch counts
-  /// them.
+  /// The number of slabs if all meet the same matrix. Otherwise 0, and staging counts them.
   uint32_t known_slabs;
   ScaledView weights;
   ScaledLayout weight_layout;
@@ -42,7 +41,7 @@ struct Problem {
   View out;
   const void* bias;
 
-  // In the workspace. The first launch writes all but the last.
+  // In the workspace. Staging writes all but the last.
   uint32_t* slab_count;
   uint32_t* arrivals;  ///< [kArrivalCounters], which start at zero.
   Slab* slabs;

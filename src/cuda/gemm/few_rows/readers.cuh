@@ -144,17 +144,6 @@ struct CodeReader {
   }
 };
 
-/// `decode(encode(value))`, in far fewer instructions.
-template <Element kElement>
-__device__ __forceinline__ float rounded(float value) {
-  using Traits = ElementTraits<kElement>;
-  const float magnitude = at_most(fabsf(value), max_value(kElement));
-  const uint32_t binade = max(bits_of(magnitude) & kExponentMask, Traits::kMinNormal);
-  const float rounder = float_of(binade + ((23 - Traits::kMantissaBits) << 23));
-  const float result = copysignf(magnitude + rounder - rounder, value);
-  return !Traits::kIsFp4 && isnan(value) ? value : result;
-}
-
 /// Gives what `CodeReader` would, had the values been quantized first.
 template <Element kElement, Scaling kScaling>
 struct CastReader {
@@ -193,7 +182,8 @@ struct CastReader {
       float own[kRun];
       widen_run(runs, run, own);
 #pragma unroll
-      for (float& value : own) value = rounded<kElement>(scale_for_fp8(value, scale.multiplier));
+      for (float& value : own)
+        value = rounded_to_code<kElement>(scale_for_fp8(value, scale.multiplier));
       set_run(runs, run, own, scale.stored * power);
     }
   }

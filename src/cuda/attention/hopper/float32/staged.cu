@@ -1,5 +1,5 @@
 #include "cuda/attention/hopper/float32/staged.cuh"
-#include "cuda/hopper/tf32_map.h"
+#include "cuda/hopper/tensor_map.h"
 
 namespace narrowbit::cuda::ampere::sm90 {
 namespace {
