@@ -14,7 +14,7 @@ from narrowbit._src.base.mesh import summing, varying_along
 from narrowbit._src.cast.matrices import Axes
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.dense.contraction import Contraction, contract, matrix_product
-from narrowbit._src.dense.dot import dense_operands, inherited_sharding
+from narrowbit._src.dense.dot import dense_operands, result_sharding
 from narrowbit._src.dense.options import Options, Tensor
 from narrowbit._src.dense.ring import RingProduct
 from narrowbit._src.recipes.recipe import Recipe, cuts_blocks
@@ -142,5 +142,5 @@ def _checked(
             f"{op}: axis is {axis}, which for x of shape {x.shape} is the contracted one; name a "
             "dimension of tokens."
         )
-    options = dataclasses.replace(options, out_sharding=inherited_sharding(op, x, kernel))
+    options = dataclasses.replace(options, out_sharding=result_sharding(x, kernel))
     return options, x, kernel, bias, int(axis % x.ndim)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from narrowbit._src.base.dimensions import Spec
 from narrowbit._src.base.mesh import explicit_spec, is_sharded, mesh_of, sharding_of
 from narrowbit._src.cast.matrices import Axes
 from narrowbit._src.cast.quantize import ScaledTensor
@@ -54,8 +55,8 @@ def dense(
     is_float = not isinstance(x, ScaledTensor) and jnp.issubdtype(x.dtype, jnp.floating)
     is_complex = not isinstance(kernel, ScaledTensor) and jnp.iscomplexobj(kernel)
     dtype = promoted_dtype(x) if is_float and not is_complex else promoted_dtype(x, kernel)
-    if out_sharding is None:
-        out_sharding = inherited_sharding("dense", x, kernel)
+    if out_sharding is None and (out_sharding := result_sharding(x, kernel)) is not None:
+        _refuse_shared_axis(x, kernel)
     options = dataclasses.replace(options, out_sharding=out_sharding)
     return contract(options, Contraction.dense(x, kernel, bias, dtype))
 
@@ -80,17 +81,29 @@ def dense_operands(
     return x, kernel, bias
 
 
-def inherited_sharding(op: str, x: Tensor, kernel: Tensor) -> jax.NamedSharding | None:
-    """The sharding of a dense layer's result, on explicit mesh axes."""
+def result_sharding(x: Tensor, kernel: Tensor) -> jax.NamedSharding | None:
+    """That of `x @ kernel` on explicit axes. The tokens keep an axis that would split both."""
     if not any(map(is_sharded, jax.tree.leaves((x, kernel)))):
         return None
-    of_x, of_kernel = (explicit_spec(array_type(a)) for a in (x, kernel))
-    if twice := sorted(set(sum(of_x[:-1], ())) & set(sum(of_kernel[1:], ()))):
+    tokens, outputs = _free_specs(x, kernel)
+    taken = sum(tokens, ())
+    kept = (tuple(a for a in axes if a not in taken) for axes in outputs)
+    return sharding_of(mesh_of(x, kernel), (*tokens, *kept))
+
+
+def _free_specs(x: Tensor, kernel: Tensor) -> tuple[Spec, Spec]:
+    """The explicit axes of the tokens of x, and of the outputs of `kernel`."""
+    return explicit_spec(array_type(x))[:-1], explicit_spec(array_type(kernel))[1:]
+
+
+def _refuse_shared_axis(x: Tensor, kernel: Tensor) -> None:
+    """Like `jnp.dot`, `dense` leaves it to its caller which operand to gather."""
+    tokens, outputs = _free_specs(x, kernel)
+    if twice := sorted(set(sum(tokens, ())) & set(sum(outputs, ()))):
         raise ValueError(
-            f"{op}: mesh axis {twice[0]!r} splits both the tokens of x and the outputs of kernel, "
-            "but can split only one in the result; pass dense an out_sharding, or reshard one."
+            f"dense: mesh axis {twice[0]!r} splits both the tokens of x and the outputs of kernel, "
+            "but can split only one in the result; pass an out_sharding, or reshard one."
         )
-    return sharding_of(mesh_of(x, kernel), of_x[:-1] + of_kernel[1:])
 
 
 def dot_general(

@@ -24,7 +24,7 @@ from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.cast.relayout import check_fit
 from narrowbit._src.cast.tokens import Tokens
 from narrowbit._src.dense import vjp
-from narrowbit._src.dense.dot import dense, inherited_sharding
+from narrowbit._src.dense.dot import dense, result_sharding
 from narrowbit._src.dense.options import Options, Tensor, array_type
 from narrowbit._src.dense.product import DenseProduct, OperandInfo
 from narrowbit._src.dense.vjp import Skip, Step, StepInputs, Weights
@@ -298,7 +298,7 @@ def _run(
     shardings = [_hidden_sharding(x, weights[0].w)] if activation else []
     for own in weights[len(shardings) :]:
         asked = options.out_sharding
-        shardings.append(inherited_sharding(options.op, x, own.w) if asked is None else asked)
+        shardings.append(result_sharding(x, own.w) if asked is None else asked)
     of_layers = [dataclasses.replace(options, out_sharding=sharding) for sharding in shardings]
     if options.is_quantized():
         steps, matrices, inputs = _chain(of_layers, x, norm, parameters, weights, activation, skip)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from narrowbit._src.cast.quantize import is_scaled
-from narrowbit._src.dense.dot import dense
+from narrowbit._src.dense.dot import dense, result_sharding
 from narrowbit._src.fused.layers import layernorm_dense, layernorm_heads
 from narrowbit._src.fused.norm import layernorm
 from narrowbit._src.fused.rotary import Heads, HeadSplit
@@ -17,6 +17,11 @@ _NO_NORM: dict[str, Any] = dict.fromkeys(("norm", "scale", "shift"))
 def is_fusable(scope: Scope, name: str) -> bool:
     """Whether only the matmul `name` reads its input, which then need not be written."""
     return name not in scope.taps and f"{name}_lora_a" not in scope.params
+
+
+def _dense(x: jax.Array, kernel: jax.Array, bias: Any = None, **options: Any) -> jax.Array:
+    """A layer takes no `out_sharding`, so its tokens keep an axis that also splits the outputs."""
+    return dense(x, kernel, bias, out_sharding=result_sharding(x, kernel), **options)
 
 
 def project(
@@ -33,13 +38,13 @@ def project(
     if not is_fusable(scope, name):
         x, norm = layernorm(x, **norm) if norm.get("norm") else x, {}
     if f"{name}_lora_a" in scope.params:
-        narrow = dense(x, scope.params[f"{name}_lora_a"], recipe=None)
-        update = dense(narrow, scope.params[f"{name}_lora_b"], recipe=None)
+        narrow = _dense(x, scope.params[f"{name}_lora_a"], recipe=None)
+        update = _dense(narrow, scope.params[f"{name}_lora_b"], recipe=None)
         residual = update if residual is None else residual + update
     if (tap := scope.taps.get(name)) and not is_scaled(kernel):
 
         def multiply(x: jax.Array, kernel: jax.Array, _: Any, **options: Any) -> jax.Array:
-            return dense(x, kernel, bias, **options)
+            return _dense(x, kernel, bias, **options)
 
         dimension_numbers = ((x.ndim - 1,), (0,)), ((), ())
         y = tap(multiply, x, kernel, dimension_numbers, **scope.arguments(name))
@@ -48,7 +53,7 @@ def project(
         options = (norm or _NO_NORM) | scope.arguments(name)
         y = layernorm_dense(x, kernel=kernel, bias=bias, residual=residual, **options)
     else:
-        y = dense(x, kernel, bias, **scope.arguments(name))
+        y = _dense(x, kernel, bias, **scope.arguments(name))
     return y
 
 

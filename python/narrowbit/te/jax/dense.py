@@ -9,12 +9,13 @@ from jax.typing import DTypeLike
 
 import narrowbit
 from narrowbit._src.base.mesh import summing
+from narrowbit._src.dense.dot import result_sharding
 from narrowbit.te.jax._collective import collective_dense
 from narrowbit.te.jax._contraction import ContractingDims, checked_axes, with_group_bias
 from narrowbit.te.jax.cpp_extensions.gemm import CollectiveOpSet, noop_collective_op_set
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments
 from narrowbit.te.jax.quantize._quantizer import QuantizerSet, noop_quantizer_set
-from narrowbit.te.jax.sharding import LogicalAxes, result_sharding
+from narrowbit.te.jax.sharding import LogicalAxes
 from narrowbit.te.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
 __all__ = ["dense", "grouped_dense"]

@@ -10,7 +10,7 @@ from narrowbit.te.jax._input_norm import Input
 from narrowbit.te.jax.layernorm import norm_arguments
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments
 from narrowbit.te.jax.quantize._quantizer import QuantizerSet, noop_quantizer_set
-from narrowbit.te.jax.sharding import LogicalAxes, result_sharding
+from narrowbit.te.jax.sharding import LogicalAxes
 from narrowbit.te.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
 __all__ = ["layernorm_dense"]
@@ -60,7 +60,6 @@ def projected(
         kernel=kernel,
         bias=weights.bias,
         residual=residual,
-        out_sharding=result_sharding(source.x, kernel),
         **arguments,
     )
     return labelled(y, arguments["recipe"])

@@ -22,7 +22,7 @@ from narrowbit.te.jax.layernorm import norm_arguments
 from narrowbit.te.jax.layernorm_dense import Weights, projected
 from narrowbit.te.jax.quantize._matmul import labelled, native_arguments, native_recipe
 from narrowbit.te.jax.quantize._quantizer import QuantizerSet, is_delayed, noop_quantizer_set
-from narrowbit.te.jax.sharding import LogicalAxes, result_sharding
+from narrowbit.te.jax.sharding import LogicalAxes
 from narrowbit.te.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
 __all__ = ["layernorm_mlp"]
@@ -158,7 +158,6 @@ def _fused(
     source = source.leaving(first.input_axes, is_cast=True)
     y = narrowbit.layernorm_mlp(
         **source.keywords(),
-        out_sharding=result_sharding(source.x, down),
         kernels=(up, down),
         biases=(bias, second.bias),
         activation=native,

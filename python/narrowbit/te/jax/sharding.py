@@ -14,7 +14,6 @@ from jax.sharding import AbstractMesh, Mesh
 
 from narrowbit._src.base import compat
 from narrowbit._src.base.arguments import check_choice
-from narrowbit._src.base.mesh import explicit_spec, is_sharded, mesh_of, sharding_of
 
 __all__ = [
     "BATCH_AXES",
@@ -266,13 +265,3 @@ def with_sharding_constraint_by_logical_axes(
 ) -> jax.Array:
     """Does nothing for empty names, or without a mesh."""
     return with_sharding_constraint(x, logical_spec(logical_axis_names))
-
-
-def result_sharding(x: jax.Array, kernel: jax.Array) -> jax.NamedSharding | None:
-    """That of `x @ kernel` on explicit axes. The tokens keep an axis that would split both."""
-    if not is_sharded(x) and not is_sharded(kernel):
-        return None
-    tokens = explicit_spec(x)[:-1]
-    taken = sum(tokens, ())
-    outputs = (tuple(a for a in axes if a not in taken) for axes in explicit_spec(kernel)[1:])
-    return sharding_of(mesh_of(x, kernel), (*tokens, *outputs))
