@@ -71,6 +71,38 @@ def test_rows_of_different_lengths_until_one_overflows(native, name):
     assert relative_error(short, expected[1, :17]) < 1e-5
 
 
+class Looped(nn.Module):
+    @nn.compact
+    def __call__(self, x, cache_length=None):
+        twice = nn.scan(
+            lambda layer, x, _: (layer(x, cache_length=cache_length), None),
+            variable_broadcast="params",
+            variable_axes={"cache": 0},
+            split_rngs={"params": False},
+            length=2,
+        )
+        return twice(nb.linen.Attention(4, 8), x, None)[0]
+
+
+def test_a_scan_gives_each_use_of_a_linen_layer_a_cache():
+    params, expected = whole(Looped())
+    decode = decoder(Looped(), params, 24)
+    assert relative_error(np.hstack([decode(X[:, :23]), decode(X[:, 23:])]), expected) < 1e-5
+
+
+def test_clones_give_each_use_of_an_nnx_layer_a_cache():
+    layer = nb.nnx.Attention(32, 4, 8, rngs=nnx.Rngs(0))
+    uses = layer, nnx.clone(layer, variables=False)
+    assert uses[1].qkv_kernel is layer.qkv_kernel
+
+    @nnx.jit(static_argnames="cache_length")
+    def twice(uses, x, cache_length=None):
+        return uses[1](uses[0](x, cache_length=cache_length), cache_length=cache_length)
+
+    y = np.hstack([twice(uses, x, cache_length=24) for x in (X[:, :23], X[:, 23:])])
+    assert relative_error(y, twice(uses, X)) < 1e-5
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_long_cache_in_bfloat16(native, name):
     """On Hopper, the steps of `Attention` then take the decoding kernel."""
