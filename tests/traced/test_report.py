@@ -12,6 +12,7 @@ from jax import lax
 
 import narrowbit as nb
 from flax import nnx
+from sharding_support import mesh_of
 from support import F32, RECIPES, count_ops, normal, raw_key
 
 CURRENT = RECIPES["current"]
@@ -60,6 +61,23 @@ def test_the_table_shows_every_fate():
         "Matmuls that call narrowbit by themselves, which nb.explain lists: 1.",
     ]
     assert report.share == pytest.approx(32 / 49)
+
+
+OWN_OPS = {
+    "dense": lambda w, x: nb.dense(x, w, recipe=CURRENT),
+    "ragged_dot": lambda w, x: nb.ragged_dot(x, w[None], np.array([len(x)]), recipe=None),
+    "loss": lambda w, x: nb.linear_cross_entropy(x, w, np.arange(len(x))),
+    "quantized loss": lambda w, x: nb.linear_cross_entropy(x, w, np.arange(len(x)), recipe=CURRENT),
+}
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("op", OWN_OPS)
+def test_each_op_with_a_weight_counts_as_one_matmul(op, devices):
+    with jax.set_mesh(mesh_of(data=devices)):
+        report = nb.list_matmuls(OWN_OPS[op], weight(WIDTH, WIDTH), X)
+
+    assert (report.matmuls, report.other_flops, report.own_matmuls) == ((), 0, 1)
 
 
 def test_what_lies_outside_the_quantized_function_is_listed_too():

@@ -45,6 +45,7 @@ class Matmul(MatrixOp[MatmulOperands]):
     """Whether those of `out` are a result too. Only for flat matrices."""
 
     shares_operands: ClassVar[bool] = True
+    has_matmul: ClassVar[bool] = True
 
     def with_any_ceilings(self, lhs: Packed, rhs: Packed) -> Self:
         """Asks for ceilings if Hopper would find them. Infinite ones only slow their reader."""

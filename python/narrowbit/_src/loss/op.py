@@ -38,6 +38,7 @@ class LinearCrossEntropy(Op[LossOperands]):
     """JAX's default where the call was traced, which may have ended when it is lowered."""
 
     shares_operands: ClassVar[bool] = True
+    has_matmul: ClassVar[bool] = True
     derivative_limit: ClassVar[str] = (
         "the loss has first derivatives in reverse mode only; use plain JAX for higher ones."
     )

@@ -53,6 +53,7 @@ class RaggedMatmul(MatrixOp[RaggedOperands]):
         "a ragged matmul has first derivatives in reverse mode only; "
         "use jax.lax.ragged_dot for higher ones."
     )
+    has_matmul: ClassVar[bool] = True
 
     def results(self, operands: RaggedOperands) -> Named:
         rows, _, columns = self._extents(*operands)

@@ -132,6 +132,7 @@ class SplitMatmul(MatrixOp[SplitOperands]):
     gradient_of: Role | None
 
     derivative_limit: ClassVar[str] = RaggedMatmul.derivative_limit
+    has_matmul: ClassVar[bool] = True
 
     def roles(self, operands: SplitOperands) -> Roles:
         if self.gradient_of == Role.W:

@@ -57,6 +57,7 @@ class SwigluMatmul(Op[SwigluOperands]):
 
     shares_operands: ClassVar[bool] = True
     derivative_limit: ClassVar[str] = RaggedMatmul.derivative_limit
+    has_matmul: ClassVar[bool] = True
 
     def results(self, operands: SwigluOperands) -> Named:
         return self._read(self._written(operands))

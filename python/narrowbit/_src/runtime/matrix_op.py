@@ -148,6 +148,10 @@ class SpreadOp(Op[Operands]):
     def derivative_limit(self) -> str:  # type: ignore[override]
         return self.op.derivative_limit
 
+    @property
+    def has_matmul(self) -> bool:  # type: ignore[override]
+        return self.op.has_matmul
+
     def results(self, operands: Operands) -> Named:
         results = self.op.results(self._flat_shapes(operands))
         return dict(jax.eval_shape(functools.partial(self._spread, operands), results))

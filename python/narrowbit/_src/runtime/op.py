@@ -64,6 +64,8 @@ class Op(abc.ABC, Generic[Operands]):
     """Whether the kernels can use an operand with a single lane for every lane."""
     is_explained: ClassVar[bool] = True
     """Whether `explain` lists it. Bookkeeping would only bury the kernels that matter."""
+    has_matmul: ClassVar[bool] = False
+    """Whether `list_matmuls` counts it. Attention's products have no weight, and do not count."""
     derivative_limit: ClassVar[str] = (
         "a quantized matmul has first derivatives in reverse mode only; "
         "use recipe=None for higher ones."

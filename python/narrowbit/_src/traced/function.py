@@ -22,7 +22,7 @@ from narrowbit._src.recipes.recipe import (
 from narrowbit._src.recipes.state import State, init_state
 from narrowbit._src.runtime.op import primitive
 from narrowbit._src.traced import dots, origins, paths, scopes
-from narrowbit._src.traced.origins import ACTIVATION, Found, Origin
+from narrowbit._src.traced.origins import ACTIVATION, Origin
 from narrowbit._src.traced.program import Arrays, OwnWeightsError, Program, is_array
 from narrowbit._src.traced.report import SKIPPED, MatmulList, note, pooled
 from narrowbit._src.traced.sites import MIN_FEATURES, Parameter, Site, site_of
@@ -198,14 +198,9 @@ def list_matmuls(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Matmul
         elif place.mark == scopes.DECIDED:
             continue
         elif eqn.primitive is primitive:
-            own_matmuls += _is_matmul(found)
+            own_matmuls += eqn.params["call"].op.has_matmul
         elif site := site_of(found, parameters):
             matmuls.append(site.matmul._repeated(place.repeats // place.repeats_within_barrier))
         elif (dot := dots.Dot(eqn, 1)).sums:
             other_flops += 2 * place.repeats * math.prod(dot.shape)
     return MatmulList(pooled(matmuls), other_flops, own_matmuls)
-
-
-def _is_matmul(found: Found) -> bool:
-    call, avals = found.eqn.params["call"], [atom.aval for atom in found.eqn.invars]
-    return bool(call.op.summary(call.operands(avals)).startswith("matmul"))
