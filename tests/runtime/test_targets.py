@@ -114,6 +114,10 @@ def test_each_shard_calls_cudnn(gpu, monkeypatch):
     ]
 
 
+def initialized(module, **keywords):
+    return lambda x: module.init(jax.random.key(0), x[:, None], **keywords)
+
+
 SYMBOLIC_CALLS = {
     "dense": lambda x: layer(x, jnp.ones((64, 64), BF16)),
     "quantize": jax.vmap(lambda row: nb.quantize(row, "nvfp4")),
@@ -122,6 +126,15 @@ SYMBOLIC_CALLS = {
     "linear_cross_entropy": lambda x: nb.linear_cross_entropy(
         x, jnp.ones((64, 64), BF16), x[:, 0].astype(int)
     ),
+    "einsum": lambda x: nb.einsum(
+        "ti,to->io", x, x, recipe=nb.DelayedScaling(), state=nb.init_state(nb.DelayedScaling())
+    ),
+    "moe.place": lambda x: nb.moe.place(x.astype(int), 4),
+    "freeze": lambda x: nb.freeze({"kernel": x}, "nvfp4"),
+    "list_matmuls": lambda x: nb.list_matmuls(jnp.dot, x.T, x),
+    "Attention": initialized(nb.linen.Attention(2, 8)),
+    "LatentAttention": initialized(nb.linen.LatentAttention(2, 8), cache_length=4),
+    "MoE": initialized(nb.linen.MoE(4, 2, 8, capacity_factor=1.0)),
 }
 
 
@@ -130,6 +143,13 @@ def test_symbolic_shapes_are_refused(op):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("tokens, 64"), BF16)
     with pytest.raises(ValueError, match=rf"{op}: .* symbolic shape .*tokens.* for each shape"):
         jax.export.export(jax.jit(SYMBOLIC_CALLS[op]))(x)
+
+
+def test_a_lookup_takes_symbolic_ids():
+    table = nb.quantize(np.arange(8 * 32, dtype=np.float32).reshape(8, 32), "nvfp4")
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("tokens"), np.int32)
+    exported = jax.export.export(jax.jit(lambda ids: nb.frozen.lookup(table, ids)))(ids)
+    np.testing.assert_array_equal(exported.call(np.int32([5, 2])), table.dequantize()[5:1:-3])
 
 
 def test_an_unquantized_layer_takes_symbolic_shapes():

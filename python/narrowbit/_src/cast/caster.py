@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from narrowbit._src.base.limits import check_known
 from narrowbit._src.base.mesh import varying_axes
 from narrowbit._src.cast.copies import DIRECTIONS, Copy, RandomBits
 from narrowbit._src.cast.dequantize import Dequantize, DequantizeOperands
@@ -215,6 +216,7 @@ class Caster:
 
     def _whole_size(self, request: CastRequest) -> int:
         """`Copy.whole_size`, cut to what a handler's attribute holds."""
+        check_known(self.caller, request.x.shape)
         shards = math.prod(map(jax.lax.axis_size, self._splitting_axes(request.x)))
         size = math.prod(request.x.shape) * shards
         if request.groups and size >= TINY:

@@ -61,7 +61,9 @@ def _decoded_rows(table: Quantized, ids: jax.Array) -> jax.Array:
     wanted = jnp.where(wanted < 0, wanted + layout.rows, wanted)
     codes = _as_matrix(table, table.codes)[wanted]
     if format.codes_per_byte == 2:
-        codes = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), 2 * codes.shape[1])
+        codes = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(
+            wanted.size, 2 * codes.shape[1]
+        )
     values = _decoded(codes[:, : layout.columns], format.element.dtype)
     if table.scales is not None and format.scale_dtype is not None:
         if isinstance(table, Spread) or format.has_tile_scales:

@@ -10,6 +10,7 @@ from flax.core import meta
 from flax import nnx
 from narrowbit._src.base import arguments
 from narrowbit._src.base.dtypes import DTYPES
+from narrowbit._src.base.limits import check_known
 from narrowbit._src.cast.matrices import Axes
 from narrowbit._src.cast.quantize import ScaledTensor, is_scaled, quantize_along
 from narrowbit._src.formats.table import FORMATS
@@ -61,6 +62,7 @@ def freeze(
     located, structure = jax.tree.flatten_with_path(params, _is_parameter)
     values = {paths.leaf_path(keys): _unboxed(node) for keys, node in located}
     shapes = {path: x.shape for path, x in values.items() if is_array(x) or is_scaled(x)}
+    check_known(_OP, *shapes.values())
     is_skipped = _skipped(paths.checked_patterns(_OP, skip), shapes)
     readings = _by_names(shapes, min_features)
     if apply is not None:

@@ -14,7 +14,7 @@ from narrowbit._src.attention.arguments import per_token
 from narrowbit._src.attention.context import find_axis
 from narrowbit._src.attention.positions import document_ids
 from narrowbit._src.base import arguments
-from narrowbit._src.base.limits import MAX_ATTENTION_LENGTH, MAX_COUNT
+from narrowbit._src.base.limits import MAX_ATTENTION_LENGTH, MAX_COUNT, check_known
 from narrowbit._src.fused.rotary_ops import Rotation
 from narrowbit._src.layers import cache, frequencies
 from narrowbit._src.layers.definition import Scope
@@ -184,6 +184,7 @@ class Attending(Projecting, abc.ABC):
     def _check_tokens(self, x: jax.Array, positions: ArrayLike | None) -> None:
         if x.ndim != 3:
             raise ValueError(f"{self._title}: x has shape {x.shape}; pass [batch, length, width].")
+        check_known(self._title, x.shape)
         if positions is None:
             if self.context_axis is not None and self.rotary_base is not None:
                 raise ValueError(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._src.base.arguments import check_flag, check_integer, float_array
-from narrowbit._src.base.limits import MAX_COUNT
+from narrowbit._src.base.limits import MAX_COUNT, check_known
 from narrowbit._src.cast.quantize import ScaledTensor
 from narrowbit._src.cast.relayout import as_experts
 from narrowbit._src.layers.definition import (
@@ -172,6 +172,7 @@ class MoE(Quantized):
         selection_bias: ArrayLike | None = None,
         experts: ArrayLike | None = None,
     ) -> jax.Array:
+        check_known(OP, x.shape)
         dtype, shards = super()._checked_input(x).dtype, self._shards(x)
         logits_shape = (*x.shape[:-1], self.num_experts)
         steering = checked_steering(OP, logits_shape, self.top_k, mask, experts, selection_bias)

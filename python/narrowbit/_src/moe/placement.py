@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from narrowbit._src.base.arguments import any_array, check_integer
-from narrowbit._src.base.limits import MAX_CHOICES, MAX_COUNT, MAX_EXPERTS
+from narrowbit._src.base.limits import MAX_CHOICES, MAX_COUNT, MAX_EXPERTS, check_known
 from narrowbit._src.base.mesh import gathered
 from narrowbit._src.moe.sorting import Place, PlaceOperands
 
@@ -44,6 +44,7 @@ def place(experts: ArrayLike, num_experts: int, *, capacity: int | None = None) 
         capacity: The most rows that an expert gets; its later tokens are dropped. None is no limit.
     """
     experts = gathered(checked_experts(_OP, experts))
+    check_known(_OP, experts.shape)
     check_integer(_OP, "num_experts", num_experts, 1, MAX_EXPERTS)
     if capacity is not None:
         check_integer(_OP, "capacity", capacity, 1, MAX_COUNT)

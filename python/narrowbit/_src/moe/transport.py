@@ -54,7 +54,7 @@ def combine(rows: ArrayLike, placement: Placement, weights: ArrayLike) -> jax.Ar
     _check_placement(op, placement)
     rows, weights = float_array(op, "rows", rows), float_array(op, "weights", weights)
     count, choice_shape = placement._choice_of_row.size, placement._row_of_choice.shape
-    if rows.ndim != 2 or len(rows) != count:
+    if rows.ndim != 2 or rows.shape[0] != count:
         raise ValueError(
             f"{op}: rows has shape {rows.shape}; pass [{count}, width], a row for each one that "
             "dispatch gave."

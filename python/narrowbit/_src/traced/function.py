@@ -12,6 +12,7 @@ from flax.core import meta
 
 from narrowbit._src.base import compat
 from narrowbit._src.base.arguments import check_integer
+from narrowbit._src.base.limits import check_known
 from narrowbit._src.recipes.recipe import (
     Recipe,
     check_recipe,
@@ -181,6 +182,7 @@ def list_matmuls(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Matmul
     Pass the forward function. It is only traced, so any array may be a `jax.ShapeDtypeStruct`.
     """
     arrays, parameters = Arrays.of((args, kwargs)), parameters_of(args[0] if args else None)
+    check_known("list_matmuls", *(x.shape for x in arrays.values))
 
     def flat(*values: Any) -> list[Any]:
         own_args, own_kwargs = arrays.replaced(values)
