@@ -26,6 +26,7 @@ from trainer import Result, Trainer
 RECIPES: dict[str, nb.Recipe] = {
     "delayed": nb.DelayedScaling(),
     "current": nb.Float8CurrentScaling(),
+    "row": nb.Float8RowScaling(),
     "block": nb.Float8BlockScaling(),
     "mxfp8": nb.MXFP8BlockScaling(),
     "nvfp4": nb.NVFP4BlockScaling(),

@@ -40,7 +40,7 @@ def finished_runs(folder, *args):
 def test_loss_falls_in_every_recipe(tmp_path):
     runs = finished_runs(tmp_path)
 
-    assert list(runs) == ["bf16", "delayed", "current", "block", "mxfp8", "nvfp4"]
+    assert list(runs) == ["bf16", "delayed", "current", "row", "block", "mxfp8", "nvfp4"]
     baseline = runs.pop("bf16")
     assert baseline["training_losses"][0] == pytest.approx(GUESSING_LOSS, rel=0.1)
     assert baseline["validation_loss"] < 0.7 * GUESSING_LOSS
