@@ -77,3 +77,17 @@ def test_only_large_weights_are_overwritten(width, overwritten):
         assert (
             gpu_program(with_gradients(layer), x, x, x).count("overwrites_rhs = 1") == overwritten
         )
+
+
+@pytest.mark.usefixtures("no_gpu_library_needed")
+def test_weights_that_are_cast_once_are_not_overwritten():
+    x = jax.ShapeDtypeStruct((4096, 4096), BF16)
+    layer = functools.partial(nb.dense, recipe=RECIPE, implementation="hopper")
+    passes = jax.jit(with_gradients(layer))
+
+    def once(dy, x, w):
+        return nb.cast_weights_once(lambda dy, x: passes(dy, x, w), dy, x)(dy, x)
+
+    with for_gpu("sm_90"):
+        counts = [gpu_program(f, x, x, x).count("overwrites_rhs = 1") for f in (passes, once)]
+    assert counts == [2, 0]

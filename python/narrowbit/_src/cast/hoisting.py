@@ -11,12 +11,15 @@ from narrowbit._src.runtime import op
 _Result = TypeVar("_Result")
 _OP = "cast_weights_once"
 
+reuses_casts = jax.make_user_context(False)
+"""Set while `f` is traced. Unlike a global variable, it is part of jit's cache key."""
+
 
 def cast_weights_once(f: Callable[..., _Result], *examples: Any) -> Callable[..., _Result]:
     """Runs the casts in `f` that do not depend on its arguments, and returns the rest of `f`.
 
-    A loop over micro-batches that calls the result then casts no weight again. It gives the same
-    bits as `f`, and holds both quantized copies of every weight meanwhile.
+    A loop over micro-batches that calls the result then casts no weight again. It multiplies
+    the same values as `f`, and holds both quantized copies of every weight meanwhile.
 
     Args:
         f: Computes one micro-batch's gradients. It closes over the parameters and any scaling
@@ -25,7 +28,8 @@ def cast_weights_once(f: Callable[..., _Result], *examples: Any) -> Callable[...
     """
     if not callable(f):
         raise TypeError(f"{_OP}: f is {f!r}; pass a function.")
-    traced, shapes = jax.make_jaxpr(f, return_shape=True)(*examples)
+    with reuses_casts(True):
+        traced, shapes = jax.make_jaxpr(f, return_shape=True)(*examples)
     expected = _types(examples)
     rest = compat.hoisted(traced, lambda primitive, *_, **__: primitive is op.primitive)
     if rest is None:

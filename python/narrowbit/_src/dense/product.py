@@ -15,6 +15,7 @@ from narrowbit._src.base.mesh import resharded, spec_of, varying_axes
 from narrowbit._src.cast.caster import Caster, CastRequest, Casts, Operand
 from narrowbit._src.cast.ceilings import Bounded
 from narrowbit._src.cast.frozen import Frozen
+from narrowbit._src.cast.hoisting import reuses_casts
 from narrowbit._src.dense.matmul_op import Matmul, MatmulOperands
 from narrowbit._src.dense.weight_only import WeightOnlyMatmul
 from narrowbit._src.formats.groups import Groups
@@ -154,9 +155,12 @@ class DenseProduct(Product):
     """Each matrix of x times the matrix of w with the same index."""
 
     def cast(self, settings: MatmulSettings, role: Role, request: CastRequest) -> Casts:
-        """Large MXFP8 weights share their scales, so that Hopper's matmul folds them in place."""
-        is_flat = settings.caster.spread_rank is None
-        if role == Role.W and is_flat and math.prod(request.x.shape) >= _LEAST_SHARING_WEIGHTS:
+        """Large MXFP8 weights share their scales, so that Hopper's matmul folds them in place.
+
+        Codes that serve several micro-batches do not: XLA would copy them for each.
+        """
+        may_share = settings.caster.spread_rank is None and not reuses_casts.value
+        if role == Role.W and may_share and math.prod(request.x.shape) >= _LEAST_SHARING_WEIGHTS:
             request = request._replace(sharings=(Sharing.TILES, Sharing.TILES))
         return super().cast(settings, role, request)
 
