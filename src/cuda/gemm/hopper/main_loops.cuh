@@ -32,7 +32,8 @@ struct Extent {
 
 /// Whether none of a tile falls to this warpgroup. It must still pass through the tile's steps.
 __device__ __forceinline__ bool leaves_idle(const Work& work, int warpgroup) {
-  return uniform(work.columns <= 0 || work.rows <= warpgroup * kWarpgroupRows) != 0;
+  const bool is_idle = work.columns <= 0 || work.rows <= warpgroup * kWarpgroupRows;
+  return uniform(static_cast<int>(is_idle)) != 0;
 }
 
 /// In a cluster, an address also holds its block's rank, for which a descriptor has no room.
