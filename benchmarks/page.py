@@ -42,6 +42,7 @@ REGIONS = {
     "dense": Region(tables.by_recipe, [*_DENSE, "residuals", "dense-shapes"]),
     "dense-sweep": Region(tables.dense_sweep, ["dense-sweep"]),
     "decode-dense": Region(tables.by_rows, ["decode-dense"]),
+    "decode-layers": Region(tables.by_rows, ["decode-layers"]),
     "moe-layer": Region(tables.by_recipe, [*_SMALL_EXPERTS, "moe-layer-coarse"]),
     "experts": Region(tables.by_recipe, [*_EXPERTS, "moe-shapes"]),
     "moe-steps": Region(tables.by_variant, ["moe-steps"]),
