@@ -7,13 +7,14 @@
 
 namespace narrowbit {
 
-/// A norm's input, parameters and statistics. All but `x` are float32.
+/// A norm's input, parameters and statistics.
 struct Normalized {
   ConstView x;
-  const float* scale = nullptr;        ///< [tensors, columns]
-  const float* bias = nullptr;         ///< Likewise, or null.
+  const void* scale = nullptr;         ///< [tensors, columns]
+  const void* bias = nullptr;          ///< Likewise, or null.
   float* mean = nullptr;               ///< One per row. Null makes it RMSNorm.
   float* inverse_deviation = nullptr;  ///< One per row.
+  DType parameter_dtype = DType::kFloat32;
 };
 
 /// Writes the statistics of `norm`, and each other result that is not null.
@@ -37,6 +38,9 @@ struct NormGradArgs {
   float* bias_sums = nullptr;  ///< Likewise, or null.
   /// Like x, or null: the gradient that reached x around the norm. It is added to the rounded dx.
   const void* residual_grad = nullptr;
+  /// Like the scale, or null: the total of `scale_sums`, which are then scratch memory.
+  void* scale_grad = nullptr;
+  void* bias_grad = nullptr;  ///< Likewise for `bias_sums`.
 };
 
 namespace cpu {

@@ -56,6 +56,9 @@ struct Cast {
   /// For that check, the elements of a tensor on all shards; with groups, of a usual group.
   /// The default errs toward casting again.
   int64_t whole_size = 256;
+  /// Optionally, a result of that check for each tensor: the amax with which a later cast gives the
+  /// same scale, with no check and no margin.
+  float* checked_amax = nullptr;
 };
 
 /// Everything that is wanted of the input, from one pass over it. Each result is optional.

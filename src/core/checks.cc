@@ -125,6 +125,9 @@ Status check_cast(const char* name, const Cast& cast, const Shape& expected, int
     return Status::invalid_argument(name, " has is_guess set; only Scaling::kTensor without the ",
                                     "Hadamard transform can check its amax");
   }
+  if (cast.checked_amax != nullptr && !cast.is_guess) {
+    return Status::invalid_argument(name, " has a checked_amax but no guess; set is_guess too");
+  }
   const int limit = scaling == Scaling::kTensor ? kMaxMargin : 0;
   if (cast.margin < -limit || cast.margin > limit) {
     return Status::invalid_argument(name, " has margin ", cast.margin,

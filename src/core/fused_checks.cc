@@ -25,6 +25,11 @@ Status check_source(const char* name, const Normalized& norm) {
     return Status::invalid_argument(name, " has shape ", shape, "; a norm takes from 1 to ",
                                     kMaxNormColumns, " columns");
   }
+  if (norm.parameter_dtype < DType::kBfloat16 || norm.parameter_dtype > DType::kFloat32) {
+    return Status::invalid_argument(name, " has parameter_dtype ",
+                                    static_cast<int>(norm.parameter_dtype),
+                                    "; use a member of DType");
+  }
   NARROWBIT_RETURN_IF_ERROR(check_buffer(name, "scale", norm.scale, shape.size()));
   if (norm.bias != nullptr) {
     NARROWBIT_RETURN_IF_ERROR(check_buffer(name, "bias", norm.bias, shape.size()));
@@ -149,6 +154,11 @@ NormArgs statistics_pass(const FusedArgs& args) {
   return {std::get<Normalized>(args.source), args.norm_epsilon.value_or(0.0F)};
 }
 
+Shape band_sums_shape(const NormGradArgs& args) {
+  const Shape& x = args.norm.x.shape;
+  return {x.tensors, 1, x.batch * ceil_div(x.rows, kNormBandRows), x.columns};
+}
+
 Status check(const NormArgs& args) {
   NARROWBIT_RETURN_IF_ERROR(check_source("norm: input", args.norm));
   NARROWBIT_RETURN_IF_ERROR(check_optional("norm: values", args.values, args.norm.x.shape.size()));
@@ -164,7 +174,9 @@ Status check(const NormGradArgs& args) {
   NARROWBIT_RETURN_IF_ERROR(check_buffer("norm_grad: dx", "data", args.dx, size));
   NARROWBIT_RETURN_IF_ERROR(check_buffer("norm_grad: scale_sums", "data", args.scale_sums, size));
   NARROWBIT_RETURN_IF_ERROR(check_optional("norm_grad: residual_grad", args.residual_grad, size));
-  return check_optional("norm_grad: bias_sums", args.bias_sums, size);
+  if (args.bias_grad == nullptr)
+    return check_optional("norm_grad: bias_sums", args.bias_sums, size);
+  return check_buffer("norm_grad: bias_sums", "data", args.bias_sums, size);
 }
 
 Status check(const FusedArgs& args) {

@@ -13,6 +13,9 @@ QuantizeArgs casts_of(const FusedArgs& args);
 /// For a call with `norm_epsilon`: the call of `norm` that finds its statistics.
 NormArgs statistics_pass(const FusedArgs& args);
 
+/// That of `scale_sums`, with a tensor's bands as one matrix.
+Shape band_sums_shape(const NormGradArgs& args);
+
 Status check(const NormArgs& args);
 Status check(const NormGradArgs& args);
 Status check(const FusedArgs& args);

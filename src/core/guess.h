@@ -59,11 +59,16 @@ NARROWBIT_INLINE float tallest_spike(int64_t size) {
   return height;
 }
 
+/// What the largest code stands for.
+NARROWBIT_INLINE float range_of(float guess, const Cast& cast) {
+  return multiply(guess, float_of(static_cast<uint32_t>(127 + cast.margin) << 23));
+}
+
 /// Whether the scale of `guess` is about as good as that of the tensor's own amax. There is no
 /// division and no subnormal in this, so XLA's float32 decides alike.
 NARROWBIT_INLINE bool guess_holds(float guess, const Cast& cast, const Peak& peak) {
   const bool is_e4m3 = cast.out.format.element == Element::kE4M3;
-  const float range = multiply(guess, float_of(static_cast<uint32_t>(127 + cast.margin) << 23));
+  const float range = range_of(guess, cast);
   const auto amax_is_within = [&](float unit, float least, float most) {
     return peak.amax >= multiply(unit, least) && peak.amax <= multiply(unit, most);
   };
@@ -99,6 +104,7 @@ NARROWBIT_INLINE bool guess_holds(float guess, const Cast& cast, const Peak& pea
 /// What the check makes of one tensor of a copy that has `is_guess`.
 struct Verdict {
   float stored_scale;
+  float checked_amax;
   bool recasts;
 
   NARROWBIT_INLINE Verdict(const Cast& cast, const Peak* peaks, int64_t tensor) {
@@ -107,7 +113,13 @@ struct Verdict {
     const float amax = peaks[tensor].amax;
     const bool holds = guess_holds(guess, cast, peaks[tensor]);
     stored_scale = per_tensor_scale(holds ? guess : amax, element, holds ? cast.margin : 0).stored;
+    checked_amax = holds ? range_of(guess, cast) : amax;
     recasts = !holds && amax != 0.0F;  // Zeros have the same codes at any scale.
+  }
+
+  NARROWBIT_INLINE void store(const Cast& cast, int64_t tensor) const {
+    cast.out.tensor_scales[tensor] = stored_scale;
+    if (cast.checked_amax != nullptr) cast.checked_amax[tensor] = checked_amax;
   }
 };
 

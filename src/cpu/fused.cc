@@ -52,13 +52,14 @@ struct Span {
 };
 
 void compute(const Normalized& norm, const Span& span, Line& line) {
-  static constexpr Line kNoBias = {};
   const int64_t columns = norm.x.shape.columns;
   load(norm.x.dtype, norm.x.data, span.row * columns + span.column, span.count, line);
   const int64_t first = span.tensor * columns + span.column;
-  vectorised([&line, statistics = statistics_of(norm, span.row), count = span.count,
-              scale = norm.scale + first,
-              bias = norm.bias == nullptr ? kNoBias : norm.bias + first] {
+  Line scale;
+  Line bias = {};
+  load(norm.parameter_dtype, norm.scale, first, span.count, scale);
+  if (norm.bias != nullptr) load(norm.parameter_dtype, norm.bias, first, span.count, bias);
+  vectorised([&, statistics = statistics_of(norm, span.row), count = span.count] {
 #pragma omp simd
     for (int i = 0; i < count; ++i) line[i] = statistics.normalized(line[i], scale[i], bias[i]);
   });

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <vector>
 
 #include "core/elementwise.h"
 #include "core/fused_checks.h"
@@ -27,12 +28,26 @@ NARROWBIT_INLINE float mean_of(int count, const Term& term) {
   return sum / static_cast<float>(count);
 }
 
+/// A norm's scale or bias in float32. A missing one is zeros.
+std::vector<float> widened(const Normalized& norm, const void* parameter) {
+  std::vector<float> values(norm.x.shape.tensors * norm.x.shape.columns);
+  if (parameter == nullptr || norm.x.shape.size() == 0) return values;
+  visit_data(norm.parameter_dtype, parameter, [&](const auto* data) {
+    std::transform(data, data + values.size(), values.begin(), [](auto x) { return widen(x); });
+  });
+  return values;
+}
+
+struct Parameters {
+  std::vector<float> scale;
+  std::vector<float> bias;
+};
+
 /// Stores a row's values if they are wanted, and returns their amax.
 template <typename Value>
-NARROWBIT_INLINE float normalize_row(const NormArgs& args, const Value* x, int64_t tensor,
-                                     int64_t row) {
+NARROWBIT_INLINE float normalize_row(const NormArgs& args, const Parameters& parameters,
+                                     const Value* x, int64_t tensor, int64_t row) {
   constexpr int kPiece = 256;
-  static constexpr float kNoBias[kPiece] = {};
   const Normalized& norm = args.norm;
   const int64_t columns = norm.x.shape.columns;
   const RowStatistics statistics = statistics_of(norm, row);
@@ -40,8 +55,8 @@ NARROWBIT_INLINE float normalize_row(const NormArgs& args, const Value* x, int64
   for (int64_t first = 0; first < columns; first += kPiece) {
     Value unwanted[kPiece];
     Value* y = args.values ? static_cast<Value*>(args.values) + row * columns + first : unwanted;
-    const float* scale = norm.scale + tensor * columns + first;
-    const float* bias = norm.bias ? norm.bias + tensor * columns + first : kNoBias;
+    const float* scale = parameters.scale.data() + tensor * columns + first;
+    const float* bias = parameters.bias.data() + tensor * columns + first;
     const auto count = static_cast<int>(std::min<int64_t>(kPiece, columns - first));
 #pragma omp simd
     for (int i = 0; i < count; ++i) {
@@ -53,7 +68,8 @@ NARROWBIT_INLINE float normalize_row(const NormArgs& args, const Value* x, int64
 }
 
 template <typename Value>
-NARROWBIT_INLINE void norm_row(const NormArgs& args, const Value* data, int64_t row) {
+NARROWBIT_INLINE void norm_row(const NormArgs& args, const Parameters& parameters,
+                               const Value* data, int64_t row) {
   const Normalized& norm = args.norm;
   const Shape& shape = norm.x.shape;
   const auto columns = static_cast<int>(shape.columns);
@@ -68,16 +84,16 @@ NARROWBIT_INLINE void norm_row(const NormArgs& args, const Value* data, int64_t 
   norm.inverse_deviation[row] = 1.0F / std::sqrt(variance + args.epsilon);
   if (args.values == nullptr && args.amax == nullptr) return;
   const int64_t tensor = row / (shape.batch * shape.rows);
-  const float amax = normalize_row(args, x, tensor, row);
+  const float amax = normalize_row(args, parameters, x, tensor, row);
   if (args.amax != nullptr) merge_amax(args.amax[tensor], amax);
 }
 
 template <typename Value>
-NARROWBIT_INLINE void band_gradient(const NormGradArgs& args, const Value* data,
-                                    const Region& band) {
+NARROWBIT_INLINE void band_gradient(const NormGradArgs& args, const float* scales,
+                                    const Value* data, const Region& band) {
   const Shape& shape = args.norm.x.shape;
   const int columns = band.columns;
-  const float* scale = args.norm.scale + band.tensor * columns;
+  const float* scale = scales + band.tensor * columns;
   const int64_t sums =
       (band.matrix * ceil_div(shape.rows, kNormBandRows) + band.row / kNormBandRows) * columns;
   float* scale_sums = args.scale_sums + sums;
@@ -111,17 +127,39 @@ NARROWBIT_INLINE void band_gradient(const NormGradArgs& args, const Value* data,
   }
 }
 
+void add_up_bands(const NormGradArgs& args, const float* sums, void* total,
+                  const ParallelFor& parallel_for) {
+  if (total == nullptr) return;
+  constexpr int kPiece = 256;
+  const Shape shape = band_sums_shape(args);
+  const Shape totals{shape.tensors, 1, 1, shape.columns};
+  for_each_region(totals, 1, kPiece, parallel_for, [&](const Region& piece) {
+    double wide[kPiece] = {};
+    for (int64_t band = 0; band < shape.rows; ++band) {
+      const float* const terms = sums + piece.offset(shape) + band * shape.columns;
+      for (int i = 0; i < piece.columns; ++i) wide[i] += terms[i];
+    }
+    visit_data(args.norm.parameter_dtype, total, [&](auto* data) {
+      for (int i = 0; i < piece.columns; ++i)
+        store(static_cast<float>(wide[i]), data[piece.offset(totals) + i]);
+    });
+  });
+}
+
 }  // namespace
 
 Status norm(const NormArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const Shape& shape = args.norm.x.shape;
   if (args.amax != nullptr) std::fill_n(args.amax, shape.tensors, 0.0F);
+  const Parameters parameters{widened(args.norm, args.norm.scale),
+                              widened(args.norm, args.norm.bias)};
   for_each_run(shape.matrices() * shape.rows, shape.columns, parallel_for,
                [&](int64_t begin, int64_t end) {
                  visit_data(args.norm.x, [&](const auto* data) {
                    vectorised([&] {
-                     for (int64_t row = begin; row < end; ++row) norm_row(args, data, row);
+                     for (int64_t row = begin; row < end; ++row)
+                       norm_row(args, parameters, data, row);
                    });
                  });
                });
@@ -132,10 +170,14 @@ Status norm_grad(const NormGradArgs& args, const ParallelFor& parallel_for) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
   const Shape& shape = args.norm.x.shape;
   const auto columns = static_cast<int>(shape.columns);
+  const std::vector<float> scales = widened(args.norm, args.norm.scale);
   for_each_region(shape, kNormBandRows, columns, parallel_for, [&](const Region& band) {
-    visit_data(args.norm.x,
-               [&](const auto* data) { vectorised([&] { band_gradient(args, data, band); }); });
+    visit_data(args.norm.x, [&](const auto* data) {
+      vectorised([&] { band_gradient(args, scales.data(), data, band); });
+    });
   });
+  add_up_bands(args, args.scale_sums, args.scale_grad, parallel_for);
+  add_up_bands(args, args.bias_sums, args.bias_grad, parallel_for);
   return {};
 }
 

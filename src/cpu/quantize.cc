@@ -73,7 +73,7 @@ std::vector<float> check_guesses(const QuantizeArgs& args) {
       if (!cast || !cast->is_guess) continue;
       for (int64_t tensor = 0; tensor < tensors; ++tensor) {
         const Verdict verdict(*cast, true_peaks(args), tensor);
-        cast->out.tensor_scales[tensor] = verdict.stored_scale;
+        verdict.store(*cast, tensor);
         recasts |= verdict.recasts;
       }
     }

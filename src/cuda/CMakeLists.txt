@@ -20,7 +20,8 @@ add_library(narrowbit_cuda STATIC attention/ampere/attention.cc attention/ampere
                                   gemm/value_product.cc loss/cross_entropy.cu quantize/amax.cu
                                   quantize/dequantize.cu quantize/quantize.cu quantize/recast.cu
                                   fused/gathered.cu fused/streamed.cu fused/activation_cast.cu
-                                  fused/square_sources.cu quantize/squares.cu quantize/state.cu
+                                  fused/band_sums.cu fused/square_sources.cu
+                                  quantize/squares.cu quantize/state.cu
                                   routing/place.cu routing/top_k.cu)
 target_link_libraries(narrowbit_cuda PUBLIC narrowbit_core CUDA::cudart_static CUDA::cublasLt)
 set_target_properties(narrowbit_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)

@@ -58,6 +58,9 @@ std::optional<Cast> decode_cast(Call& call, const std::string& name, const Shape
   cast.margin = call.integer(name + "_margin");
   cast.is_guess = call.optional_flag(name + "_is_guess");
   if (cast.is_guess) cast.whole_size = call.integer(name + "_whole_size");
+  if (call.optional_flag(name + "_checked_amax")) {
+    cast.checked_amax = call.floats(kResult, name + " checked amax", tensor_count(shape, groups));
+  }
   if (call.has(name + "_sharing"))
     cast.sharing = static_cast<Sharing>(call.integer(name + "_sharing"));
   if (has_tensor_scale(cast.out.format.scaling)) {
@@ -122,12 +125,17 @@ void* array_like(Call& call, Call::Side side, const std::string& name, const Con
   return call.array(side, name, data_type(like.dtype), like.shape.size());
 }
 
-Normalized decode_normalized(Call& call, Call::Side statistics) {
-  Normalized norm{.x = values(call, "x")};
+void* norm_parameter(Call& call, Call::Side side, const std::string& name, const Normalized& norm) {
   const Shape& shape = norm.x.shape;
-  const int64_t rows = shape.matrices() * shape.rows;
-  norm.scale = call.floats(kOperand, "scale", shape.tensors * shape.columns);
-  if (call.flag("bias")) norm.bias = call.floats(kOperand, "bias", shape.tensors * shape.columns);
+  return call.array(side, name, data_type(norm.parameter_dtype), shape.tensors * shape.columns);
+}
+
+Normalized decode_normalized(Call& call, Call::Side statistics) {
+  Normalized norm{.x = values(call, "x"),
+                  .parameter_dtype = static_cast<DType>(call.integer("parameter_dtype"))};
+  const int64_t rows = norm.x.shape.matrices() * norm.x.shape.rows;
+  norm.scale = norm_parameter(call, kOperand, "scale", norm);
+  if (call.flag("bias")) norm.bias = norm_parameter(call, kOperand, "bias", norm);
   if (call.flag("mean")) norm.mean = call.floats(statistics, "mean", rows);
   norm.inverse_deviation = call.floats(statistics, "inverse_deviation", rows);
   return norm;
@@ -145,6 +153,9 @@ NormGradArgs decode_norm_grad(Call& call) {
   const int64_t sums = band_sums(args.norm.x.shape, kNormBandRows);
   args.dy = array_like(call, kOperand, "dy", args.norm.x);
   args.dx = array_like(call, kResult, "dx", args.norm.x);
+  args.scale_grad = norm_parameter(call, kResult, "scale_grad", args.norm);
+  if (call.flag("bias_sums"))
+    args.bias_grad = norm_parameter(call, kResult, "bias_grad", args.norm);
   args.scale_sums = call.floats(kResult, "scale_sums", sums);
   args.bias_sums = optional_floats(call, "bias_sums", sums);
   if (call.flag("residual")) {

@@ -40,9 +40,11 @@ def test_the_kernel_agrees_with_the_reference(native, algorithm, length):
     assert_same_bits(both(native), both("reference"))
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "current"])
-def test_a_block_leaves_xla_no_more_than_two_small_kernels_for_each_norm(native, recipe):
-    options = {"recipe": RECIPES[recipe], "dtype": BF16}
+@pytest.mark.parametrize(
+    ("recipe", "dtype"), [("delayed", BF16), ("current", F32), ("block", BF16), ("mxfp8", F32)]
+)
+def test_a_block_leaves_xla_no_kernel(native, recipe, dtype):
+    options = {"recipe": RECIPES[recipe], "dtype": BF16, "param_dtype": dtype}
     block = nb.linen.TransformerBlock(
         nb.linen.Attention(32, 128, num_key_heads=8, **options), nb.linen.MLP(8192, **options)
     )
@@ -56,7 +58,5 @@ def test_a_block_leaves_xla_no_more_than_two_small_kernels_for_each_norm(native,
     program = jax.jit(step).lower(variables, x, x).compile().as_text()
 
     entry = program[program.index("\nENTRY") :]
-    results = re.findall(r"= (\S+?)(?:\{\S*)? fusion\(", entry)
-    # The sum of its scale's gradient, and the check of the guess that its second cast takes.
-    assert sorted(results) == ["f32[4096]"] * 2 + ["f32[]"] * 2 * (recipe == "delayed")
+    assert re.findall(r".* fusion\(.*", entry) == []
     assert entry.count('"narrowbit_read_states"') == 8 * (recipe == "delayed")

@@ -31,6 +31,11 @@ TEST(FusedChecks, RefuseAnUnsoundNorm) {
   expect_refused(check(NormArgs{{kInput}}), "null scale");
   expect_refused(check(NormArgs{{{buffer, DType::kFloat32, {1, 1, 2, 0}}}}), "takes from 1 to");
   expect_refused(check(NormGradArgs{kNorm, buffer, buffer}), "scale_sums has null data");
+  expect_refused(
+      check(NormGradArgs{kNorm, buffer, buffer, buffer, nullptr, nullptr, buffer, buffer}),
+      "bias_sums has null data");
+  expect_refused(check(NormArgs{{kInput, buffer, nullptr, nullptr, buffer, DType{7}}}),
+                 "parameter_dtype 7");
 
   FusedArgs args;
   args.source = kNorm;

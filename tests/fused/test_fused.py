@@ -75,6 +75,31 @@ def test_a_norm_and_its_gradients(backend, norm, zero_centered, dtype, width):
         assert_rounded_once(*pair, own_dtype)
 
 
+@pytest.mark.parametrize(
+    ("norm", "dtype", "parameters", "shape"),
+    [
+        ("layernorm", BF16, (BF16, BF16), (3, 7, 131)),
+        ("layernorm", F32, (F16, F16), (3, 7, 12)),
+        ("layernorm", F16, (BF16, F32), (3, 7, 16)),
+        ("rmsnorm", BF16, (F16,), (3, 7, 264)),
+        ("rmsnorm", F32, (BF16,), (3, 7, 20)),
+        # More bands than one launch adds up.
+        ("rmsnorm", BF16, (BF16,), (2, 8300, 40)),
+    ],
+)
+def test_a_norm_s_parameters_may_have_any_dtype(backend, norm, dtype, parameters, shape):
+    dy, x = normal(2, *shape, dtype=dtype)
+    given = [normal(shape[-1], dtype=own, seed=seed) for seed, own in enumerate(parameters)]
+    layer = functools.partial(nb.layernorm, norm=norm, epsilon=0.01, implementation=backend)
+
+    actual = quickly(with_gradients(layer))(dy, x, *given)
+
+    scale, shift, *_ = *given, 0
+    expected = exact_norm(x, scale, shift, dy, norm == "layernorm", 0.01)
+    for *pair, own_dtype in zip(actual, expected, (dtype, dtype, *parameters), strict=False):
+        assert_rounded_once(*pair, own_dtype)
+
+
 def sigmoid(x):
     return (1 + np.tanh(x / 2)) / 2
 
@@ -186,10 +211,18 @@ def test_the_lean_gradient_of_an_rmsnorm_without_a_shift(native, dtype, width):
 
 
 @pytest.mark.parametrize(
-    ("name", "width"),
-    [("delayed", 96), ("delayed", 200), ("delayed", 4096), ("block", 384), ("mxfp8", 384)],
+    ("name", "width", "dtype"),
+    [
+        ("delayed", 96, F32),
+        ("delayed", 200, BF16),
+        ("delayed", 4096, BF16),
+        ("block", 384, F32),
+        ("mxfp8", 384, F16),
+    ],
 )
-def test_a_cast_that_finds_the_statistics_of_its_rmsnorm_equals_its_parts(native, name, width):
+def test_a_cast_that_finds_the_statistics_of_its_rmsnorm_equals_its_parts(
+    native, name, width, dtype
+):
     recipe = RECIPES[name]
     options = {"recipe": recipe, "implementation": native}
 
@@ -201,7 +234,7 @@ def test_a_cast_that_finds_the_statistics_of_its_rmsnorm_equals_its_parts(native
         normalized = nb.layernorm(x, scale, norm="rmsnorm", implementation=native)
         return nb.dense(normalized, kernel, state=state, **options), x
 
-    x, scale = normal(2, 21, width, seed=1), normal(2, width, dtype=F32)
+    x, scale = normal(2, 21, width, seed=1), normal(2, width, dtype=dtype)
     dy = normal(2, 21, 8), normal(*x.shape)
     state = jax.tree.map(lambda leaf: np.stack([leaf] * 2), nb.init_state(recipe))
     kernel, spoilt = normal(2, width, 8, seed=2), np.array(scale)
@@ -213,6 +246,28 @@ def test_a_cast_that_finds_the_statistics_of_its_rmsnorm_equals_its_parts(native
         assert_same_bits(actual, expected)
         state = actual[-1]
     assert "rmsnorm" not in count_ops(jax.vmap(fused), x, scale, kernel, state)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_a_norm_is_cast_again_with_the_scale_that_its_guess_ended_with(backend, remat):
+    options = {"recipe": nb.DelayedScaling(margin=2), "implementation": backend}
+
+    def fused(x, scale, kernel, state):
+        return nb.layernorm_dense(x, scale, None, kernel, norm="rmsnorm", state=state, **options)
+
+    def parts(x, scale, kernel, state):
+        normalized = nb.layernorm(x, scale, norm="rmsnorm", implementation=backend)
+        return nb.dense(normalized, kernel, state=state, **options)
+
+    layers = jax.checkpoint(fused) if remat else fused, parts
+    steps = [quickly(with_gradients(layer)) for layer in layers]
+    x, scale, state = normal(24, 64, seed=1), normal(64), nb.init_state(options["recipe"])
+    # No guess, one that holds, and one that is too low.
+    for factor in (1, 1.25, 40):
+        arguments = normal(24, 8), x, (factor * scale).astype(BF16), normal(64, 8, seed=2), state
+        actual, expected = (step(*arguments) for step in steps)
+        assert_same_bits(actual, expected)
+        state = actual[-1]
 
 
 def test_the_reference_casts_what_it_computes():

@@ -91,6 +91,20 @@ def test_a_cast_that_finds_the_statistics_of_its_rmsnorm_gets_whole_rows(mode, s
         assert np.linalg.norm(one - other) <= 5e-3 * np.linalg.norm(other)
 
 
+@pytest.mark.parametrize("mode", ["auto", "explicit", "unseen"])
+def test_shards_add_their_terms_of_a_bfloat16_scale_s_gradient_in_float32(mode):
+    step = with_gradients(functools.partial(nb.layernorm, norm="rmsnorm"))
+    arguments = *normal(2, 64, 128), normal(128)
+    mesh = mesh_of("auto" if mode == "unseen" else mode, data=4)
+    if mode == "unseen":
+        placed = [jax.NamedSharding(mesh, spec) for spec in (TOKENS, TOKENS, P())]
+        actual = jax.jit(step, in_shardings=placed)(*arguments)
+    else:
+        actual, _ = run_sharded(step, mesh, arguments, (TOKENS, TOKENS, P()))
+
+    assert_same_bits(actual, run_alone(step, *arguments))
+
+
 def test_an_mlp_in_shard_map_equals_that_of_one_device():
     recipe = STOCHASTIC_RECIPES["current"]
     arguments = arguments_for(recipe)

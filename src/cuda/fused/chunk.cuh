@@ -78,6 +78,24 @@ struct Chunk {
     return chunk;
   }
 
+  /// Likewise for parameters of any dtype.
+  static __device__ __forceinline__ Chunk of_parameters(const void* parameters, DType dtype,
+                                                        int64_t offset, Reach reach) {
+    if (dtype == DType::kFloat32 || parameters == nullptr)
+      return of_floats(static_cast<const float*>(parameters), offset, reach);
+    // Beside float32 values, they fill only half a chunk.
+    reach = {min(reach.count, kLength), reach.aligned && kDType != DType::kFloat32};
+    uint32_t words[4];
+    unpack(load_chunk(static_cast<const uint16_t*>(parameters) + offset, reach), words);
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) {
+      chunk.values[i] = dtype == DType::kBfloat16 ? widen<DType::kBfloat16>(words, i)
+                                                  : widen<DType::kFloat16>(words, i);
+    }
+    return chunk;
+  }
+
   __device__ __forceinline__ void store_floats(float* target, Reach reach) const {
 #pragma unroll
     for (int first = 0; first < kLength; first += 4) {

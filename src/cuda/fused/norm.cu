@@ -7,6 +7,7 @@
 #include "core/elementwise.h"
 #include "core/fused_checks.h"
 #include "cuda/clear.cuh"
+#include "cuda/fused/band_sums.h"
 #include "cuda/fused/chunk.cuh"
 #include "cuda/fused/usual_norm.h"
 #include "cuda/launch.cuh"
@@ -119,8 +120,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
   float amax = 0.0F;
   row.template walk<1>([&](uint32_t column, Values x, Reach reach) {
-    const Values scale = Values::of_floats(norm.scale, tensor * shape.columns + column, reach);
-    const Values bias = Values::of_floats(norm.bias, tensor * shape.columns + column, reach);
+    const Values scale = Values::of_parameters(norm.scale, norm.parameter_dtype,
+                                               tensor * shape.columns + column, reach);
+    const Values bias = Values::of_parameters(norm.bias, norm.parameter_dtype,
+                                              tensor * shape.columns + column, reach);
 #pragma unroll
     for (int i = 0; i < Values::kLength; ++i) {
       x.values[i] = statistics.normalized(x.values[i], scale.values[i], bias.values[i]);
@@ -207,8 +210,9 @@ class BandGradient {
   }
   __device__ __forceinline__ Values scale_of(uint32_t slice, int chunk) const {
     const int64_t tensor = shape_.tensors == 1 ? 0 : matrix_ / shape_.batch;
-    return Values::of_floats(args_.norm.scale, tensor * shape_.columns + column(slice, chunk),
-                             reach(slice, chunk));
+    return Values::of_parameters(args_.norm.scale, args_.norm.parameter_dtype,
+                                 tensor * shape_.columns + column(slice, chunk),
+                                 reach(slice, chunk));
   }
 
   __device__ __forceinline__ Share load(int64_t row, uint32_t slice) const {
@@ -303,6 +307,19 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   BandGradient<kDType>(args, origin.z + blockIdx.z, blockIdx.x, blockIdx.y).run();
 }
 
+Status any_norm_grad(const NormGradArgs& args, Stream stream) {
+  const ConstView& x = args.norm.x;
+  const int64_t row_bytes = x.shape.columns * size_of(x.dtype);
+  const int threads = threads_for(x, kBackwardChunks);
+  const int64_t slices = ceil_div(row_bytes, threads * kBackwardChunks * kChunkBytes);
+  return dispatch(x.dtype, [&]<DType kDType>() {
+    return launch_grid("norm_grad", ceil_div(x.shape.rows, kNormBandRows), slices,
+                       x.shape.matrices(), [&](dim3 grid, GridOrigin origin) {
+                         norm_grad_kernel<kDType><<<grid, threads, 0, stream>>>(args, origin);
+                       });
+  });
+}
+
 }  // namespace
 
 Status norm(const NormArgs& args, Stream stream) {
@@ -321,17 +338,14 @@ Status norm(const NormArgs& args, Stream stream) {
 
 Status norm_grad(const NormGradArgs& args, Stream stream) {
   NARROWBIT_RETURN_IF_ERROR(check(args));
-  if (is_usual(args)) return usual_norm_grad(args, stream);
-  const ConstView& x = args.norm.x;
-  const int64_t row_bytes = x.shape.columns * size_of(x.dtype);
-  const int threads = threads_for(x, kBackwardChunks);
-  const int64_t slices = ceil_div(row_bytes, threads * kBackwardChunks * kChunkBytes);
-  return dispatch(x.dtype, [&]<DType kDType>() {
-    return launch_grid("norm_grad", ceil_div(x.shape.rows, kNormBandRows), slices,
-                       x.shape.matrices(), [&](dim3 grid, GridOrigin origin) {
-                         norm_grad_kernel<kDType><<<grid, threads, 0, stream>>>(args, origin);
-                       });
-  });
+  NARROWBIT_RETURN_IF_ERROR(is_usual(args) ? usual_norm_grad(args, stream)
+                                           : any_norm_grad(args, stream));
+  const auto add_up = [&](float* sums, void* total) {
+    return add_up_bands("norm_grad", sums, band_sums_shape(args), args.norm.parameter_dtype, total,
+                        stream);
+  };
+  NARROWBIT_RETURN_IF_ERROR(add_up(args.scale_sums, args.scale_grad));
+  return add_up(args.bias_sums, args.bias_grad);
 }
 
 }  // namespace narrowbit::cuda

@@ -26,8 +26,8 @@ __device__ __forceinline__ void normalize(const FusedParams& params, const TileP
   const int column = threadIdx.x % Bfloat16Tile::kChunksPerRow * Values::kLength;
   const int64_t first = place.tensor * width + place.column + column;
   constexpr Reach kWhole{Values::kLength, true};
-  const Values scale = Values::of_floats(norm.scale, first, kWhole);
-  const Values bias = Values::of_floats(norm.bias, first, kWhole);
+  const Values scale = Values::of_parameters(norm.scale, norm.parameter_dtype, first, kWhole);
+  const Values bias = Values::of_parameters(norm.bias, norm.parameter_dtype, first, kWhole);
   params.casts.take_turn();
   tile.wait();
 

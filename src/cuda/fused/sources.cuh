@@ -271,8 +271,10 @@ class TileComputer {
       of_row[threadIdx.x] = statistics_of(source_.norm, first_row_ + row);
     }
     const int64_t first = tensor_ * source_.width + tile_column_ + column();
-    const Values scale = Values::of_floats(source_.norm.scale, first, reach(0));
-    const Values bias = Values::of_floats(source_.norm.bias, first, reach(0));
+    const Values scale =
+        Values::of_parameters(source_.norm.scale, source_.norm.parameter_dtype, first, reach(0));
+    const Values bias =
+        Values::of_parameters(source_.norm.bias, source_.norm.parameter_dtype, first, reach(0));
     Shared().wait();
 #pragma unroll 2
     for (int row = top_row(); row < kTileSide; row += kStep) {

@@ -59,8 +59,8 @@ class NormReader {
   __device__ __forceinline__ NormReader(const Normalized& norm, const SquareSource& square)
       : square_(square),
         x_(static_cast<const uint16_t*>(norm.x.data) + square.first_row * square.width),
-        scale_(Values::of_floats(norm.scale, square.column,
-                                 {square.rows > 0 ? Values::kLength : 0, true})) {
+        scale_(Values::of_parameters(norm.scale, norm.parameter_dtype, square.column,
+                                     {square.rows > 0 ? Values::kLength : 0, true})) {
     if (const int row = square.shared_row(); row >= 0) {
       factor_ = __ldg(norm.inverse_deviation + square.first_row + row);
     }

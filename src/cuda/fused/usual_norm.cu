@@ -102,8 +102,9 @@ class Strip {
   [[nodiscard]] __device__ __forceinline__ Reach reach() const {
     return {static_cast<int>(columns_ - column()), true};
   }
-  __device__ __forceinline__ Values scale(const float* scales, int64_t tensor) const {
-    return Values::of_floats(scales, tensor * columns_ + column(), reach());
+  __device__ __forceinline__ Values scale(const Normalized& norm, int64_t tensor) const {
+    return Values::of_parameters(norm.scale, norm.parameter_dtype, tensor * columns_ + column(),
+                                 reach());
   }
 
  private:
@@ -137,7 +138,7 @@ class ForwardRows {
         strip(args.norm.x.shape, matrix, top) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) bits_[row] = strip.load(args.norm.x.data, row);
-    scale_ = strip.scale(normalizes ? args.norm.scale : nullptr, tensor);
+    if (normalizes) scale_ = strip.scale(args.norm, tensor);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const Values x = Values::widened(bits_[row]);
@@ -175,7 +176,7 @@ class ForwardRows {
   using Values = Chunk<kDType>;
 
   uint4 bits_[kRows];
-  Values scale_;
+  Values scale_ = {};
   float factors_[kRows] = {};
 };
 
@@ -281,11 +282,12 @@ template <DType kDType, bool kHasResidual>
 __global__ void __launch_bounds__(kHasResidual ? kMaxThreads : kMaxThreads * 5 / 4, 1)
     usual_norm_grad_kernel(const __grid_constant__ NormGradArgs args, GridOrigin origin) {
   using Values = Chunk<kDType>;
+  let_next_kernel_start();
   const Normalized& norm = args.norm;
   const int64_t tensor = origin.z + blockIdx.z;
   const int64_t matrix = tensor * norm.x.shape.batch + origin.y + blockIdx.y;
   const Strip<kDType> strip(norm.x.shape, matrix, blockIdx.x * kNormBandRows);
-  const Values scale = strip.scale(norm.scale, tensor);
+  const Values scale = strip.scale(norm, tensor);
   const float share = 1.0F / static_cast<float>(strip.columns());
   Values scale_sums{};
 #pragma unroll 1

@@ -81,7 +81,7 @@ class Recast {
       const auto check = [&](const Cast& cast) {
         if (!cast.is_guess) return;
         const Verdict verdict(cast, peaks_, tensor);
-        if (blockIdx.x == 0) cast.out.tensor_scales[tensor] = verdict.stored_scale;
+        if (blockIdx.x == 0) verdict.store(cast, tensor);
         any |= verdict.recasts;
       };
       check(casts_.rowwise.cast);

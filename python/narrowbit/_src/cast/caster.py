@@ -48,6 +48,8 @@ class CastRequest(NamedTuple):
     shared_peak: jax.Array | None = None
     """Likewise its peak over all shards. A guess is then checked before the cast."""
     column_sums: bool = False
+    checked_amax: bool = False
+    """Asks for `Casts.checked_amax`, if both copies have the same guess."""
     sharings: tuple[Sharing, Sharing] = Sharing.NONE, Sharing.NONE
     """What each copy may share, if its quantizer allows that."""
 
@@ -59,6 +61,11 @@ class CastRequest(NamedTuple):
     @property
     def is_delayed(self) -> bool:
         return any(quantizer.scaling == "delayed" for quantizer in self.quantizers.values())
+
+    @property
+    def has_twin_guesses(self) -> bool:
+        first, second = map(self.quantizers.get, DIRECTIONS)
+        return first == second and self.is_delayed and not self.saturates
 
     @property
     def amax_kinds(self) -> dict[str, str]:
@@ -94,6 +101,8 @@ class Casts(NamedTuple):
     """The gradients of a source's row weights."""
     statistics: jax.Array | None = None
     """Those that a source found of its rows."""
+    checked_amax: jax.Array | None = None
+    """With this amax, current scaling gives the copies that the guess ended with."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,6 +175,7 @@ class Caster:
             implementation=self.implementation,
             peak=request.is_delayed and request.shared_peak is None,
             column_sums=request.column_sums,
+            checked_amax=request.checked_amax and request.has_twin_guesses,
             **own_results,
         )
         if operands.checks_itself and self._splitting_axes(operands):

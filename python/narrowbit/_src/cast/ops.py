@@ -271,6 +271,8 @@ class Quantize(_Cast):
     """Those of the row weights of an `ActivationGrad`."""
     statistics: bool = False
     """A number for each row, which a source needs to compute that row."""
+    checked_amax: bool = False
+    """The amax that the rowwise copy's guess ends as: see `Copy.checked`."""
 
     def results(self, operands: CastOperands) -> Named:
         shapes = {"column_sums": operands.x.shape[-1:], "weight_grads": operands.x.shape[:-1]}
@@ -278,6 +280,8 @@ class Quantize(_Cast):
         return self._outputs(operands) | sums
 
     def only(self, results: Collection[str], operands: CastOperands) -> tuple[Self, CastOperands]:
+        if "checked_amax" in results:
+            results = {*results, "rowwise"}
         op = self._giving(results)
         copies = {name: copy for name, copy in operands.copies.items() if name in results}
         if check := operands.check:
@@ -286,7 +290,9 @@ class Quantize(_Cast):
 
     def _giving(self, results: Collection[str]) -> Self:
         """The op that gives these results, and no others besides the copies."""
-        flags: dict[str, Any] = {name: name in results for name in (*_SCRATCH, *_SUMS)}
+        flags: dict[str, Any] = {
+            name: name in results for name in (*_SCRATCH, *_SUMS, "checked_amax")
+        }
         return dataclasses.replace(self, **flags)
 
     def on_shards(
@@ -298,13 +304,15 @@ class Quantize(_Cast):
         """For shards that share their scales: they agree on the peak before they check a guess."""
         guesses = operands.guesses
         trusted = {name: dataclasses.replace(c, is_guess=False) for name, c in guesses.items()}
-        casting = placed(self._with_scratch(operands))
+        casting = placed(dataclasses.replace(self._with_scratch(operands), checked_amax=False))
         results = casting(operands.with_copies(operands.copies | trusted))
         if isinstance(operands.x, Source):
             operands = operands._replace(x=operands.x.measured(results))
         check = Check(max_across_shards(results.pop("peak")), {n: results[n] for n in guesses})
         checking = placed(self._giving(()))
         results |= checking(operands.with_copies(guesses)._replace(check=check))
+        if self.checked_amax:
+            results["checked_amax"] = guesses["rowwise"].checked(check.peak).amax
         return self._without_scratch(results | {"peak": check.peak})
 
     def _with_scratch(self, operands: CastOperands) -> Self:
@@ -365,6 +373,8 @@ class Quantize(_Cast):
             extents = (rows, columns) if name == "rowwise" else (columns, rows)
             layout = Layout(copy.format, copy.hadamard, *extents, copy.sharing)
             outputs[name] = layout.abstract(batch, operands.amax_type.shape)
+            if self.checked_amax and name == "rowwise":
+                outputs["checked_amax"] = operands.amax_type
         if self.peak:
             shape = (*operands.amax_type.shape, PEAK_MEMBERS)
             outputs["peak"] = jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -408,6 +418,7 @@ class Quantize(_Cast):
         inputs: list[Any] = []
         attributes: dict[str, int] = {"peak": self.peak, "column_sums": self.column_sums}
         attributes |= {"weight_grads": True} if self.weight_grads else {}
+        attributes |= {"rowwise_checked_amax": True} if self.checked_amax else {}
         for name, copy in operands.copies.items():
             inputs += [copy.amax, copy.seed]
             attributes |= native.format_attributes(name, outputs[name].layout)
@@ -448,6 +459,8 @@ class Quantize(_Cast):
             )
         if self.peak:
             outputs["peak"] = peak
+        if self.checked_amax:
+            outputs["checked_amax"] = operands.guesses["rowwise"].checked(peak).amax
         if self.column_sums:
             _, bands, columns = outputs["column_sums"].shape
             banded = pad_to(x, bands * BAND, columns).reshape(*x.shape[:2], bands, BAND, columns)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from narrowbit._src.base.dtypes import DTYPES
 from narrowbit._src.formats.packed import TILE, ceil_div
 from narrowbit._src.formats.reference import floats
 from narrowbit._src.runtime import native
@@ -113,6 +114,11 @@ class Source(abc.ABC):
 Matrices = jax.Array | Source
 
 
+def parameter_attributes(scale: jax.Array, shift: jax.Array | None = None) -> dict[str, Any]:
+    """Those of a norm's parameters, which share a dtype."""
+    return {"parameter_dtype": DTYPES.index(scale.dtype), "bias": shift is not None}
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Normalized(Source):
@@ -138,7 +144,7 @@ class Normalized(Source):
         return [self.x, self.scale, self.shift, self.mean, self.inverse_deviation]
 
     def attributes(self) -> dict[str, Any]:
-        return {"bias": self.shift is not None, "mean": self.mean is not None}
+        return parameter_attributes(self.scale, self.shift) | {"mean": self.mean is not None}
 
     def standardized(self) -> jax.Array:
         centred = self.x if self.mean is None else self.x - self.mean[..., None]
@@ -166,7 +172,10 @@ class RmsNormalized(Source):
         return [self.x, self.scale]
 
     def attributes(self) -> dict[str, Any]:
-        return {"bias": False, "mean": False, "epsilon": np.float32(self.epsilon)}
+        return parameter_attributes(self.scale) | {
+            "mean": False,
+            "epsilon": np.float32(self.epsilon),
+        }
 
     def whole_columns(self, rank: int) -> Collection[int]:
         return range(rank)

@@ -24,7 +24,7 @@ from narrowbit._src.base.mesh import (
 from narrowbit._src.cast.caster import Caster, CastRequest, Operand
 from narrowbit._src.cast.copies import RandomBits
 from narrowbit._src.cast.frozen import Frozen
-from narrowbit._src.cast.sources import Matrices, Normalized, Source
+from narrowbit._src.cast.sources import Matrices, Normalized, RmsNormalized, Source
 from narrowbit._src.cast.state_op import guesses_of, next_state
 from narrowbit._src.dense.few_rows import can_cast
 from narrowbit._src.dense.product import DenseProduct, Factors, MatmulSettings
@@ -119,6 +119,7 @@ class _StepResiduals(NamedTuple):
     """The copy for the gradients of w. None after a norm, which keeps its input anyway."""
     of_stage: Any
     known_amax: jax.Array | None
+    """After a norm, what the scale of x was derived from."""
     matmuls: list[_MatmulResiduals]
 
 
@@ -267,7 +268,8 @@ def _step_forward(
     if step.stage:
         wants_amax = set(request.amax_kinds.values()) == {"plain"} and not groups
         staged = step.stage.forward(first, x, inputs.parameters, wants_amax)
-    request = request._replace(x=staged.result, known_amax=staged.amax)
+    is_cast_again = isinstance(staged.saved, Normalized | RmsNormalized)
+    request = request._replace(x=staged.result, known_amax=staged.amax, checked_amax=is_cast_again)
     xs = first.product.cast(first, Role.X, request)
     if isinstance(staged.saved, Source):
         found = first.named_residuals({"statistics": xs.statistics})
@@ -288,8 +290,9 @@ def _step_forward(
         factors = Factors(x_for_y, w_for_y, groups, weights.bias, weights.residual, uncast)
         ys.append(multiplied(settings, None, factors))
         residuals[index] = residuals[index]._replace(w=w, peaks=seen)
-    kept = None if isinstance(staged.saved, Normalized) else first.named_residuals(xs.columnwise)
-    return tuple(ys), _StepResiduals(kept, staged.saved, staged.amax, residuals)
+    kept = None if is_cast_again else first.named_residuals(xs.columnwise)
+    amax = staged.amax if xs.checked_amax is None else first.named_residuals(xs.checked_amax)
+    return tuple(ys), _StepResiduals(kept, staged.saved, amax, residuals)
 
 
 def _uncast(settings: MatmulSettings, of_x: CastRequest) -> Any:
@@ -384,4 +387,8 @@ def _cast_again(
     request = _request(settings, saved.matmuls[0], Role.X, x, groups)
     seen = saved.matmuls[0].peaks[Role.X]
     request = request._replace(known_amax=saved.known_amax, shared_peak=seen)
+    if request.has_twin_guesses:  # The forward pass has checked them.
+        current = dataclasses.replace(request.quantizers["columnwise"], scaling="current")
+        _, cell = resolve(settings.recipe).cells(Role.X)
+        request = request._replace(rowwise=None, columnwise=cell._replace(quantizer=current))
     return settings.product.cast(settings, Role.X, request).columnwise, dy

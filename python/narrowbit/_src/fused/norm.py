@@ -10,7 +10,14 @@ from jax.typing import ArrayLike
 
 from narrowbit._src.base import arguments
 from narrowbit._src.base.limits import MAX_NORM_WIDTH
-from narrowbit._src.base.mesh import gathered, resharded, spec_of, varying_along, varying_axes
+from narrowbit._src.base.mesh import (
+    gathered,
+    mesh_of,
+    resharded,
+    spec_of,
+    varying_along,
+    varying_axes,
+)
 from narrowbit._src.cast.caster import Caster
 from narrowbit._src.cast.sources import Normalized, RmsNormalized
 from narrowbit._src.cast.tokens import Tokens
@@ -26,7 +33,7 @@ DEFAULT_EPSILON = 1e-6
 
 
 class Parameters(NamedTuple):
-    """A norm's parameters in float32, with the 1 of a zero-centred scale added."""
+    """A norm's parameters in one dtype, with the 1 of a zero-centred scale added."""
 
     scale: jax.Array
     shift: jax.Array | None
@@ -135,12 +142,17 @@ def checked_norm(
                 f"{op}: {name} has shape {array.shape}; with x of shape {x.shape}, pass one of "
                 f"shape {x.shape[-1:]}."
             )
-        return gathered(array.astype(jnp.float32))
+        return gathered(array)
 
-    scale = parameter("scale", scale)
-    return NormStage(norm == "layernorm", float(epsilon)), Parameters(
-        scale + 1 if zero_centered else scale, None if shift is None else parameter("shift", shift)
+    given = Parameters(
+        parameter("scale", scale), None if shift is None else parameter("shift", shift)
     )
+    dtypes = {array.dtype for array in jax.tree.leaves(given)}
+    # On a mesh, the shards' terms of the gradients are added in float32.
+    if zero_centered or len(dtypes) > 1 or mesh_of(x, given).size > 1:
+        given = jax.tree.map(lambda array: array.astype(jnp.float32), given)
+    stage = NormStage(norm == "layernorm", float(epsilon))
+    return stage, given._replace(scale=given.scale + 1) if zero_centered else given
 
 
 def _forward(norm: NormStage, caster: Caster, x: jax.Array, parameters: Parameters) -> Any:

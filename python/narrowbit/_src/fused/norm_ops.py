@@ -2,14 +2,19 @@
 
 import abc
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowbit._src.cast.sources import FUSED_DERIVATIVE_LIMIT, MATRICES, Normalized
+from narrowbit._src.cast.sources import (
+    FUSED_DERIVATIVE_LIMIT,
+    MATRICES,
+    Normalized,
+    parameter_attributes,
+)
 from narrowbit._src.formats.packed import ceil_div
 from narrowbit._src.formats.reference import casts, floats
 from narrowbit._src.runtime import native
@@ -18,7 +23,6 @@ from narrowbit._src.runtime.kernels import Kernel
 from narrowbit._src.runtime.matrix_op import MatrixOp, Roles, shape_text
 from narrowbit._src.runtime.op import Operands
 from narrowbit._src.runtime.operands import Named
-from narrowbit._src.runtime.ordering import ordered
 
 # kNormBandRows of include/narrowbit/norm.h.
 _BAND = 16
@@ -53,7 +57,6 @@ class _RowOp(MatrixOp[Operands]):
 class NormOperands(NamedTuple):
     x: jax.Array
     scale: jax.Array
-    """In float32, like `shift`."""
     shift: jax.Array | None
 
 
@@ -98,7 +101,7 @@ class Normalize(_RowOp[NormOperands]):
 
     def _native(self, operands: NormOperands) -> Named:
         flags = {"mean": self.centred, "values": self.values, "amax": self.amax}
-        attributes = {"bias": operands.shift is not None, "epsilon": np.float32(self.epsilon)}
+        attributes = parameter_attributes(*operands[1:]) | {"epsilon": np.float32(self.epsilon)}
         return _call("norm", self.results(operands), list(operands), attributes | flags)
 
 
@@ -122,7 +125,8 @@ class NormGrad(_RowOp[NormGradOperands]):
 
     def results(self, operands: NormGradOperands) -> Named:
         x = operands.norm.x
-        sums = dict.fromkeys(self.parameters, _floats(x.shape[-1]))
+        like_scale = jax.ShapeDtypeStruct(x.shape[-1:], operands.norm.scale.dtype)
+        sums = dict.fromkeys(self.parameters, like_scale)
         return {"dx": jax.ShapeDtypeStruct(x.shape, x.dtype), **sums}
 
     def roles(self, operands: NormGradOperands) -> Roles:
@@ -131,6 +135,18 @@ class NormGrad(_RowOp[NormGradOperands]):
             {"dx": MATRICES} | dict.fromkeys(self.parameters, "columns"),
             reductions=dict.fromkeys(self.parameters, "sum"),
         )
+
+    def divisible_form(self) -> Callable[[NormGradOperands], Named]:
+        divided = super().divisible_form()
+
+        def run(operands: NormGradOperands) -> Named:
+            """The shards' terms are added in float32."""
+            scale = operands.norm.scale
+            wide = dataclasses.replace(operands.norm, scale=scale.astype(jnp.float32))
+            results = divided(operands._replace(norm=wide))
+            return results | {name: results[name].astype(scale.dtype) for name in self.parameters}
+
+        return run
 
     def summary(self, operands: NormGradOperands) -> str:
         return f"gradients of the norm of {shape_text(operands.norm.shape)}"
@@ -146,21 +162,19 @@ class NormGrad(_RowOp[NormGradOperands]):
             dx += operands.residual_grad
         terms = {"dscale": dy * unit, "dshift": dy}
         return {"dx": dx} | {
-            name: floats.narrow(terms[name].sum((1, 2))) for name in self.parameters
+            name: floats.narrow(terms[name].sum((1, 2))).astype(operands.norm.scale.dtype)
+            for name in self.parameters
         }
 
     def _native(self, operands: NormGradOperands) -> Named:
         norm, dy, residual_grad = operands
         lanes, batch, rows, columns = norm.shape
         bands = _floats(lanes, batch, ceil_div(rows, _BAND), columns)
+        shapes = self.results(operands) | dict.fromkeys(self.parameters, norm.scale)
         results = _call(
             "norm_grad",
-            self.results(operands) | dict.fromkeys(self.parameters, bands),
+            shapes | {f"bands of {name}": bands for name in self.parameters},
             [*norm.inputs(), dy, residual_grad],
             norm.attributes() | {"bias_sums": self.shift, "residual": residual_grad is not None},
         )
-        # Otherwise XLA may keep the bands until the whole backward pass has ended.
-        sums, dx = ordered(
-            {name: results[name].sum((1, 2)) for name in self.parameters}, results["dx"]
-        )
-        return sums | {"dx": dx}
+        return {name: results[name] for name in shapes}

@@ -88,7 +88,7 @@ class Op(abc.ABC, Generic[Operands]):
         """The device's kernels for operands shaped like these, the fastest first."""
 
     def only(self, results: Collection[str], operands: Operands) -> tuple["Op[Operands]", Operands]:
-        """The op that gives just `results`, and `operands` less those that it no longer reads."""
+        """The least op that gives `results`, and `operands` less those that it no longer reads."""
         return self, operands
 
     def dimensions(self, operands: Operands) -> Dimensions:
@@ -326,19 +326,16 @@ def _drop_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core
     call: Call = eqn.params["call"]
     avals = [variable.aval for variable in eqn.invars]
     results = call.results(avals)[1].unflatten(range(len(used)))
-    wanted = {
-        name: result
-        for name, result in results.items()
-        if any(used[index] for index in jax.tree.leaves(result))
-    }
+    wanted = [name for name, own in results.items() if any(used[i] for i in jax.tree.leaves(own))]
     op, operands = call.op.only(wanted, call.tree.unflatten(range(len(avals))))
     kept, tree = jax.tree.flatten(operands)
     smaller = Call(op, tree, call.lane_rank)
     if smaller == call or call.lanes([avals[index] for index in kept]) != call.lanes(avals):
         return [True] * len(avals), eqn
+    given = {name: results[name] for name in op.results(smaller.operands([avals[i] for i in kept]))}
     return [index in kept for index in range(len(avals))], eqn.replace(
         invars=[eqn.invars[index] for index in kept],
-        outvars=[eqn.outvars[index] for index in jax.tree.leaves(wanted)],
+        outvars=[eqn.outvars[index] for index in jax.tree.leaves(given)],
         params={"call": smaller},
     )
 
