@@ -47,6 +47,22 @@ def test_a_tied_nnx_layer_trains_the_embedding_with_fresh_keys():
 
 
 @pytest.mark.parametrize(
+    ("of_table", "dtype", "computed"), [(BF16, None, BF16), (F32, None, F32), (F32, BF16, BF16)]
+)
+def test_a_tied_layer_computes_in_the_dtype_of_x_and_its_embedding(of_table, dtype, computed):
+    x, kernel, labels = head(20)
+    layer, table = (
+        nb.linen.LinearCrossEntropy(203, is_tied=True, dtype=dtype),
+        kernel.T.astype(of_table),
+    )
+    losses = layer.apply({}, x, labels=labels, embedding=table, reduction="none")
+    expected = nb.linear_cross_entropy(
+        x.astype(computed), table, labels, transposed=True, reduction="none"
+    )
+    np.testing.assert_array_equal(losses, expected)
+
+
+@pytest.mark.parametrize(
     ("is_tied", "embedding", "message"),
     [
         (True, None, r"embedding is None.*\(203, 32\)"),

@@ -108,6 +108,10 @@ class Definition(abc.ABC):
     def _has_dropout(self) -> bool:
         return False
 
+    def _held_dtype(self, x: jax.Array) -> DTypeLike:
+        """What x is promoted with, unless the layer has a `dtype`."""
+        return self.param_dtype
+
     def _checked_parameters(self, width: int, x: jax.Array | None) -> dict[str, Parameter]:
         check_integer(self._title, "the input's width", width, 1, MAX_COUNT)
         float_dtype(self._title, "param_dtype", self.param_dtype)
@@ -119,7 +123,7 @@ class Definition(abc.ABC):
         x = float_array(self._title, "x", x)
         if x.ndim == 0:
             raise ValueError(f"{self._title}: x has shape (); pass [..., width].")
-        held: np.dtype = float_dtype(self._title, "param_dtype", self.param_dtype)
+        held: np.dtype = float_dtype(self._title, "param_dtype", self._held_dtype(x))
         dtype = jnp.promote_types(x.dtype, held) if self.dtype is None else self.dtype
         # A copy, which is free under jit: custom gradients fail on a NumPy array that vmap maps.
         return jnp.array(x, float_dtype(self._title, "dtype", dtype))

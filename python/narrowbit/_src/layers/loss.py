@@ -4,10 +4,12 @@ import dataclasses
 from typing import ClassVar
 
 import jax
-from jax.typing import ArrayLike
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
-from narrowbit._src.base.arguments import check_flag, check_integer
+from narrowbit._src.base.arguments import check_flag, check_integer, float_array
 from narrowbit._src.base.limits import MAX_COUNT
+from narrowbit._src.cast.quantize import is_scaled
 from narrowbit._src.dense.options import Options
 from narrowbit._src.layers.definition import Parameter, Quantized, Scope
 from narrowbit._src.loss.api import checked_formula, cross_entropy
@@ -23,7 +25,8 @@ class LinearCrossEntropy(Quantized):
 
     Attributes:
         vocabulary: The number of classes.
-        is_tied: Leaves the parameter out. Each call then takes `embedding`, [vocabulary, width].
+        is_tied: Leaves the parameter out. Each call then takes `embedding`, [vocabulary, width],
+            whose dtype takes the place of `param_dtype`.
         softcap: As in `nb.linear_cross_entropy`, like the settings that follow it.
     """
 
@@ -47,6 +50,10 @@ class LinearCrossEntropy(Quantized):
     def _matmuls(self) -> dict[str, int | None]:
         return {"head": None}
 
+    def _held_dtype(self, x: jax.Array) -> DTypeLike:
+        """A tied layer holds nothing. Its embedding counts once a call has given it."""
+        return x.dtype if self.is_tied else self.param_dtype
+
     def _compute(  # type: ignore[override]
         self,
         scope: Scope,
@@ -65,6 +72,9 @@ class LinearCrossEntropy(Quantized):
                 f"pass {tied if self.is_tied else 'None, or set is_tied'}."
             )
         kernel = scope.params["kernel"] if embedding is None else embedding
+        if self.is_tied and self.dtype is None and not is_scaled(kernel):
+            table = float_array(self._title, "embedding", kernel)
+            x = x.astype(jnp.promote_types(x.dtype, table.dtype))
         options = Options(
             self._title, amax_axes=None, implementation=None, **scope.arguments("head")
         )
