@@ -99,8 +99,9 @@ def test_clones_give_each_use_of_an_nnx_layer_a_cache():
     def twice(uses, x, cache_length=None):
         return uses[1](uses[0](x, cache_length=cache_length), cache_length=cache_length)
 
+    expected = twice(uses, X)
     y = np.hstack([twice(uses, x, cache_length=24) for x in (X[:, :23], X[:, 23:])])
-    assert relative_error(y, twice(uses, X)) < 1e-5
+    assert relative_error(y, expected) < 1e-5
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -186,7 +187,26 @@ def test_nnx_keeps_a_cache_until_it_is_popped():
         parts = [decode(layer, X[:, i : i + 4]) for i in (0, 4)]
         assert relative_error(np.concatenate(parts, axis=1), expected[:, :8]) < 1e-5
         assert layer.cache["length"][...].tolist() == [8, 8]
+        with pytest.raises(ValueError, match="the layer has a cache"):
+            layer(X)
         nnx.pop(layer, nnx.Cache)
+
+
+@pytest.mark.parametrize("keywords", [{"cache_length": 24}, {"deterministic": True}])
+def test_under_remat_a_static_keyword_is_passed_inside(keywords):
+    params, expected = whole(ATTENTION)
+
+    def apply(method):
+        run = functools.partial(ATTENTION.apply, method=method, mutable="cache")
+        return jax.jit(run)({"params": params}, X)[0]
+
+    def outside(layer, x):
+        return nn.remat(lambda layer, x, **own: layer(x, **own))(layer, x, **keywords)
+
+    with pytest.raises(TypeError, match="remat traces all keywords, so pass it inside"):
+        apply(outside)
+    inside = nn.remat(lambda layer, x: layer(x, **keywords))
+    assert relative_error(apply(inside), expected) < 1e-5
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -213,6 +233,7 @@ def test_an_overflow_raises_where_the_lengths_are_known():
 @pytest.mark.parametrize(
     ("settings", "x", "keywords", "message"),
     [
+        ({}, X[:, :1], {}, "cache_length is None, but the layer has a cache; pass cache_length=8"),
         ({}, X, {"cache_length": 8}, "x has 24 tokens, but cache_length is 8"),
         ({}, X[:, :1], {"cache_length": 9}, r"\(2, 9\), but the cache was made for \(2, 8\)"),
         ({}, X[:1, :1], {"cache_length": 8}, r"\(1, 8\), but the cache was made for \(2, 8\)"),

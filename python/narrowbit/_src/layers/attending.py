@@ -20,6 +20,7 @@ from narrowbit._src.layers import cache, frequencies
 from narrowbit._src.layers.definition import Scope
 from narrowbit._src.layers.dense import Projecting
 from narrowbit._src.layers.projection import project
+from narrowbit._src.runtime.tracing import is_traced
 
 
 class Tokens(NamedTuple):
@@ -117,6 +118,12 @@ class Attending(Projecting, abc.ABC):
             ids = per_token("segment_ids", segment_ids, pairs)[0]
             placed = cache.placed(self._title, scope.cache.load(), cache_length, x, ids, positions)
             return Tokens(**placed._asdict())
+        if stored := scope.cache.load():
+            raise ValueError(
+                f"{self._title}: cache_length is None, but the layer has a cache; pass "
+                f"cache_length={stored['positions'].shape[-1]} to go on decoding. Or else leave "
+                "out Linen's collection 'cache', or call nnx.pop(model, nnx.Cache)."
+            )
         if segment_ids is not None or positions is None:
             return Tokens(segment_ids, positions)
         ids = document_ids(positions, find_axis(self.context_axis, self.context_strategy, x))
@@ -171,6 +178,7 @@ class Attending(Projecting, abc.ABC):
 
     def _dropout_key(self, scope: Scope, deterministic: bool | None) -> jax.Array | None:
         if deterministic is not None:
+            self._check_static("deterministic", deterministic)
             arguments.check_flag(self._title, "deterministic", deterministic)
         return scope.dropout_key(deterministic) if self._has_dropout() else None
 
@@ -194,12 +202,21 @@ class Attending(Projecting, abc.ABC):
         elif (shape := jnp.shape(positions)) != x.shape[:2]:
             raise ValueError(f"{self._title}: positions has shape {shape}; pass {x.shape[:2]}.")
 
+    def _check_static(self, name: str, value: object) -> None:
+        if is_traced(value):
+            raise TypeError(
+                f"{self._title}: {name} is {value}, but it must be known while tracing. Mark it as "
+                "static for jit. Flax's remat traces all keywords, so pass it inside: "
+                f"nn.remat(lambda block, x: block(x, {name}=...))(block, x)."
+            )
+
     def _check_decoding(self, cache_length: object, segment_ids: object) -> None:
         if isinstance(segment_ids, tuple):
             raise TypeError(
                 f"{self._title}: segment_ids is a tuple, but the cache holds the keys' ids; pass "
                 "one array, for the tokens of x."
             )
+        self._check_static("cache_length", cache_length)
         arguments.check_integer(self._title, "cache_length", cache_length, 1, MAX_ATTENTION_LENGTH)
         for name, needed in (("is_causal", True), ("context_axis", None)):
             if (value := getattr(self, name)) != needed:
