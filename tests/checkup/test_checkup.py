@@ -54,6 +54,17 @@ def test_the_cases_reach_the_kernels_that_take_only_some_shapes(name, kind, rout
         assert route in nb.explain(function, *CASES[name].arrays)
 
 
+@pytest.mark.usefixtures("no_gpu_library_needed")
+def test_the_cases_reach_the_kernels_that_only_layers_use():
+    def both_passes(name):
+        function = functools.partial(CASES[name].function, implementation=None)
+        return nb.explain(jax.grad(lambda *x: function(*x).sum()), *CASES[name].arrays)
+
+    with for_gpu("sm_90"):
+        assert "and the gradient of gated silu -> hopper" in both_passes("MoE, unquantized")
+        assert "of the gradients of heads" in both_passes("attention's projection, DelayedScaling")
+
+
 def test_right_kernels_pass(table, native):
     names = ["quantize, fp8_e4m3", "attention, decoding", "linear_cross_entropy, unquantized"]
 
@@ -67,8 +78,10 @@ def test_right_kernels_pass(table, native):
     assert back_ends == ["hopper"] * is_hopper + [native]
 
 
-def test_the_quantized_loss_and_the_experts_pass(gpu):
+def test_the_chains_pass(gpu):
     names = [
+        "attention's projection, DelayedScaling",
+        "attention's projection, MXFP8BlockScaling",
         "MoE, unquantized",
         "MoE, MXFP8BlockScaling",
         "linear_cross_entropy, MXFP8BlockScaling",

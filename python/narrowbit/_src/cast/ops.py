@@ -359,7 +359,7 @@ class Quantize(_Cast):
         parts = [f"{copy} {name}" for name, copy in operands.copies.items()]
         parts += ["amax"] * self.peak + ["bias gradient"] * self.column_sums
         return operands.summary(
-            "check" if operands.check else "quantize", f" to {', '.join(parts)}"
+            "check" if operands.check else "quantize", f" to {', '.join(parts) or 'statistics'}"
         )
 
     def _outputs(self, operands: CastOperands) -> Named:

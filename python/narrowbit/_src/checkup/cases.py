@@ -16,13 +16,19 @@ from narrowbit._src.flax.linen_modules import MoE
 from narrowbit._src.formats.packed import TILE, ceil_div
 from narrowbit._src.formats.table import FORMATS
 from narrowbit._src.fused.activation import Activation
-from narrowbit._src.fused.layers import layernorm_mlp
+from narrowbit._src.fused.layers import layernorm_heads, layernorm_mlp
 from narrowbit._src.fused.norm import layernorm
 from narrowbit._src.fused.rotary import HeadNorm, HeadSplit
 from narrowbit._src.fused.rotary_ops import Rotation
 from narrowbit._src.loss.api import linear_cross_entropy
 from narrowbit._src.ragged.api import ragged_dot
-from narrowbit._src.recipes.recipe import Float8BlockScaling, MXFP8BlockScaling, Recipe, quantizers
+from narrowbit._src.recipes.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    MXFP8BlockScaling,
+    Recipe,
+    quantizers,
+)
 from narrowbit._src.recipes.state import init_state
 
 # Two results that each went through bfloat16 differ by about a third of this.
@@ -31,6 +37,7 @@ ROUNDING = 2.0**-7
 _TOKENS, _DEPTH, _FEATURES = 200, 272, 136
 _GROUP_SIZES = np.array([130, 0, 63], np.int32)
 _EXPERTS, _TOP_K = 4, 2
+_ROTATION = Rotation(tuple(1e4 ** (-np.arange(32) / 32)), 1.0, 0, False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,9 +138,24 @@ def _attentions() -> Iterator[Case]:
 
 
 def _rotary(qkv: jax.Array, *scales: jax.Array, implementation: str | None) -> jax.Array:
-    rotation = Rotation(tuple(1e4 ** (-np.arange(32) / 32)), 1.0, 0, False)
     norm = HeadNorm(scales[0], scales[1], 1e-6)
-    return jnp.concatenate(HeadSplit("Attention", None, rotation, norm, implementation)(qkv), 2)
+    return jnp.concatenate(HeadSplit("Attention", None, _ROTATION, norm, implementation)(qkv), 2)
+
+
+def _heads(
+    recipe: Recipe, x: jax.Array, scale: jax.Array, kernel: jax.Array, implementation: str | None
+) -> jax.Array:
+    split = HeadSplit("Attention", None, _ROTATION, None, implementation)
+    options: dict[str, Any] = {"recipe": recipe, "state": init_state(recipe), "key": None}
+    options |= {
+        "scale": scale,
+        "shift": None,
+        "norm": "rmsnorm",
+        "zero_centered": False,
+        "epsilon": 1e-6,
+    }
+    heads, _ = layernorm_heads(x[None], kernel, None, split, return_input=False, **options)
+    return jnp.concatenate(heads, 2)
 
 
 def _mlp(recipe: Recipe, x: jax.Array, scale: jax.Array, *kernels: Any, **options: Any) -> Any:
@@ -153,7 +175,7 @@ def _mlp_formula(x: jax.Array, scale: jax.Array, gate_up: jax.Array, down: jax.A
 
 def _moe(recipe: Recipe | None, x: jax.Array, *kernels: jax.Array, implementation: None) -> Any:
     params = dict(zip(("router_kernel", "gate_up_kernel", "down_kernel"), kernels, strict=True))
-    layer: Any = MoE(_EXPERTS, _TOP_K, kernels[-1].shape[1], recipe=recipe)
+    layer: Any = MoE(_EXPERTS, _TOP_K, kernels[-1].shape[1], recipe=recipe, dtype=x.dtype)
     return layer.apply({"params": params}, x)
 
 
@@ -180,6 +202,8 @@ def _chains(presets: Sequence[Recipe]) -> Iterator[Case]:
         bound, run = _noise(recipe), functools.partial(function, recipe)
         return Case(f"{name}, {_name(recipe)}", run, (x, *arrays), bound, formula)
 
+    for preset in (DelayedScaling(), MXFP8BlockScaling()):
+        yield chain("attention's projection", preset, _heads, None, x[0], _kernel(width, 1, 4, 64))
     mlp = (width, 2, 128), (128, width)
     for recipe in presets:
         yield chain("layernorm_mlp", recipe, _mlp, _mlp_formula, x[0], *(_kernel(*s) for s in mlp))
