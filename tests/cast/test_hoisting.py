@@ -6,6 +6,7 @@ import pytest
 from jax.experimental import io_callback
 
 import narrowbit as nb
+from flax import nnx
 from support import F32, RECIPES, assert_same_bits, normal
 
 LAYERS, WIDTH = 2, 32
@@ -55,6 +56,20 @@ def test_micro_batches_share_the_casts_of_the_kernel_of_a_loss():
 
     assert passes_over_weights(gradient, x)
     assert not passes_over_weights(nb.cast_weights_once(gradient, x), x)
+
+
+def test_micro_batches_share_the_casts_of_an_nnx_model():
+    model = nb.nnx.Dense(WIDTH, WIDTH, recipe=RECIPES["delayed"], rngs=nnx.Rngs(0))
+    graph, trained, rest = nnx.split(model, (nnx.Param, nb.nnx.ScalingState), ...)
+    x = normal(16, WIDTH)
+
+    def gradient(x):
+        return jax.grad(lambda own: nnx.merge(graph, own, rest, copy=True)(x).sum())(trained)
+
+    hoisted = nb.cast_weights_once(gradient, x)
+    assert passes_over_weights(gradient, x)
+    assert not passes_over_weights(hoisted, x)
+    assert_same_bits(jax.jit(hoisted)(x), jax.jit(gradient)(x))
 
 
 def test_a_mutable_array_changes_once_in_each_call():
