@@ -68,6 +68,8 @@ struct AttentionSpec {
   bool sums_query_grad = false;
   /// Whether a GPU may round the factors of float32 products to TF32, which is three times as fast.
   bool allows_tf32 = false;
+  /// A promise that neither side has segment ids, and so no padding. It can shrink the workspace.
+  bool lacks_segments = false;
 
   [[nodiscard]] NARROWBIT_INLINE constexpr int64_t group() const { return query_heads / key_heads; }
 };

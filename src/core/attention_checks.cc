@@ -55,13 +55,16 @@ bool is_flag(const bool& flag) {
 
 Status check_inputs(const AttentionInputs& inputs, int64_t workspace_bytes) {
   const AttentionSpec& spec = inputs.spec;
-  const bool has_tokens =
-      inputs.query_tokens.segments != nullptr || inputs.query_tokens.positions != nullptr ||
-      inputs.key_tokens.segments != nullptr || inputs.key_tokens.positions != nullptr;
+  const bool has_segments =
+      inputs.query_tokens.segments != nullptr || inputs.key_tokens.segments != nullptr;
+  const bool has_tokens = has_segments || inputs.query_tokens.positions != nullptr ||
+                          inputs.key_tokens.positions != nullptr;
   if (has_tokens && !spec.has_tokens) {
     return Status::invalid_argument(kOp,
                                     " segment ids or positions are given; set spec.has_tokens");
   }
+  if (has_segments && spec.lacks_segments)
+    return Status::invalid_argument(kOp, " segment ids are given; clear spec.lacks_segments");
   if (inputs.workspace_bytes < workspace_bytes) {
     return Status::invalid_argument(kOp, " workspace_bytes is ", inputs.workspace_bytes,
                                     "; attention_workspace_bytes asks for ", workspace_bytes);
@@ -109,9 +112,10 @@ Status check(const AttentionSpec& spec) {
     return Status::invalid_argument(kOp, " dtype and bias_dtype must be members of DType");
   }
   if (!is_flag(spec.has_tokens) || !is_flag(spec.deterministic) || !is_flag(spec.sums_query_grad) ||
-      !is_flag(spec.allows_tf32)) {
-    return Status::invalid_argument(
-        kOp, " has_tokens, deterministic, sums_query_grad and allows_tf32 must each be 0 or 1");
+      !is_flag(spec.allows_tf32) || !is_flag(spec.lacks_segments)) {
+    return Status::invalid_argument(kOp,
+                                    " has_tokens, deterministic, sums_query_grad, allows_tf32 and "
+                                    "lacks_segments must each be 0 or 1");
   }
   if (!std::isfinite(spec.scale) || !std::isfinite(spec.softcap) || spec.softcap < 0) {
     return Status::invalid_argument(kOp, " scale is ", spec.scale, " and softcap ", spec.softcap,

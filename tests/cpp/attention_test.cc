@@ -33,7 +33,8 @@ AttentionCase make_case(int64_t batch, Pair lengths, Pair heads, Pair window,
            .key_heads = heads.second,
            .window_left = window.first,
            .window_right = window.second,
-           .has_tokens = segments != Segments::kNone || positions != Positions::kNone},
+           .has_tokens = segments != Segments::kNone || positions != Positions::kNone,
+           .lacks_segments = segments == Segments::kNone},
           segments,
           positions};
 }
@@ -566,6 +567,24 @@ TEST(CudaAttentionTest, SaysWhatItCannotServe) {
                 spec.bias = spec.bias_grad = {1, 2, 8, 8};
               }),
               testing::HasSubstr("give it the full shape"));
+}
+
+TEST(CudaAttentionTest, HopperReservesCopiesInTf32OnlyForSegments) {
+  const auto bytes = [](Pass pass, Segments segments, Positions positions) {
+    AttentionSpec spec =
+        with_widths(make_case(2, {512, 512}, {2, 2}, kCausal, segments, positions), {256, 256})
+            .spec;
+    spec.dtype = DType::kFloat32;
+    spec.allows_tf32 = true;
+    return hopper::attention_workspace_bytes(spec, pass);
+  };
+  constexpr int64_t kArrayBytes = int64_t{2} * 512 * 2 * 256 * sizeof(float);
+  for (const auto& [pass, copies] : {std::pair{Pass::kForward, 2}, {Pass::kBackward, 4}}) {
+    const int64_t with_positions = bytes(pass, Segments::kNone, Positions::kLastQueries);
+    EXPECT_LT(with_positions, kArrayBytes / 8);
+    EXPECT_EQ(bytes(pass, Segments::kScattered, Positions::kLastQueries) - with_positions,
+              copies * kArrayBytes);
+  }
 }
 #endif
 

@@ -339,6 +339,8 @@ TEST(Checks, RefuseBadAttentionBuffers) {
   with_tokens.inputs.key_tokens.positions = ids;
   with_tokens.inputs.spec.has_tokens = true;
   EXPECT_REFUSED(with_tokens, args.inputs.spec.has_tokens = false, "set spec.has_tokens");
+  with_tokens.inputs.query_tokens.segments = ids;
+  EXPECT_REFUSED(with_tokens, args.inputs.spec.lacks_segments = true, "clear spec.lacks_segments");
   EXPECT_REFUSED(forward, args.inputs.workspace_bytes = 31, "asks for 32");
   EXPECT_REFUSED(forward, args.inputs.workspace = nullptr, "null workspace");
   EXPECT_REFUSED(forward, args.inputs.key = buffer + 1, "align the buffer");

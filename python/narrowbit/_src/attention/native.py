@@ -46,6 +46,7 @@ class AttentionSpec(ctypes.Structure):
         ("deterministic", ctypes.c_bool),
         ("sums_query_grad", ctypes.c_bool),
         ("allows_tf32", ctypes.c_bool),
+        ("lacks_segments", ctypes.c_bool),
     )
 
 
@@ -84,6 +85,7 @@ def _spec(
         has_tokens=x.has_tokens,
         deterministic=settings.deterministic,
         allows_tf32=settings.allows_tf32,
+        lacks_segments=x.query_segments is None and x.key_segments is None,
     )
 
 

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 Status StagedArray::prepare(cudaStream_t stream) {
-  // The workspace's size cannot tell segment ids from positions, which hide no padding.
+  // The spec does not say which side has segment ids.
   const bool is_staged = parts > 1 || axis.tokens.segments != nullptr;
   if (is_staged) {
     NARROWBIT_RETURN_IF_ERROR(launch_grid(

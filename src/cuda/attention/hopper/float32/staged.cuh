@@ -32,7 +32,9 @@ struct StagedArray {
         heads(static_cast<int32_t>(source.token_stride / source.width)),
         stripes(static_cast<int32_t>(ceil_div(source.width, kStripePanels * kPanelWidth))),
         parts(parts),
-        part_chunks(parts > 1 || spec.has_tokens ? batch * source.batch_stride / kChunkLength : 0),
+        part_chunks(parts > 1 || (spec.has_tokens && !spec.lacks_segments)
+                        ? batch * source.batch_stride / kChunkLength
+                        : 0),
         copy(workspace.take<uint4>(parts * part_chunks)) {}
 
   /// Encodes `map`, and enqueues any pre-pass.
