@@ -3,6 +3,7 @@
 #include "core/visibility.h"
 #include "cuda/attention/row_stats.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/overlap.cuh"
 #include "cuda/ptx/tf32.cuh"
 #include "cuda/values.cuh"
 
@@ -50,6 +51,7 @@ template <DType kDType>
 __global__ void __launch_bounds__(kThreads)
     row_stats_kernel(const __grid_constant__ AttentionBackwardArgs args, RowStats stats,
                      Tf32Rounding rounding, GridOrigin origin) {
+  let_next_kernel_start();
   const AttentionSpec& spec = args.inputs.spec;
   const int64_t batch_index = origin.z + blockIdx.z;
   const int64_t first_row =

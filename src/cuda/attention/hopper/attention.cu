@@ -70,7 +70,6 @@ Status backward(const AttentionBackwardArgs& args, Launch& launch) {
   const KeyGradsPlan plan = plan_key_grads(spec);
   const int32_t shift = pack_shift_of(spec, spec.group() / plan.splits);
   const RowStats stats(spec, shift, query_step_rows(variant_of(spec)) >> shift, launch.workspace);
-  if (!launch.measures_only) NARROWBIT_RETURN_IF_ERROR(stats.fill(args, launch.stream));
   NARROWBIT_RETURN_IF_ERROR(key_grads(args, stats, plan, launch));
   return plan.with_query_grad ? Status{} : query_grad(args, stats, launch);
 }

@@ -1,4 +1,4 @@
-// The kernels of the backward pass. `stats` is filled before they run.
+// The kernels of the backward pass.
 #pragma once
 
 #include "cuda/attention/hopper/setup.cuh"
@@ -24,9 +24,11 @@ struct KeyGradsPlan {
   int32_t splits;  ///< The blocks among which the query heads of a key head are divided.
 };
 
+/// It first fills `stats`.
 Status key_grads(const AttentionBackwardArgs& args, const RowStats& stats, KeyGradsPlan plan,
                  Launch& launch);
 
+/// After `key_grads`.
 Status query_grad(const AttentionBackwardArgs& args, const RowStats& stats, Launch& launch);
 
 /// All three gradients and `args.delta`, if `is_narrow_band` and the call has all the keys.

@@ -443,18 +443,23 @@ template <typename Config>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     key_grads_kernel(const __grid_constant__ Params params) {
   auto& shared = shared_memory<Shared<Config>>();
+  cuda::wait_for_kernel_ahead();
+  cuda::let_next_kernel_start();
   // The widest heads need every register that the producer can spare.
   specialize<Config::kPairwise ? 40 : 24>(
       shared, [&] { produce(params, shared); },
       [&](int warpgroup) { consume(params, shared, warpgroup); });
 }
 
+/// Without queries there is no pre-pass, and what runs ahead is not ours to overlap.
+bool follows_stats(const RowStats& stats) { return stats.queries > 0; }
+
 template <typename Kernel>
 Status run(Params params, bool with_query_grad, const Launch& launch) {
   const auto kernel = [&]<Grads kGrads>() {
     using Chosen = Config<Kernel, kGrads>;
-    return launch.run(key_grads_kernel<Chosen>, params, params.order.size(),
-                      sizeof(Shared<Chosen>));
+    return launch.run(key_grads_kernel<Chosen>, params, params.order.size(), sizeof(Shared<Chosen>),
+                      kBlockThreads, follows_stats(params.stats));
   };
   if constexpr (Kernel::kKeyWidth <= kMaxFusedKeyWidth) {
     if (with_query_grad) return kernel.template operator()<Grads::kAll>();
@@ -516,8 +521,9 @@ Status key_grads(const AttentionBackwardArgs& args, const RowStats& stats, KeyGr
   NARROWBIT_RETURN_IF_ERROR(
       params.maps.encode(args.inputs, args.out_grad, stats.pack_shift, query_rows, kKeptRows));
   NARROWBIT_RETURN_IF_ERROR(map.fill(spec.batch, launch.stream));
-  for (const Gradient& gradient : {query, key, value})
-    NARROWBIT_RETURN_IF_ERROR(gradient.sums.clear(launch.stream));
+  NARROWBIT_RETURN_IF_ERROR(stats.fill(args, launch.stream));
+  for (const Gradient& gradient : {key, value, query})
+    NARROWBIT_RETURN_IF_ERROR(gradient.sums.clear(follows_stats(stats), launch.stream));
   return dispatch(spec, [&]<typename Kernel>(Kernel) {
     constexpr DType kDType = Kernel::kDType;
     NARROWBIT_RETURN_IF_ERROR(run<Kernel>(params, plan.with_query_grad, launch));

@@ -12,6 +12,21 @@ namespace narrowbit::hopper {
 /// How the two warpgroups divide a tile.
 enum class Halves { kByRows, kByColumns };
 
+inline constexpr int kClearedPerBlock = 8 * cuda::kThreads;
+
+/// Unlike a memset, it can overlap the kernels before and after it.
+template <typename Vector>
+__global__ void __launch_bounds__(cuda::kThreads) clear_sums_kernel(Vector* data, int64_t vectors) {
+  cuda::let_next_kernel_start();
+  const int64_t first = int64_t{blockIdx.x} * kClearedPerBlock + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kClearedPerBlock; i += cuda::kThreads) {
+    if (first + i < vectors) data[first + i] = {};
+  }
+  // So that the next kernel, in waiting for this one, also waits for the one ahead.
+  if (blockIdx.x == gridDim.x - 1) cuda::wait_for_kernel_ahead();
+}
+
 /// [batch, packs, tiles] tiles, each a Fragment<columns> of every consumer thread.
 struct PartialSums {
   float4* data = nullptr;
@@ -34,10 +49,13 @@ struct PartialSums {
   PartialSums(int64_t batch, int32_t packs, int32_t tiles, float* begun)
       : data(reinterpret_cast<float4*>(begun)), batch(batch), packs(packs), tiles(tiles) {}
 
-  Status clear(cudaStream_t stream) const {
-    return vectors == 0
-               ? Status{}
-               : cuda::checked(kOp, cudaMemsetAsync(data, 0, vectors * sizeof(float4), stream));
+  /// If it `overlaps` the kernel ahead, that must not touch the sums.
+  Status clear(bool overlaps, cudaStream_t stream) const {
+    return cuda::launch_grid(
+        kOp, ceil_div(vectors, kClearedPerBlock), 1, 1, [&](dim3 grid, cuda::GridOrigin) {
+          static_cast<void>(cuda::launch_shaped(clear_sums_kernel<float4>, overlaps, {grid}, stream,
+                                                data, vectors));
+        });
   }
 
   [[nodiscard]] __device__ __forceinline__ uint32_t index(int32_t batch_index, int32_t pack,
@@ -84,6 +102,7 @@ __global__ void __launch_bounds__(kConsumerThreads)
   constexpr bool kByRows = kHalves == Halves::kByRows;
   constexpr int kRows = kByRows ? kKeptRows : kWarpgroupRows;
   __shared__ StoreScratch<> scratch;
+  cuda::wait_for_kernel_ahead();
   const auto batch_index = static_cast<int32_t>(grid.z + blockIdx.z);
   const auto pack = static_cast<int32_t>(blockIdx.x);
   const auto tile = static_cast<int32_t>(grid.y + blockIdx.y);
@@ -107,8 +126,9 @@ Status PartialSums::round_into(const HeadArray& result, int pack_shift, float fa
                                cudaStream_t stream) const {
   if (result.data == nullptr) return {};
   return cuda::launch_grid(kOp, packs, tiles, batch, [&](dim3 grid, cuda::GridOrigin origin) {
-    round_sums_kernel<kDType, kColumns, kHalves>
-        <<<grid, kConsumerThreads, 0, stream>>>(*this, result, pack_shift, factor, origin);
+    static_cast<void>(cuda::launch_shaped(round_sums_kernel<kDType, kColumns, kHalves>, true,
+                                          {grid, kConsumerThreads}, stream, *this, result,
+                                          pack_shift, factor, origin));
   });
 }
 

@@ -12,6 +12,7 @@
 #include "cuda/attention/workspace.h"
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/overlap.cuh"
 #include "narrowbit/attention.h"
 
 namespace narrowbit::hopper {
@@ -46,12 +47,14 @@ struct Launch {
   cudaStream_t stream = nullptr;
   int processors = 1;
 
+  /// A kernel that `overlaps` the one ahead must wait for it: see overlap.cuh.
   template <typename Params>
   Status run(void (*kernel)(Params), const Params& params, uint32_t blocks, int shared_bytes,
-             int threads = kBlockThreads) const {
+             int threads = kBlockThreads, bool overlaps = false) const {
     NARROWBIT_RETURN_IF_ERROR(cuda::allow_shared_memory(kOp, kernel, shared_bytes));
     return cuda::launch_grid(kOp, blocks, 1, 1, [&](dim3 grid, cuda::GridOrigin) {
-      kernel<<<grid, threads, shared_bytes, stream>>>(params);
+      const cuda::LaunchShape shape{grid, dim3(threads), static_cast<size_t>(shared_bytes)};
+      static_cast<void>(cuda::launch_shaped(kernel, overlaps, shape, stream, params));
     });
   }
 };
