@@ -3,7 +3,7 @@
 // The gradients of the live keys and values stay in registers. With a step's scores that makes 216
 // sums a thread, which leaves no registers for a producer warp.
 //
-// Warpgroup 0 is the value side, and warpgroup 1 the key side, whose warps also start the loads.
+// Warpgroup 0 is the value side, and warpgroup 1 the key side, whose warps start most loads.
 //
 //   Barrier             Buffer               Filled by            Awaited by
 //   rows_full           queries, out_grads   the TMA              both sides
@@ -12,7 +12,6 @@
 //   leaving_keys_full   leaving_keys         the TMA              the value side
 //   of_probabilities    probabilities        the value side       both; both empty it
 //   of_score_grads      score_grads          the key side         both; both empty it
-//   named 1             keys, values         the key side's warps meet before those slide
 #include "cuda/attention/hopper/backward.cuh"
 #include "cuda/attention/hopper/band/key_side.cuh"
 #include "cuda/attention/hopper/band/value_side.cuh"
@@ -26,10 +25,13 @@ __global__ void __launch_bounds__(kConsumerThreads, 1)
     band_backward_kernel(const __grid_constant__ Params params) {
   auto& shared = shared_memory<Shared<kKeyWidth, kValueWidth>>();
   const Chunk chunk(params.plan, blockIdx.x);
+  cuda::let_next_kernel_start();
   if (threadIdx.x == 0) shared.start(params, chunk);
-  if (const int row = static_cast<int>(threadIdx.x) - kWarpgroupRows;
-      row >= 0 && row < kWarpgroupRows) {
-    shared.log_sums[row] = in_base_two(load_log_sum(params, chunk, {}, row));
+  if (threadIdx.x >= ptx::kWarpgroupThreads) {
+    const int step = threadIdx.x / kWarpgroupRows % 2;
+    const int row = threadIdx.x % kWarpgroupRows;
+    const StepRows rows = step == 0 ? StepRows{} : StepRows{}.next(chunk);
+    shared.log_sums[step][row] = in_base_two(load_log_sum(params, chunk, rows, row));
   }
   __syncthreads();
   if (uniform(threadIdx.x / ptx::kWarpgroupThreads) == 0) {
@@ -42,8 +44,12 @@ __global__ void __launch_bounds__(kConsumerThreads, 1)
 template <DType kDType, int kKeyWidth, int kValueWidth>
 __global__ void __launch_bounds__(ptx::kWarpgroupThreads)
     seam_kernel(BandPlan plan, Gradient key, Gradient value) {
-  key.join<kDType, kKeyWidth>(plan, blockIdx.x, blockIdx.y);
-  value.join<kDType, kValueWidth>(plan, blockIdx.x, blockIdx.y);
+  cuda::wait_for_kernel_ahead();
+  if (blockIdx.z == 0) {
+    key.join<kDType, kKeyWidth>(plan, blockIdx.x, blockIdx.y);
+  } else {
+    value.join<kDType, kValueWidth>(plan, blockIdx.x, blockIdx.y);
+  }
 }
 
 Status encode_maps(const AttentionBackwardArgs& args, Params& params) {
@@ -62,9 +68,10 @@ Status run(const Params& params, const Launch& launch) {
   NARROWBIT_RETURN_IF_ERROR(launch.run(band_backward_kernel<kDType, kKeyWidth, kValueWidth>, params,
                                        plan.blocks(), sizeof(Shared<kKeyWidth, kValueWidth>),
                                        kConsumerThreads));
-  return cuda::launch_grid(kOp, plan.seams(), kSeamRuns, 1, [&](dim3 grid, cuda::GridOrigin) {
-    seam_kernel<kDType, kKeyWidth, kValueWidth>
-        <<<grid, ptx::kWarpgroupThreads, 0, launch.stream>>>(plan, params.key, params.value);
+  return cuda::launch_grid(kOp, plan.seams(), kSeamRuns, 2, [&](dim3 grid, cuda::GridOrigin) {
+    static_cast<void>(cuda::launch_shaped(seam_kernel<kDType, kKeyWidth, kValueWidth>, true,
+                                          {grid, ptx::kWarpgroupThreads}, launch.stream, plan,
+                                          params.key, params.value));
   });
 }
 

@@ -33,10 +33,11 @@ __device__ __forceinline__ uint32_t weights_address(const Weights& tile) {
          swizzled(lane() / 16 * 8 + lane() % 8, warp_row() % kWarpgroupRows / 8 + lane() / 8 % 2);
 }
 
+/// The load is volatile, or ptxas would delay it until its use and so expose its latency.
 __device__ __forceinline__ float load_log_sum(const Params& params, const Chunk& chunk,
                                               StepRows rows, int row) {
-  return rows.has(chunk, row) ? __ldg(params.log_sum_exp + rows.index(chunk, row))
-                              : kEmptyLogSumExp;
+  const volatile float* const log_sums = params.log_sum_exp;
+  return rows.has(chunk, row) ? log_sums[rows.index(chunk, row)] : kEmptyLogSumExp;
 }
 
 /// Infinite for a row that sees nothing, so that its probabilities vanish.
@@ -69,11 +70,12 @@ struct Shared {
   Weights probabilities;
   Weights score_grads;
   SharedTile<kWarpgroupRows, kKeyWidth> query_grad;
-  /// In base 2, for the step whose probabilities come next. It is handed over with their buffer.
-  float log_sums[kWarpgroupRows];
-  /// The sum of each row's probabilities, over that of the rounded ones. Without it, delta would
-  /// not cancel the gradient of a probability near 1.
-  float rounding_factors[kWarpgroupRows];
+  /// In base 2, for even and odd steps. The key side writes them two steps ahead, and hands them
+  /// over with the probabilities' buffer.
+  float log_sums[2][kWarpgroupRows];
+  /// The sum of each row's probabilities before they were rounded. Without it, delta would not
+  /// cancel the gradient of a probability near 1.
+  float exact_sums[kWarpgroupRows];
   Barrier rows_full[kStages];
   // These complete once a stretch.
   Barrier keys_full;
@@ -84,26 +86,30 @@ struct Shared {
 
   /// By one thread.
   __device__ __forceinline__ void start(const Params& params, const Chunk& chunk) {
-    for (Barrier& barrier : rows_full) barrier.initialize(1);
+    for (Barrier& barrier : rows_full) barrier.initialize(2);
     keys_full.initialize(1);
     values_full.initialize(1);
     leaving_keys_full.initialize(1);
     of_probabilities.initialize();
     of_score_grads.initialize();
     publish_to_async();
-    load_rows(params, chunk, {}, 0);
+    const auto load_both = [&](StepRows rows, uint32_t stage) {
+      load_rows(chunk, params.maps.query, rows, queries, stage);
+      load_rows(chunk, params.maps.out_grad, rows, out_grads, stage);
+    };
+    load_both({}, 0);
     load_runs(chunk, params.maps.key, 0, kLiveRuns, keys, keys_full);
     load_runs(chunk, params.maps.value, 0, kLiveRuns, values, values_full);
-    load_rows(params, chunk, StepRows{}.next(chunk), 1);
+    load_both(StepRows{}.next(chunk), 1);
   }
 
-  /// By one thread.
-  __device__ __forceinline__ void load_rows(const Params& params, const Chunk& chunk, StepRows rows,
-                                            uint32_t stage) {
+  /// By one thread, for the queries or the output's gradient.
+  template <typename Tile>
+  __device__ __forceinline__ void load_rows(const Chunk& chunk, const CUtensorMap& map,
+                                            StepRows rows, Tile (&tiles)[kStages], uint32_t stage) {
     if (rows.stretch >= chunk.count) return;
-    rows_full[stage].expect(queries[0].kBytes + out_grads[0].kBytes);
-    rows.load(chunk, params.maps.query, queries[stage], rows_full[stage]);
-    rows.load(chunk, params.maps.out_grad, out_grads[stage], rows_full[stage]);
+    rows_full[stage].expect(Tile::kBytes);
+    rows.load(chunk, map, tiles[stage], rows_full[stage]);
   }
 };
 

@@ -1,11 +1,13 @@
 // The second warpgroup of the backward pass: it makes the gradients of the scores and sums the key
 // gradient. Since a step holds all the keys of its rows, it finds delta without the output. It also
-// starts the loads, at the points where it knows their buffers to be free.
+// starts most loads, at the points where it knows their buffers to be free.
 #pragma once
 
 #include <cstdint>
 
 #include "cuda/attention/hopper/band/exchange.cuh"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/mma.cuh"
 
@@ -28,10 +30,8 @@ class KeySide {
   }
 
  private:
-  /// The loads are spread over the warps.
-  static __device__ __forceinline__ bool leads(int warp) {
-    return threadIdx.x == ptx::kWarpgroupThreads + warp * kWarpSize;
-  }
+  /// Starting a copy holds up a warp for over a hundred cycles, so the warps share that work.
+  __device__ __forceinline__ bool leads(int warp) const { return warp_ == warp && ptx::elect(); }
 
   __device__ __forceinline__ void attend() {
     shared_.values_full.wait(now_.rows.stretch % 2);
@@ -51,29 +51,22 @@ class KeySide {
     }
   }
 
-  /// Every product of the step before has ended, the late one too.
+  /// Every product of the step before has ended, the late one too, and so has this step's with
+  /// the values.
   __device__ __forceinline__ void refill() {
-    const BandPlan& plan = params_.plan;
-    if (leads(0)) {
-      shared_.load_rows(params_, chunk_, now_.rows.next(chunk_).next(chunk_),
-                        (now_.at.stage + 2) % kStages);
+    const auto [stretch, step] = now_.rows;
+    const TensorMaps& maps = params_.maps;
+    const StepRows rows = now_.rows.next(chunk_).next(chunk_);
+    const uint32_t stage = (now_.at.stage + 2) % kStages;
+    if (leads(0)) shared_.load_rows(chunk_, maps.query, rows, shared_.queries, stage);
+    if (leads(1)) shared_.load_rows(chunk_, maps.out_grad, rows, shared_.out_grads, stage);
+    if (step == 0 && leads(2)) {
+      if (params_.plan.steps == 1)
+        slide(chunk_, maps.key, stretch, shared_.keys, shared_.keys_full);
+      load_runs(chunk_, maps.key, stretch, 1, shared_.leaving_keys, shared_.leaving_keys_full);
     }
-    if (now_.rows.step == 0 && leads(1))
-      load_runs(chunk_, params_.maps.key, now_.rows.stretch, 1, shared_.leaving_keys,
-                shared_.leaving_keys_full);
-    if (plan.steps == 1 && leads(2))
-      slide(chunk_, params_.maps.key, now_.rows.stretch, shared_.keys, shared_.keys_full);
-    __syncwarp();
-  }
-
-  /// The stretch's last scores and their gradients have been multiplied out. If it has a single
-  /// step, the late product still reads the oldest keys from their slot.
-  __device__ __forceinline__ void slide_both() {
-    ptx::barrier_sync<ptx::kWarpgroupThreads>(1);
-    if (params_.plan.steps > 1 && leads(2))
-      slide(chunk_, params_.maps.key, now_.rows.stretch, shared_.keys, shared_.keys_full);
-    if (leads(3))
-      slide(chunk_, params_.maps.value, now_.rows.stretch, shared_.values, shared_.values_full);
+    if (step == params_.plan.steps - 1 && leads(3))
+      slide(chunk_, maps.value, stretch, shared_.values, shared_.values_full);
     __syncwarp();
   }
 
@@ -106,26 +99,30 @@ class KeySide {
     ptx::wgmma_fence();
     start_scores<kDType>(grads, shared_.out_grads[now_.at.stage], 0, shared_.values);
     ptx::wgmma_commit();
-    const float next_log_sum =
-        load_log_sum(params_, chunk_, now_.rows.next(chunk_), own_row(lane() % 2));
+    const float later_log_sum =
+        load_log_sum(params_, chunk_, now_.rows.next(chunk_).next(chunk_), own_row(lane() % 2));
     const float given = params_.log_sum_exp_grad != nullptr && holds_row()
                             ? -__ldg(params_.log_sum_exp_grad + row_index())
                             : 0.0F;
     ptx::wgmma_wait<0>();
     ptx::pin(grads.values);
     shared_.of_probabilities.wait_full(now_.steps);
-    if (now_.rows.step == params_.plan.steps - 1) slide_both();
 
     float deltas[2] = {};
+    float rounded_sums[2] = {};
     for_each_slot([&](int slot, const uint32_t* words) {
 #pragma unroll
-      for (int i = 0; i < kSlotScores; ++i)
-        deltas[Scores::half(i)] += cuda::widen<kDType>(words, i) * grads[slot * kSlotScores + i];
+      for (int i = 0; i < kSlotScores; ++i) {
+        const float probability = cuda::widen<kDType>(words, i);
+        deltas[Scores::half(i)] += probability * grads[slot * kSlotScores + i];
+        rounded_sums[Scores::half(i)] += probability;
+      }
     });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      deltas[half] = row_sum(deltas[half] * shared_.rounding_factors[own_row(half)] +
-                             (lane() % 2 == half ? given : 0.0F));
+      const float factor = shared_.exact_sums[own_row(half)] *
+                           ptx::reciprocal(fmaxf(row_sum(rounded_sums[half]), 0x1p-126F));
+      deltas[half] = row_sum(deltas[half]) * factor + __shfl_sync(kAllLanes, given, half, 4);
     }
 
     shared_.of_score_grads.wait_empty(now_.steps);
@@ -137,7 +134,8 @@ class KeySide {
                    (grads[slot * kSlotScores + i] - deltas[Scores::half(i)]);
           }));
     });
-    if (lane() % 4 < 2) shared_.log_sums[own_row(lane() % 2)] = in_base_two(next_log_sum);
+    if (lane() % 4 < 2)
+      shared_.log_sums[now_.steps % 2][own_row(lane() % 2)] = in_base_two(later_log_sum);
     publish_to_async();
     shared_.of_score_grads.full.arrive();
     shared_.of_probabilities.empty.arrive();
@@ -147,6 +145,7 @@ class KeySide {
   const Params& params_;
   Shared& shared_;
   const Chunk& chunk_;
+  int warp_ = uniform(threadIdx.x % ptx::kWarpgroupThreads / kWarpSize);
   Progress<kStages> now_;
   LiveGrads<kKeyWidth> sums_;
 };

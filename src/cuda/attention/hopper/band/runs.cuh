@@ -5,6 +5,7 @@
 
 #include "cuda/attention/hopper/band/walk.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/transpose.cuh"
 
 namespace narrowbit::hopper::band {
 
@@ -51,21 +52,31 @@ struct LiveGrads {
 
   /// Leaves zeros in the slot.
   __device__ __forceinline__ RunGrads<kWidth> take(int slot) {
+    RunGrads<kWidth> run;
+    move_out<0, kLiveRuns>(slot, run);
+    pin();
+    return run;
+  }
+
+ private:
+  /// Finds the slot by halving: registers cannot be indexed, and each branch costs a fetch.
+  template <int kBegin, int kEnd>
+  __device__ __forceinline__ void move_out(int slot, RunGrads<kWidth>& run) {
     constexpr int kPerPanel = RunGrads<kWidth>::kPerPanel;
-    RunGrads<kWidth> run{};
-#pragma unroll
-    for (int candidate = 0; candidate < kLiveRuns; ++candidate) {
-      if (candidate != slot) continue;
+    constexpr int kMiddle = (kBegin + kEnd) / 2;
+    if constexpr (kMiddle == kBegin) {
 #pragma unroll
       for (int i = 0; i < run.kSize; ++i) {
         // As assembly it stays behind its branch, and does not become a choice for every sum.
         asm volatile("mov.f32 %0, %1; mov.f32 %1, 0f00000000;"
                      : "=&f"(run.values[i]),
-                       "+f"(panels[i / kPerPanel][candidate * kPerPanel + i % kPerPanel]));
+                       "+f"(panels[i / kPerPanel][kBegin * kPerPanel + i % kPerPanel]));
       }
+    } else if (slot < kMiddle) {
+      move_out<kBegin, kMiddle>(slot, run);
+    } else {
+      move_out<kMiddle, kEnd>(slot, run);
     }
-    pin();
-    return run;
   }
 };
 
@@ -121,23 +132,27 @@ struct Gradient {
            threadIdx.x % ptx::kWarpgroupThreads;
   }
 
+  /// Transposes each block of 8 features and 8 keys, so that a thread stores adjacent features.
   template <DType kDType, int kWidth>
   __device__ __forceinline__ void store(const Chunk& chunk, int32_t index,
                                         const RunGrads<kWidth>& run) const {
-    using Places = Fragment<kStretchTokens>;
     const BandPlan& plan = chunk.plan;
-    const int32_t first_key = chunk.first_key(index) + first_column();
-    const int64_t pitch = int64_t{plan.key_heads} * width;
-    uint16_t* const corner = result + (int64_t{chunk.batch_index} * plan.keys + first_key) * pitch +
-                             chunk.key_head * width + own_row(0);
+    const int first_feature = warp_row() % kWarpgroupRows;
 #pragma unroll
-    for (int i = 0; i < run.kSize; ++i) {
-      const int column = Places::column(i % run.kPerPanel);
-      const int feature = i / run.kPerPanel * kPanelWidth + 8 * Places::half(i);
-      ptx::store_if(
-          static_cast<uint32_t>(first_key + column) < plan.keys && feature < width - own_row(0),
-          corner + column * pitch + feature,
-          static_cast<uint16_t>(ptx::to_pair<kDType>(run.values[i] * factor, 0.0F)));
+    for (int part = 0; part < kStretchTokens / 8; ++part) {
+      const int32_t key = chunk.first_key(index) + 8 * part + lane() / 4;
+      const int64_t row = (int64_t{chunk.batch_index} * plan.keys + key) * plan.key_heads;
+      uint16_t* const target =
+          result + (row + chunk.key_head) * width + first_feature + first_column();
+      const int features = static_cast<uint32_t>(key) < plan.keys ? width - first_feature : 0;
+#pragma unroll
+      for (int block = 0; block < kWidth / kPanelWidth * 2; ++block) {
+        const int feature = block / 2 * kPanelWidth + block % 2 * 8;
+        const float* const pair = run.values + block / 2 * run.kPerPanel + 4 * part + block % 2 * 2;
+        const uint32_t word =
+            ptx::transposed(ptx::to_pair<kDType>(pair[0] * factor, pair[1] * factor));
+        ptx::store_if(feature < features, target + feature, float_of(word));
+      }
     }
   }
 };

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cuda/attention/hopper/band/exchange.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/math.cuh"
 
 namespace narrowbit::hopper::band {
@@ -49,6 +50,7 @@ class ValueSide {
       shared_.of_probabilities.full.arrive();
       start_query_grad(grad);
       shared_.of_probabilities.wait_full(now_.steps);
+      slide_keys();
       ptx::wgmma_fence();
       sums_.template start<kDType>(shared_.out_grads[now_.at.stage], shared_.probabilities);
       ptx::wgmma_wait<1>();
@@ -59,42 +61,48 @@ class ValueSide {
     }
   }
 
+  /// Once all of a stretch's scores are made. If it has a single step, the late product still reads
+  /// the oldest keys from their slot, and the key side slides them.
+  __device__ __forceinline__ void slide_keys() {
+    const int32_t step = now_.rows.step;
+    const bool is_due = step > 0 && step == params_.plan.steps - 1;
+    if (is_due && uniform(threadIdx.x / kWarpSize) == 0 && ptx::elect())
+      slide(chunk_, params_.maps.key, now_.rows.stretch, shared_.keys, shared_.keys_full);
+    __syncwarp();
+  }
+
   __device__ __forceinline__ void write_probabilities(const BandMask& visible) {
     Scores scores;
     ptx::wgmma_fence();
     start_scores<kDType>(scores, shared_.queries[now_.at.stage], 0, shared_.keys);
     ptx::wgmma_commit();
-    shared_.of_probabilities.wait_empty(now_.steps);
-    const float log_sums[] = {shared_.log_sums[own_row(0)], shared_.log_sums[own_row(1)]};
+    const float* const step_sums = shared_.log_sums[now_.steps % 2];
+    const float log_sums[] = {step_sums[own_row(0)], step_sums[own_row(1)]};
     ptx::wgmma_wait<0>();
     ptx::pin(scores.values);
 
     visible.apply(scores);
-    const uint32_t target = weights_address(shared_.probabilities);
     float exact_sums[2] = {};
-    float rounded_sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) {
+      const int half = Scores::half(i);
+      scores[i] = ptx::exp2(fmaf(scores[i], params_.scale * cuda::kLog2E, -log_sums[half]));
+      exact_sums[half] += scores[i];
+    }
+    ptx::pin(scores.values);
+
+    // This late, so that the exponentials overlap the key side's reading of the step before.
+    shared_.of_probabilities.wait_empty(now_.steps);
+    const uint32_t target = weights_address(shared_.probabilities);
 #pragma unroll
     for (int slot = 0; slot < kLiveRuns; ++slot) {
-      const uint4 pairs = rounded<kDType>([&](int i) {
-        const float probability =
-            ptx::exp2(fmaf(scores[slot * kSlotScores + i], params_.scale * cuda::kLog2E,
-                           -log_sums[Scores::half(i)]));
-        exact_sums[Scores::half(i)] += probability;
-        return probability;
-      });
+      const uint4 pairs = rounded<kDType>([&](int i) { return scores[slot * kSlotScores + i]; });
       ptx::store_matrices_transposed(target + slot * kSlotBytes, pairs);
-      uint32_t words[4];
-      cuda::unpack(pairs, words);
-#pragma unroll
-      for (int i = 0; i < kSlotScores; ++i)
-        rounded_sums[Scores::half(i)] += cuda::widen<kDType>(words, i);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float exact = row_sum(exact_sums[half]);
-      const float inexact = fmaxf(row_sum(rounded_sums[half]), 0x1p-126F);
-      if (lane() % 4 == 0)
-        shared_.rounding_factors[own_row(half)] = exact * ptx::reciprocal(inexact);
+      if (lane() % 4 == 0) shared_.exact_sums[own_row(half)] = exact;
     }
   }
 

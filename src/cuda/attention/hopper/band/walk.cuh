@@ -15,7 +15,25 @@ namespace narrowbit::hopper::band {
 namespace toolkit = ::cuda::ptx;
 
 using Scores = Fragment<kLiveKeys>;
-using BandMask = Mask<Side::kQueries, kLiveKeys>;
+
+/// Which of a stretch's scores are visible. Most runs lie wholly within the window.
+struct BandMask {
+  Mask<Side::kQueries, kLiveKeys> pairs;
+  uint32_t partial_slots;  ///< A bit for each that hides any pair.
+
+  __device__ __forceinline__ void apply(Scores& scores) const {
+    // Fewer would not pay for their branch.
+    constexpr int kSlots = 3;
+    constexpr int kCount = kSlots * Scores::kSize / kLiveRuns;
+#pragma unroll
+    for (int part = 0; part < kLiveRuns / kSlots; ++part) {
+      if ((partial_slots >> part * kSlots) % (1 << kSlots) == 0) continue;
+      // This keeps the branch from becoming a condition on every score.
+      __syncwarp();
+      pairs.apply<kCount>(scores, part * kCount);
+    }
+  }
+};
 
 inline constexpr int kWarpRows = 16;
 
@@ -163,11 +181,16 @@ struct Progress {
 
   [[nodiscard]] __device__ __forceinline__ BandMask mask(const Chunk& chunk) const {
     const int32_t first_key = chunk.first_key(rows.stretch);
-    return BandMask(slot * kStretchTokens, [&](int half) {
-      const int token = own_row(half) / kStepHeads;
+    const auto seen_by = [&](int token) {
       return Range{max(token, -first_key),
                    min(token + chunk.plan.span + 1, chunk.plan.keys - first_key)};
-    });
+    };
+    const auto runs_before = [](int key) { return (1U << max(key, 0) / kStretchTokens) - 1; };
+    const uint32_t whole_runs =
+        runs_before(seen_by(0).end) &
+        ~runs_before(seen_by(kStretchTokens - 1).begin + kStretchTokens - 1);
+    return {{slot * kStretchTokens, [&](int half) { return seen_by(own_row(half) / kStepHeads); }},
+            ~(whole_runs << slot | whole_runs >> (kLiveRuns - slot))};
   }
 };
 
