@@ -120,11 +120,16 @@ NARROWBIT_INLINE uint32_t select_bits(uint32_t mask, uint32_t first, uint32_t re
 #endif
 }
 
+NARROWBIT_INLINE uint32_t rotate_left(uint32_t word, int bits) {
+  return word << bits | word >> (32 - bits);
+}
+
 /// That pair of a word of E2M1 codes, as two bfloat16 values that are 2^126 times too small. A
-/// code's magnitude must lie six bits further from its sign, and two pairs share that move.
+/// code's magnitude must lie six bits further from its sign, and all pairs share that move.
 NARROWBIT_INLINE uint32_t tiny_fp4_pair(uint32_t word, int pair) {
-  const uint32_t spread = pair < 2 ? select_bits(0x88008800U, word << 8, word << 2)
-                                   : select_bits(0x88008800U, word, word >> 6);
+  const uint32_t magnitudes = rotate_left(word, 26);
+  const uint32_t spread = pair < 2 ? rotate_left(select_bits(0x00880088U, word, magnitudes), 8)
+                                   : select_bits(0x88008800U, word, magnitudes);
   return spread << (pair % 2 == 0 ? 4 : 0) & 0x81C081C0U;
 }
 
