@@ -32,8 +32,12 @@ class Consumer {
       for (int i = 0; i < kPanelsPerStep; ++i) {
         if (i > 0 && panel + i == part.end_panel) break;
         decoder_.start_panel(stage, panel / kPanelsPerStep, i);
-        add_half(stage, i, 0, i > 0 || panel != part.first_panel);
-        add_half(stage, i, 1, true);
+        if constexpr (Block::kHasOneRing) {
+          add_panel(stage, i);
+        } else {
+          add_half(stage, i, 0, i > 0 || panel != part.first_panel);
+          add_half(stage, i, 1, true);
+        }
       }
       if (ptx::elect()) block_.weight_ring.release(weights_at_);
       weights_at_.advance();
@@ -48,23 +52,30 @@ class Consumer {
   static constexpr int kSlices = kPairsPerHalf / 2;
   static constexpr int kSliceBytes = kPanelRowBytes / kSlices;
 
+  __device__ __forceinline__ void add_panel(const Block::Weights& stage, int panel) {
+    Pairs pairs[2];
+    decoder_.decode(stage, panel, 0, pairs);
+    if (decoder_.has_units()) use_units(decoder_.units());
+    const uint32_t rows = shared_address(block_.rows[weights_at_.stage]);
+    if constexpr (Block::kUsesWgmma) {
+      start_products(pairs, rows, 2 * panel);
+      finish_products();
+    } else {
+      multiply_in_warp(pairs[0], rows + 2 * panel * Block::kHalfBytes);
+      multiply_in_warp(pairs[1], rows + (2 * panel + 1) * Block::kHalfBytes);
+    }
+  }
+
   /// If the block decodes ahead, these products still run when this returns, and so each stage of
   /// rows is released one half later.
   __device__ __forceinline__ void add_half(const Block::Weights& stage, int panel, int half,
                                            bool follows_another) {
     const int place = half % Block::kHalvesPerStage;
-    // With no wait between them, the loads of both halves' codes become one.
-    if (place == 0 && !Block::kUsesWgmma) block_.row_ring.wait_full(rows_at_);
-    Pairs pairs;
+    Pairs pairs[1];
     decoder_.decode(stage, panel, half, pairs);
     if (half == 0 && decoder_.has_units()) use_units(decoder_.units());
-    if (place == 0 && Block::kUsesWgmma) block_.row_ring.wait_full(rows_at_);
-    const uint32_t rows = shared_address(block_.rows[rows_at_.stage]);
-    if constexpr (Block::kUsesWgmma) {
-      start_products(pairs, rows, place * Block::kHalfBytes);
-    } else {
-      multiply_in_warp(pairs, rows + place * Block::kHalfBytes);
-    }
+    if (place == 0) block_.row_ring.wait_full(rows_at_);
+    start_products(pairs, shared_address(block_.rows[rows_at_.stage]), place);
     if constexpr (Block::kDecodesAhead) {
       ptx::wgmma_wait<1>();
       if (place == 0) release_rows(follows_another);
@@ -97,25 +108,29 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void start_products(Pairs& pairs, uint32_t rows, int offset) {
-    const ptx::Descriptor descriptor(rows, Block::kHalfBytes);
-    ptx::pin(pairs[0]);
-    ptx::pin(pairs[1]);
+  /// With the halves of a stage of `rows` from `first_half` on.
+  template <int kHalves>
+  __device__ __forceinline__ void start_products(Pairs (&pairs)[kHalves], uint32_t rows,
+                                                 int first_half) {
+    const ptx::WholeDescriptor descriptor({rows, Block::kHalfBytes});
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) ptx::pin(pairs[i / 2][i % 2]);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      uint32_t weights[4];
-      cuda::unpack(slice_of(pairs, slice), weights);
-      add_rows<0>(weights, descriptor.at(offset + slice * kSliceBytes));
+    for (int i = 0; i < kHalves * kSlices; ++i) {
+      const int half = i / kSlices;
+      const int slice = i % kSlices;
+      add_rows<0>(slice_of(pairs[half], slice),
+                  descriptor.at((first_half + half) * Block::kHalfBytes + slice * kSliceBytes));
     }
     ptx::wgmma_commit();
   }
 
   template <int kFirst>
-  __device__ __forceinline__ void add_rows(const uint32_t* weights, uint32_t descriptor) {
+  __device__ __forceinline__ void add_rows(uint4 weights, uint64_t descriptor) {
     constexpr int kCount = kFirst == 0 ? Block::kRowsPerProduct : Block::kRows - kFirst;
-    ptx::Wgmma<DType::kBfloat16, kCount>::template registers<ptx::Major::kDepth>(
-        sums_.values + kFirst / 2, weights, descriptor + kFirst * kPanelRowBytes / 16, true);
+    ptx::add_product<kCount>(sums_.values + kFirst / 2, weights,
+                             descriptor + kFirst * kPanelRowBytes / 16);
     if constexpr (kFirst + kCount < Block::kRows) add_rows<kFirst + kCount>(weights, descriptor);
   }
 

@@ -95,6 +95,14 @@ __device__ __forceinline__ void multiply(uint32_t (&pairs)[kPairsPerHalf],
   for (uint32_t& pair : pairs) pair = as_word(__hmul2(as_pair(pair), factor));
 }
 
+/// Each row by its own of the two `factors`.
+template <int kHalves>
+__device__ __forceinline__ void multiply_rows(Pairs (&pairs)[kHalves],
+                                              const __nv_bfloat162& factors) {
+#pragma unroll
+  for (int i = 0; i < 2 * kHalves; ++i) multiply(pairs[i / 2][i % 2], factors, i % 2);
+}
+
 /// Takes any scaling. A float32 scale would round the values, so it is left to the sums, as their
 /// *unit*. If it `splits_scales`, the power of two goes into the values, and the unit is the rest;
 /// but a tile's scale of a usual size stays whole, which spares a multiplication for every pair.
@@ -136,20 +144,20 @@ class Fp8Decoder {
   /// Of each row.
   [[nodiscard]] __device__ __forceinline__ float2 units() const { return units_; }
 
-  template <typename Stage>
-  __device__ __forceinline__ void decode(const Stage& stage, int /*panel*/, int half,
-                                         Pairs& pairs) const {
-    uint32_t words[2][4];
+  template <typename Stage, int kHalves>
+  __device__ __forceinline__ void decode(const Stage& stage, int /*panel*/, int first_half,
+                                         Pairs (&pairs)[kHalves]) const {
+    uint32_t words[kHalves][2][4];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) seat_.load_chunk(stage.codes, i, half, words[i]);
+    for (int i = 0; i < 2 * kHalves; ++i) {
+      seat_.load_chunk(stage.codes, i % 2, first_half + i / 2, words[i / 2][i % 2]);
+    }
     if (problem_.weights.format.element == Element::kE4M3) {
       widen<Element::kE4M3>(words, pairs);
     } else {
       widen<Element::kE5M2>(words, pairs);
     }
-    if (!has_powers_) return;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) multiply(pairs[i], powers_, i);
+    if (has_powers_) multiply_rows(pairs, powers_);
   }
 
  private:
@@ -167,15 +175,17 @@ class Fp8Decoder {
     return float_of(bits - fraction);
   }
 
-  template <Element kElement>
-  static __device__ __forceinline__ void widen(const uint32_t (&words)[2][4], Pairs& pairs) {
+  template <Element kElement, int kHalves>
+  static __device__ __forceinline__ void widen(const uint32_t (&words)[kHalves][2][4],
+                                               Pairs (&pairs)[kHalves]) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int i = 0; i < 2 * kHalves; ++i) {
+      uint32_t* const row = pairs[i / 2][i % 2];
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        const ptx::FourHalves halves = ptx::codes_to_halves<kElement>(words[row][word]);
-        pairs[row][2 * word] = upper_halves(__half22float2(halves.pairs[0]));
-        pairs[row][2 * word + 1] = upper_halves(__half22float2(halves.pairs[1]));
+        const ptx::FourHalves halves = ptx::codes_to_halves<kElement>(words[i / 2][i % 2][word]);
+        row[2 * word] = upper_halves(__half22float2(halves.pairs[0]));
+        row[2 * word + 1] = upper_halves(__half22float2(halves.pairs[1]));
       }
     }
   }
@@ -220,26 +230,27 @@ class Fp4Decoder {
     }
   }
 
-  template <typename Stage>
-  __device__ __forceinline__ void decode(const Stage& stage, int panel, int half,
-                                         Pairs& pairs) const {
+  template <typename Stage, int kHalves>
+  __device__ __forceinline__ void decode(const Stage& stage, int panel, int first_half,
+                                         Pairs (&pairs)[kHalves]) const {
     constexpr bool kIsMx = kStored == BlockScale::kE8M0;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       uint32_t words[4];
       seat_.load_chunk(stage.codes, row, 4 * panel, words);
 #pragma unroll
-      for (int i = 0; i < kPairsPerHalf; ++i) {
-        pairs[row][i] = tiny_fp4_pair(words[2 * half + i / 4], i % 4);
+      for (int half = first_half; half < first_half + kHalves; ++half) {
+        auto& own = pairs[half - first_half][row];
+#pragma unroll
+        for (int i = 0; i < kPairsPerHalf; ++i)
+          own[i] = tiny_fp4_pair(words[2 * half + i / 4], i % 4);
+        multiply(own, scales_[kIsMx ? 0 : row], kIsMx ? row : half);
       }
-      multiply(pairs[row], scales_[kIsMx ? 0 : row], kIsMx ? row : half);
     }
     if constexpr (kIsMx) {
       const uint32_t large = __vmaxu2(bytes_, kBytesOfTwo);
       if (in_all_lanes(large == kBytesOfTwo)) return;
-      const __nv_bfloat162 rest = __hmul2(e8m0_pair(large), as_pair(upper_halves({0.5F, 0.5F})));
-#pragma unroll
-      for (int row = 0; row < 2; ++row) multiply(pairs[row], rest, row);
+      multiply_rows(pairs, __hmul2(e8m0_pair(large), as_pair(upper_halves({0.5F, 0.5F}))));
     }
   }
 

@@ -7,8 +7,7 @@
 // | Warps               | File         | Job                                          |
 // |---------------------|--------------|----------------------------------------------|
 // | 2 to 4 warpgroups   | consumer.cuh | Decode and sum. Then they merge and store.   |
-// | The weights' loader | loaders.cuh  | Fills a ring with a step's codes and scales. |
-// | The rows' loader    | loaders.cuh  | Fills a ring with a slab's panels.           |
+// | Three loaders       | loaders.cuh  | Fetch codes, scales, and a slab's panels.    |
 #include <cstdint>
 
 #include "cuda/gemm/few_rows/consumer.cuh"
@@ -28,9 +27,9 @@ struct Params {
 
 template <typename Block>
 __device__ __forceinline__ void consume(const Problem& problem, Block& block) {
-  cuda::wait_for_kernel_ahead();
   Consumer<Block> consumer(problem, block);
   for_each_part<Block>(problem, [&](const Part& part) {
+    cuda::wait_for_kernel_ahead();
     auto& sums = consumer.sum(part);
     // Its loads take their time during the merge.
     const Destination<Block::kRows> destination(problem, TilePlace(problem.tiling, part.tile));
@@ -43,12 +42,14 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
     few_rows_kernel(const __grid_constant__ Params params) {
   const Problem& problem = params.problem;
   const int consumer_warps = problem.tiling.block_columns / kWarpColumns;
+  const bool has_scales = problem.weight_scales.stored != BlockScale::kNone;
   cuda::let_next_kernel_start();
   // Otherwise the compiler would derive this address anew in every step.
   auto& block = *static_cast<Block*>(
       __cvta_shared_to_generic(uniform(shared_address(&shared_memory<Block>()))));
   if (threadIdx.x == 0) {
-    block.weight_ring.initialize(1, consumer_warps);
+    const int writers = 1 + int{has_scales} + int{Block::kHasOneRing};
+    block.weight_ring.initialize(writers, consumer_warps);
     block.row_ring.initialize(1, consumer_warps * problem.tiling.blocks_per_tile);
     publish_to_async();
   }
@@ -58,10 +59,15 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
     __syncthreads();
   }
   const int warp = uniform(threadIdx.x / kWarpSize);
-  if (warp >= Block::kWeightLoader) {
+  if (warp >= Block::kCodeLoader) {
     ptx::lower_registers<Block::kLoaderRegisters>();
-    if (warp == Block::kWeightLoader && ptx::elect()) load_weights(problem, params.codes, block);
-    if (warp == Block::kRowLoader && ptx::elect()) load_rows(problem, block);
+    if (warp == Block::kCodeLoader) {
+      if (ptx::elect()) load_codes(problem, params.codes, block);
+    } else if (warp == Block::kRowLoader) {
+      if (ptx::elect()) load_rows(problem, block);
+    } else if (warp == Block::kScaleLoader && has_scales) {
+      if (ptx::elect()) load_scales(problem, block);
+    }
   } else {
     ptx::raise_registers<Block::kConsumerRegisters>();
     if (warp < consumer_warps) consume(problem, block);

@@ -35,7 +35,7 @@ __device__ __forceinline__ bool merge(const Problem& problem, const Part& part,
   const Tiling& tiling = problem.tiling;
   if (part.end_panel - part.first_panel == tiling.panels) return true;
   const uint32_t tile_start = part.tile * tiling.steps_per_tile;
-  const Shares shares = shares_of(problem);
+  const Shares& shares = part.shares;
   const uint32_t first = shares.owner(tile_start);
   const uint32_t last = shares.owner(tile_start + tiling.steps_per_tile - 1);
   uint32_t* const arrivals = problem.arrivals + warp_in(tiling, first);
