@@ -100,6 +100,21 @@ def test_a_norm_s_parameters_may_have_any_dtype(backend, norm, dtype, parameters
         assert_rounded_once(*pair, own_dtype)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_lanes_add_their_terms_of_a_shared_parameter_s_gradient_in_float32(native, dtype):
+    def layer(x, scale, shift):
+        return jax.vmap(lambda own: nb.layernorm(own, scale, shift, implementation=native))(x)
+
+    # Each lane's sum overflows float16, and their difference is below bfloat16's step.
+    dy = np.full((2, 5, 8), 2.0**14) * np.array([1, -1])[:, None, None]
+    dy[:, 0] = 1
+    x, (scale, shift) = normal(2, 5, 8, dtype=dtype), normal(2, 8, dtype=dtype)
+
+    *_, dshift = quickly(with_gradients(layer))(dy.astype(dtype), x, scale, shift)
+
+    assert dshift.tolist() == [2] * 8
+
+
 def sigmoid(x):
     return (1 + np.tanh(x / 2)) / 2
 

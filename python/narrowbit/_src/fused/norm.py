@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from narrowbit._src.base import arguments
 from narrowbit._src.base.limits import MAX_NORM_WIDTH
@@ -33,7 +33,7 @@ DEFAULT_EPSILON = 1e-6
 
 
 class Parameters(NamedTuple):
-    """A norm's parameters in one dtype, with the 1 of a zero-centred scale added."""
+    """A norm's parameters in float32, with the 1 of a zero-centred scale added."""
 
     scale: jax.Array
     shift: jax.Array | None
@@ -45,12 +45,14 @@ class NormStage:
 
     centred: bool
     epsilon: float
+    held: DTypeLike = jnp.float32
+    """What the parameters were widened from. The kernels take them so, and XLA drops both steps."""
 
     def forward(
         self, settings: MatmulSettings, x: jax.Array, parameters: Parameters, wants_amax: bool
     ) -> Staged:
         if not self.centred and parameters.shift is None and _casts_row_by_row(settings, x):
-            unmeasured = RmsNormalized(x, parameters.scale, self.epsilon)
+            unmeasured = RmsNormalized(x, parameters.scale.astype(self.held), self.epsilon)
             return Staged(unmeasured, saved=unmeasured)
         source, results = self.normalize(settings.caster, x, parameters, amax=wants_amax)
         found = source.mean, source.inverse_deviation, results.get("amax")
@@ -91,6 +93,7 @@ class NormStage:
             values=values,
             amax=amax,
         )
+        parameters = Parameters(*jax.tree.map(lambda array: array.astype(self.held), parameters))
         results = caster.placed(op)(NormOperands(x, *parameters))
         statistics = results.get("mean"), results["inverse_deviation"]
         return Normalized(x, *parameters, *statistics), results
@@ -147,12 +150,13 @@ def checked_norm(
     given = Parameters(
         parameter("scale", scale), None if shift is None else parameter("shift", shift)
     )
-    dtypes = {array.dtype for array in jax.tree.leaves(given)}
-    # On a mesh, the shards' terms of the gradients are added in float32.
-    if zero_centered or len(dtypes) > 1 or mesh_of(x, given).size > 1:
-        given = jax.tree.map(lambda array: array.astype(jnp.float32), given)
-    stage = NormStage(norm == "layernorm", float(epsilon))
-    return stage, given._replace(scale=given.scale + 1) if zero_centered else given
+    held, *others = {array.dtype for array in jax.tree.leaves(given)}
+    # Shards add up their terms of the gradients, which must not be rounded before.
+    if zero_centered or others or mesh_of(x, given).size > 1:
+        held = jnp.float32
+    scale, shift = jax.tree.map(lambda array: array.astype(jnp.float32), given)
+    stage = NormStage(norm == "layernorm", float(epsilon), held)
+    return stage, Parameters(scale + 1 if zero_centered else scale, shift)
 
 
 def _forward(norm: NormStage, caster: Caster, x: jax.Array, parameters: Parameters) -> Any:

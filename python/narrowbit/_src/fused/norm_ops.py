@@ -112,10 +112,18 @@ class NormGradOperands(NamedTuple):
     residual_grad: jax.Array | None = None
     """The gradient that reached x around the norm. It is added to the rounded dx."""
 
+    def with_wide_scale(self) -> "NormGradOperands":
+        scale = self.norm.scale.astype(jnp.float32)
+        return self._replace(norm=dataclasses.replace(self.norm, scale=scale))
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormGrad(_RowOp[NormGradOperands]):
-    """The gradients of a norm's x and scale, and with `shift`, of its shift."""
+    """The gradients of a norm's x and scale, and with `shift`, of its shift.
+
+    The parameters' are float32. A kernel may round them to the dtype of the scale, unless they are
+    terms that lanes or shards have yet to add up.
+    """
 
     shift: bool
 
@@ -125,8 +133,7 @@ class NormGrad(_RowOp[NormGradOperands]):
 
     def results(self, operands: NormGradOperands) -> Named:
         x = operands.norm.x
-        like_scale = jax.ShapeDtypeStruct(x.shape[-1:], operands.norm.scale.dtype)
-        sums = dict.fromkeys(self.parameters, like_scale)
+        sums = dict.fromkeys(self.parameters, _floats(x.shape[-1]))
         return {"dx": jax.ShapeDtypeStruct(x.shape, x.dtype), **sums}
 
     def roles(self, operands: NormGradOperands) -> Roles:
@@ -138,15 +145,7 @@ class NormGrad(_RowOp[NormGradOperands]):
 
     def divisible_form(self) -> Callable[[NormGradOperands], Named]:
         divided = super().divisible_form()
-
-        def run(operands: NormGradOperands) -> Named:
-            """The shards' terms are added in float32."""
-            scale = operands.norm.scale
-            wide = dataclasses.replace(operands.norm, scale=scale.astype(jnp.float32))
-            results = divided(operands._replace(norm=wide))
-            return results | {name: results[name].astype(scale.dtype) for name in self.parameters}
-
-        return run
+        return lambda operands: divided(operands.with_wide_scale())
 
     def summary(self, operands: NormGradOperands) -> str:
         return f"gradients of the norm of {shape_text(operands.norm.shape)}"
@@ -162,12 +161,11 @@ class NormGrad(_RowOp[NormGradOperands]):
             dx += operands.residual_grad
         terms = {"dscale": dy * unit, "dshift": dy}
         return {"dx": dx} | {
-            name: floats.narrow(terms[name].sum((1, 2))).astype(operands.norm.scale.dtype)
-            for name in self.parameters
+            name: floats.narrow(terms[name].sum((1, 2))) for name in self.parameters
         }
 
     def _native(self, operands: NormGradOperands) -> Named:
-        norm, dy, residual_grad = operands
+        norm, dy, residual_grad = operands.with_wide_scale() if len(operands.dy) > 1 else operands
         lanes, batch, rows, columns = norm.shape
         bands = _floats(lanes, batch, ceil_div(rows, _BAND), columns)
         shapes = self.results(operands) | dict.fromkeys(self.parameters, norm.scale)
@@ -177,4 +175,5 @@ class NormGrad(_RowOp[NormGradOperands]):
             [*norm.inputs(), dy, residual_grad],
             norm.attributes() | {"bias_sums": self.shift, "residual": residual_grad is not None},
         )
-        return {name: results[name] for name in shapes}
+        sums = {name: results[name].astype(jnp.float32) for name in self.parameters}
+        return sums | {"dx": results["dx"]}
