@@ -48,8 +48,8 @@ if(NARROWBIT_SANITIZE)
 endif()
 
 if(TARGET narrowbit_cuda)
-  target_sources(narrowbit_tests PRIVATE few_rows_test.cc ragged_matmul_test.cc
-                                         support/ragged_problem.cc)
+  target_sources(narrowbit_tests PRIVATE attention_plan_test.cc few_rows_test.cc
+                                         ragged_matmul_test.cc support/ragged_problem.cc)
   target_sources(narrowbit_tests PRIVATE folding_test.cc matmul_test.cc shared_scales_test.cc
                                          support/cuda_backend.cc)
   target_link_libraries(narrowbit_tests PRIVATE narrowbit_cuda)

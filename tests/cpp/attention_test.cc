@@ -8,6 +8,7 @@
 #include <string_view>
 #include <thread>
 
+#include "support/attention_cases.h"
 #include "support/attention_oracle.h"
 #include "support/backend.h"
 
@@ -15,36 +16,9 @@ namespace narrowbit::test {
 namespace {
 
 using Cases = std::vector<AttentionCase>;
-using Pair = std::pair<int64_t, int64_t>;
 
-constexpr Pair kEverything{kUnbounded, kUnbounded};
-constexpr Pair kCausal{kUnbounded, 0};
 constexpr Pair kNarrow{128, 0};
 constexpr Pair kHopperWidths[] = {{128, 128}, {64, 64}, {192, 128}, {128, 64}, {256, 256}};
-
-/// Each pair is the queries' and the keys', or the window's left and right.
-AttentionCase make_case(int64_t batch, Pair lengths, Pair heads, Pair window,
-                        Segments segments = Segments::kNone,
-                        Positions positions = Positions::kNone) {
-  return {{.batch = batch,
-           .queries = lengths.first,
-           .keys = lengths.second,
-           .query_heads = heads.first,
-           .key_heads = heads.second,
-           .window_left = window.first,
-           .window_right = window.second,
-           .has_tokens = segments != Segments::kNone || positions != Positions::kNone,
-           .lacks_segments = segments == Segments::kNone},
-          segments,
-          positions};
-}
-
-/// Until then, `scale` counts in units of 1 / sqrt(key width).
-AttentionCase with_widths(AttentionCase description, Pair widths) {
-  std::tie(description.spec.key_width, description.spec.value_width) = widths;
-  description.spec.scale /= std::sqrt(static_cast<float>(widths.first));
-  return description;
-}
 
 /// Gives the cases each of Hopper's widths in turn, and makes every third deterministic.
 Cases across_kernels(Cases cases) {
@@ -549,44 +523,6 @@ TEST_P(AttentionTest, RefusesBadArgumentsBeforeItStarts) {
     inputs.spec.key_heads = 0;
   }
 }
-
-#ifdef NARROWBIT_TEST_CUDA
-TEST(CudaAttentionTest, SaysWhatItCannotServe) {
-  const AttentionSpec served = with_widths(make_case(2, {8, 8}, {2, 1}, kCausal), {64, 64}).spec;
-  const auto refusal = [&](const auto& change) {
-    AttentionSpec spec = served;
-    change(spec);
-    return cuda::check_attention(spec).message();
-  };
-  EXPECT_TRUE(succeeded(cuda::check_attention(served)));
-  EXPECT_EQ(refusal([](AttentionSpec& spec) { spec.dtype = DType::kFloat32; }), "");
-  EXPECT_THAT(refusal([](AttentionSpec& spec) { spec.value_width = 20; }),
-              testing::HasSubstr("multiples of 8"));
-  EXPECT_THAT(refusal([](AttentionSpec& spec) {
-                spec.deterministic = true;
-                spec.bias = spec.bias_grad = {1, 2, 8, 8};
-              }),
-              testing::HasSubstr("give it the full shape"));
-}
-
-TEST(CudaAttentionTest, HopperReservesCopiesInTf32OnlyForSegments) {
-  const auto bytes = [](Pass pass, Segments segments, Positions positions) {
-    AttentionSpec spec =
-        with_widths(make_case(2, {512, 512}, {2, 2}, kCausal, segments, positions), {256, 256})
-            .spec;
-    spec.dtype = DType::kFloat32;
-    spec.allows_tf32 = true;
-    return hopper::attention_workspace_bytes(spec, pass);
-  };
-  constexpr int64_t kArrayBytes = int64_t{2} * 512 * 2 * 256 * sizeof(float);
-  for (const auto& [pass, copies] : {std::pair{Pass::kForward, 2}, {Pass::kBackward, 4}}) {
-    const int64_t with_positions = bytes(pass, Segments::kNone, Positions::kLastQueries);
-    EXPECT_LT(with_positions, kArrayBytes / 8);
-    EXPECT_EQ(bytes(pass, Segments::kScattered, Positions::kLastQueries) - with_positions,
-              copies * kArrayBytes);
-  }
-}
-#endif
 
 constexpr BackendFactory kAttentionBackends[] = {
     {"Cpu", make_cpu_backend},
